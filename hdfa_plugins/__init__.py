@@ -1,0 +1,1 @@
+"""Hyperbolic Dual Feature Augmentation."""

@@ -1,0 +1,1 @@
+"""Runners, baselines and backbones behind the commands. Private."""
