@@ -1,0 +1,44 @@
+"""Checks and wording that the readers share."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def reading(path: StrPath) -> Iterator[Path]:
+    """Yield `path`, which must exist, and put it in front of any ValueError's message."""
+    source = Path(path).expanduser()
+    if not source.exists():
+        raise FileNotFoundError(f"{source} does not exist. Check the path.")
+    try:
+        yield source
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error
+
+
+def some(items: Iterable[object], limit: int = 5) -> str:
+    """List the first few of `items` for a message."""
+    shown = [repr(item) for item in items]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest or "nothing"
+
+
+def repeated(names: Sequence[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    """Refuse to allocate `size` bytes when less than that is free."""
+    limit = psutil.virtual_memory().available
+    if size > limit:
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.1f} GB, and {limit / 1e9:,.1f} GB of memory is "
+            f"available. {remedy}"
+        )
