@@ -12,18 +12,24 @@ from torch import Tensor
 
 from hdfa_plugins.core.atomic import atomic_path
 from hdfa_plugins.data.checks import StrPath, reading, repeated, require_memory, some
+from hdfa_plugins.data.splits import ClassSplit, resolve_split
+from hdfa_plugins.data.tables import ClassIndex
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """`features` (N, d) float32, `labels` (N,) int64 in 0..C-1, `is_train` (N,) bool or None."""
+    """`features` (N, d) float32, `labels` (N,) int64 in 0..C-1, `is_train` (N,) bool or None.
+
+    `split` is the class split that the data set itself prescribes, if any.
+    """
 
     features: Tensor
     labels: Tensor
     class_names: tuple[str, ...]
     is_train: Tensor | None = None
+    split: ClassSplit | None = None
 
 
 def read_features(path: StrPath) -> FeatureSet:
@@ -49,6 +55,9 @@ def write_features(path: StrPath, feature_set: FeatureSet) -> None:
     }
     if feature_set.is_train is not None:
         arrays["is_train"] = feature_set.is_train.cpu().numpy()
+    if feature_set.split is not None:
+        for part, labels in feature_set.split._asdict().items():
+            arrays[f"{part}_classes"] = arrays["class_names"][labels]
     # Given a name instead of an open file, NumPy would append ".npz" to it.
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
@@ -72,16 +81,27 @@ def _from_archive(archive: zipfile.ZipFile) -> FeatureSet:
     indices, names = _index_labels(
         per_row(labels, "labels", len(matrix)), _array(archive, "class_names")
     )
-    is_train = _array(archive, "is_train")
+    entries = [
+        (part, name)
+        for part in ClassSplit._fields
+        if (listed := _array(archive, f"{part}_classes")) is not None
+        for name in _text(listed).ravel().tolist()
+    ]
+    split = resolve_split(entries, ClassIndex(names)) if entries else None
+    is_train = _as_mask(_array(archive, "is_train"), len(matrix))
+    return FeatureSet(matrix, indices, names, is_train, split)
+
+
+def _as_mask(is_train: np.ndarray | None, rows: int) -> Tensor | None:
     if is_train is None:
-        return FeatureSet(matrix, indices, names)
-    is_train = per_row(is_train, "is_train", len(matrix))
+        return None
+    is_train = per_row(is_train, "is_train", rows)
     if is_train.dtype.kind not in "biuf" or not np.isin(is_train, (0, 1)).all():
         raise ValueError(
             f"'is_train' holds {some(np.unique(is_train).tolist())}. Give True or False (1 or 0) "
             "for each row."
         )
-    return FeatureSet(matrix, indices, names, torch.from_numpy(is_train.astype(bool)))
+    return torch.from_numpy(is_train.astype(bool))
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray | None:
@@ -160,13 +180,12 @@ def _index_labels(
     """Number the classes that occur from 0, and name them."""
     is_text = labels.dtype.kind in "SU"
     labels = _text(labels) if is_text else whole_numbers(labels, "labels")
+    values, indices = np.unique(labels, return_inverse=True)
     if class_names is None:
-        values, indices = np.unique(labels, return_inverse=True)
         return torch.from_numpy(indices), tuple(map(str, values.tolist()))
     names = _text(class_names).ravel().tolist()
     if twice := repeated(names):
         raise ValueError(f"'class_names' repeats {some(twice)}. List each class once.")
-    values, indices = np.unique(labels, return_inverse=True)
     positions = np.array(_positions(values.tolist(), names))
     used, indices = np.unique(positions[indices], return_inverse=True)
     return torch.from_numpy(indices), tuple(names[position] for position in used)

@@ -80,10 +80,12 @@ def read_split(path: StrPath, class_names: Sequence[str]) -> ClassSplit:
             entries = _json_entries(read_json(source))
         else:
             entries = _table_entries(read_table(source), classes)
-        return _resolve(list(dict.fromkeys(entries)), classes)
+        return resolve_split(entries, classes)
 
 
-def _resolve(entries: list[Entry], classes: ClassIndex) -> ClassSplit:
+def resolve_split(entries: list[Entry], classes: ClassIndex) -> ClassSplit:
+    """Look the names up, and check that the parts are disjoint and not empty."""
+    entries = list(dict.fromkeys(entries))
     if unknown := [name for _, name in entries if classes.find(name) is None]:
         raise ValueError(
             f"the data has no class {some(unknown)}. Its {len(classes.names)} classes are "

@@ -45,10 +45,10 @@ def read_table(path: Path) -> Table:
         # A comma comes last because it is also a decimal mark, and a tie goes to the first.
         separator = max("\t;|,", key=lambda mark: sum(mark in line for line in text.split("\n")))
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError('this is not UTF-8 text. Save it as "CSV UTF-8" or as .json.') from error
-    rows = {line: row for line, row in rows.items() if any(row)}
+    rows = {line: row for line, row in lines if any(row)}
     if not rows:
         raise ValueError("the file is empty.")
     width = max(map(len, rows.values()))

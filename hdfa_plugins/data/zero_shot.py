@@ -13,7 +13,7 @@ from hdfa_plugins.data.checks import StrPath, reading, some
 from hdfa_plugins.data.features import FeatureSet, as_matrix, per_row, whole_numbers
 from hdfa_plugins.data.splits import ClassSplit, train_test_mask
 
-SPLITS_FILE = "att_splits.mat"
+FEATURES_FILE, SPLITS_FILE = "res101.mat", "att_splits.mat"
 _PARTS = ("train", "val", "test_seen", "test_unseen")
 
 
@@ -83,7 +83,7 @@ def read_xlsa17(folder: StrPath) -> ZeroShotSet:
     with reading(folder) as source:
         locations = [f"{part}_loc" for part in ("trainval", *_PARTS)]
         splits = _read_mat(source / SPLITS_FILE, ["att", *locations], ["allclasses_names"])
-        samples = _read_mat(source / "res101.mat", ["features", "labels"], [])
+        samples = _read_mat(source / FEATURES_FILE, ["features", "labels"], [])
         features = as_matrix(samples["features"].T, "features")
         attributes = as_matrix(splits["att"].T, "att")
         labels = _from_one(
@@ -107,7 +107,7 @@ def _read_mat(path: Path, required: list[str], optional: list[str]) -> dict[str,
 
     if not path.is_file():
         raise FileNotFoundError(
-            f"{path} does not exist. An xlsa17 folder holds res101.mat and {SPLITS_FILE}."
+            f"{path} does not exist. An xlsa17 folder holds {FEATURES_FILE} and {SPLITS_FILE}."
         )
     try:
         arrays = loadmat(path, variable_names=required + optional)
