@@ -1,6 +1,8 @@
 """Class attributes, or any other class embedding, from JSON or CSV."""
 
+import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from hdfa_plugins.data.tables import ClassIndex, Table, is_json, plain, read_jso
 Row = tuple[str, list[str]]
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-_ROW_NUMBER_HEADINGS = {"", "#", "id", "index", "class_id", "unnamed:_0"}
+_NOT_ATTRIBUTES = {"#", "id", "index", "class_id", "unnamed:_0", "notes", "comments", "remarks"}
 
 
 def read_attributes(path: StrPath, class_names: Sequence[str]) -> Tensor:
@@ -55,31 +57,40 @@ def _table_rows(table: Table, classes: ClassIndex) -> list[Row]:
     """Read a row for each class, or a column for each class."""
     rows, column = list(table.values()), classes.column(table)
     across = max(rows, key=classes.count)
-    if classes.count(across) > max(1, classes.count([row[column] for row in rows])):
+    if classes.count([row[column] for row in rows]) <= 1 < classes.count(across):
         rows = [list(cells) for cells in zip(*rows[rows.index(across) :], strict=True)]
         column = 0
     known = [row for row in rows if classes.find(row[column]) is not None]
     above = rows[: rows.index(known[0])] if known else []
     heading = max(reversed(above), key=lambda row: sum(map(bool, row)), default=None)
 
-    def is_attribute(index: int) -> bool:
-        # Left of the names, a column without a proper heading numbers the rows.
-        numbering = index < column and (
-            not heading or plain(heading[index]) in _ROW_NUMBER_HEADINGS
-        )
-        named_id = heading and heading[index] and plain(heading[index]) in _ROW_NUMBER_HEADINGS
-        return index != column and not numbering and not named_id and any(r[index] for r in known)
-
-    kept = [index for index in range(len(rows[0])) if is_attribute(index)]
+    titles = [plain(cell) for cell in heading] if heading else [""] * len(rows[0])
+    kept = [
+        index
+        for index, title in enumerate(titles)
+        # Left of the names, a column without a heading numbers the rows.
+        if index != column and (title or index > column)
+        if title not in _NOT_ATTRIBUTES and any(row[index] for row in known)
+    ]
     return [(row[column], [row[index] for index in kept]) for row in rows]
 
 
 def _numbers(rows: list[Row]) -> Tensor:
-    cells = [cell for _, row in rows for cell in row]
-    # 1,234 may be a thousand; a comma is a decimal mark once one value can mean nothing else.
-    decimal_comma = not any("." in cell for cell in cells) and any(
-        "," in cell and not re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", cell) for cell in cells
-    )
+    spelt = {cell for _, row in rows for cell in row}
+    with_comma = [cell for cell in spelt if "," in cell]
+    # 1,234 can be read both ways, so one other value must show which mark the file uses.
+    marks = [
+        mark
+        for mark in ".,"
+        if not any(math.isnan(_number(cell, mark)) for cell in with_comma)
+        and not (mark == "," and any("." in c and math.isnan(_number(c, mark)) for c in spelt))
+    ]
+    if with_comma and len(marks) == 2:
+        raise ValueError(
+            f"the comma in {min(with_comma)!r} could mark decimals or thousands. Write the "
+            "numbers as in 1234.5."
+        )
+    mark = marks[0] if marks else "."
     width = max(len(row) for _, row in rows)
     matrix = torch.empty(len(rows), width)
     for index, (name, row) in enumerate(rows):
@@ -88,7 +99,7 @@ def _numbers(rows: list[Row]) -> Tensor:
                 f"class {name!r} has {len(row)} attributes, and the longest row has {width}. "
                 "Give every class the same attributes, one or more."
             )
-        matrix[index] = torch.tensor([_number(cell, decimal_comma) for cell in row])
+        matrix[index] = torch.tensor([_number(cell, mark) for cell in row])
         if bad := matrix[index].isfinite().logical_not().nonzero()[:, 0].tolist():
             raise ValueError(
                 f"attribute {bad[0] + 1} of class {name!r} is {row[bad[0]]!r}. Write a plain "
@@ -97,9 +108,13 @@ def _numbers(rows: list[Row]) -> Tensor:
     return matrix
 
 
-def _number(cell: str, decimal_comma: bool) -> float:
-    cell = _TRUTH.get(cell.lower(), cell).replace("\N{MINUS SIGN}", "-")
+def _number(cell: str, decimal_mark: str) -> float:
+    """Parse a number whose thousands may be grouped by spaces or the other mark; else NaN."""
+    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").strip()
+    whole, point, fraction = _TRUTH.get(text.lower(), text).partition(decimal_mark)
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}([., ]\d{3})+", whole):
+        whole = re.sub("[., ]", "", whole)
     try:
-        return float(cell.replace(",", ".") if decimal_comma else cell)
+        return math.nan if "." in whole else float(f"{whole}.{fraction}" if point else whole)
     except ValueError:
-        return float("nan")
+        return math.nan

@@ -50,8 +50,9 @@ class ImageSet:
         source = self.sources[index]
         if isinstance(source, np.ndarray) and source.ndim == 3:
             return Image.fromarray(source)
+        content = source if isinstance(source, Path) else io.BytesIO(bytes(source))
         try:
-            with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as file:
+            with Image.open(content) as file:
                 return _rgb(
                     file.crop(self.boxes[index]) if self.boxes else ImageOps.exif_transpose(file)
                 )

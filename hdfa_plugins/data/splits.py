@@ -122,14 +122,16 @@ def _json_entries(content: Any) -> list[Entry]:
 def _table_entries(table: Table, classes: ClassIndex) -> list[Entry]:
     """Read a column for each part, a row for each part, or a row for each class."""
     parts = {line: [PARTS.get(plain(cell)) for cell in row] for line, row in table.items()}
-    for heading, row_parts in parts.items():
-        if len(set(row_parts) - {None}) > 1:
-            return [
-                (part, cell)
-                for line, row in table.items()
-                for part, cell in zip(row_parts, row, strict=True)
-                if line > heading and part and cell and PARTS.get(plain(cell)) != part
-            ]
+    top = next((line for line in table if any(parts[line])), next(iter(table)))
+    # A class can be called "train" too, as in CIFAR-100, and its row is no heading.
+    named = [cell for cell in table[top] if plain(cell) in PARTS]
+    if len(set(parts[top]) - {None}) - classes.count(named) > 1:
+        return [
+            (part, cell)
+            for line, row in table.items()
+            for part, cell in zip(parts[top], row, strict=True)
+            if line > top and row != table[top] and part and cell
+        ]
     counts = [sum(map(bool, column)) for column in zip(*parts.values(), strict=True)]
     if not any(counts):
         raise ValueError(

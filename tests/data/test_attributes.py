@@ -48,3 +48,16 @@ def test_layouts_give_the_same_matrix(read, text):
 def test_faults_are_named(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("large", "small"),
+    [("1,500.25", "0.5"), ("1.500,25", "0,5"), ("1\N{NO-BREAK SPACE}500,25", "5E-1")],
+)
+def test_grouped_thousands(read, large, small):
+    assert read(f"name;a;Notes\nbee;{small};\nred_ant;{large};checked") == [[1500.25], [0.5]]
+
+
+def test_numbered_columns_do_not_stand_in_for_a_missing_class(read):
+    with pytest.raises(ValueError, match="only 2 of the data's 3 classes"):
+        read(",0,1,2\n0,.5,.5,.5\n1,.5,.5,.5", names="012")

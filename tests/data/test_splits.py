@@ -102,3 +102,16 @@ def test_a_given_mask_is_kept_and_checked():
     assert train_test_mask(labels, mask, 0) is mask
     with pytest.raises(ValueError, match="'bee' has test samples but no training"):
         train_test_mask(labels, ~mask, 0, NAMES)
+
+
+@pytest.mark.parametrize(
+    ("text", "split"),
+    [
+        ("train,val,test\ntrain,bee,dog\neel", ([0, 3], [1], [2])),
+        ("train,val\nbee,train\ndog,test\neel,test", ([1], [0], [2, 3])),
+        ("class,split\nbee,val\ntrain,test\ndog,train\neel,train", ([2, 3], [1], [0])),
+        ("val,train\ntrain,bee\ntest,dog,eel", ([1], [0], [2, 3])),
+    ],
+)
+def test_a_class_may_be_called_train(read, text, split):
+    assert read(text, ("train", "bee", "dog", "eel")) == split
