@@ -1,0 +1,42 @@
+"""The inner loop: Riemannian steps on the classifier's weights."""
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins.core.losses import Objective
+from hdfa_plugins.geometry._hyperboloid import descend, riemannian_gradient
+
+_MOMENTUM = 0.7
+
+
+def fit_weights(
+    loss: Objective,
+    weights: Tensor,
+    kappa: Tensor,
+    steps: int,
+    step_size: Tensor,
+    preconditioner: Tensor,
+    trace: list[Tensor] | None = None,
+) -> Tensor:
+    """Descend from (..., C, d) tangent weights. With gradients on, the steps stay in the graph.
+
+    The loss curves like the shared covariance, whose spectrum spans decades, so the Riemannian
+    gradient is multiplied by `preconditioner` (d,). Steps are normalised per episode and shrink
+    linearly: one step size then serves any number of classes, and cannot diverge. `trace`
+    receives the mean loss before each step.
+    """
+    through = torch.is_grad_enabled()
+    velocity = torch.zeros_like(weights)
+    for step in range(steps):
+        with torch.enable_grad():
+            point = weights if weights.requires_grad else weights.detach().requires_grad_()
+            losses = loss(point)
+            (gradient,) = torch.autograd.grad(losses.sum(), point, create_graph=through)
+        if trace is not None:
+            trace.append(losses.detach().mean(-1))
+        gradient = riemannian_gradient(weights, gradient, kappa)
+        direction = gradient * preconditioner
+        size2 = (gradient * direction).sum(-1, keepdim=True).mean(-2, keepdim=True)
+        velocity = _MOMENTUM * velocity + direction * (size2 + 1e-6).rsqrt()
+        weights = descend(weights, velocity * (step_size * (1 - step / steps)), kappa)
+    return weights

@@ -1,0 +1,107 @@
+"""The outer loop: Adam through the inner steps, stopped early on held-out classes."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins.core import distributed
+from hdfa_plugins.core.progress import progress
+from hdfa_plugins.core.settings import Settings
+
+_CHECKS = 12
+_PATIENCE = 4
+# The few calibrated numbers must be able to change severalfold; the flows' weights must not.
+_KNOB_TRAVEL = 2.0
+
+
+@dataclass
+class History:
+    """The outer loss of each step, and the validation score at each check, step 0 included."""
+
+    losses: list[float] = field(default_factory=list)
+    scores: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def best_step(self) -> int:
+        return max(self.scores, key=self.scores.__getitem__) if self.scores else len(self.losses)
+
+
+def meta_train(
+    learner: nn.Module,
+    next_loss: Callable[[], Tensor],
+    validate: Callable[[], float] | None,
+    settings: Settings,
+    *,
+    backbone: nn.Module | None = None,
+    backbone_lr: float = 0.0,
+    show_progress: bool = True,
+) -> History:
+    """Train `learner`, and leave it at the check with the highest `validate()`.
+
+    The untrained state is a candidate too, so meta-training never validates worse than none.
+    Under `torch.distributed`, gradients and scores are averaged over the ranks.
+    """
+    steps, history = settings.meta_steps, History()
+    named = [(name, p) for name, p in learner.named_parameters() if p.requires_grad]
+    groups: list[tuple[Iterable[nn.Parameter], float]] = [
+        ([p for name, p in named if not name.endswith("knobs")], settings.meta_lr),
+        ([p for name, p in named if name.endswith("knobs")], _KNOB_TRAVEL / max(steps, 40)),
+    ]
+    trained = nn.ModuleList([learner])
+    if backbone is not None and backbone_lr:
+        groups.append(([p for p in backbone.parameters() if p.requires_grad], backbone_lr))
+        trained.append(backbone)
+    parameters = [p for group, _ in groups for p in group]
+    if not parameters or not steps:
+        return history
+    optimizer = torch.optim.Adam([{"params": group, "lr": lr} for group, lr in groups])
+    best, interval = copy.deepcopy(trained.state_dict()), math.ceil(steps / _CHECKS)
+
+    def check(step: int) -> None:
+        nonlocal best
+        if validate is not None:
+            with torch.no_grad():
+                history.scores[step] = (
+                    sum(distributed.gather(validate())) / distributed.world_size()
+                )
+        if history.best_step == step:
+            best = copy.deepcopy(trained.state_dict())
+
+    try:
+        check(0)
+        for step in progress(range(1, steps + 1), "Meta-training", show=show_progress):
+            history.losses.append(_update(optimizer, parameters, next_loss, step))
+            if step % interval == 0 or step == steps:
+                check(step)
+                if step - history.best_step >= _PATIENCE * interval:
+                    break
+    finally:
+        trained.load_state_dict(best)
+        optimizer.zero_grad()
+    return history
+
+
+def _update(
+    optimizer: torch.optim.Optimizer,
+    parameters: list[nn.Parameter],
+    next_loss: Callable[[], Tensor],
+    step: int,
+) -> float:
+    with torch.enable_grad():
+        loss = next_loss()
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient.contiguous()
+    distributed.average(p.grad for p in parameters if p.grad is not None)
+    if not nn.utils.clip_grad_norm_(parameters, 5.0).isfinite():
+        raise FloatingPointError(
+            f"Meta-training diverged at step {step}: the loss is {loss.item():g} and its gradient "
+            "is not finite. The flows keep their last good state. Lower `meta_lr`, and check the "
+            "features for NaN."
+        )
+    optimizer.step()
+    return loss.item()

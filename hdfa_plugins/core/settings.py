@@ -1,0 +1,111 @@
+"""Every choice in the method, as one frozen and checked value."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, get_args, get_origin
+
+Loss = Literal["geodesic", "paper", "sampled"]
+Readout = Literal["likelihood", "distance"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults serve incremental learning; `episodic` and `paper` give the other presets.
+
+    docs/api.md explains each field.
+    """
+
+    # Which parts run
+    augment: bool = True
+    flows: bool = True
+    pairs: int = 16
+    loss: Loss = "geodesic"
+    draws: int = 5
+    readout: Readout = "likelihood"
+    # Geometry and class statistics
+    curvature: float = -0.003
+    learn_curvature: bool = True
+    rank: int = 64
+    whiten: bool = False
+    # Fitting the weights
+    scale: float = 100.0
+    inner_steps: int = 20
+    step_size: float = 1.0
+    rivals: int = 24
+    calibrate: bool = True
+    # Meta-training
+    meta_steps: int = 40
+    meta_batch: int = 1
+    meta_lr: float = 1e-4
+    flow_width: int = 32
+    flow_steps: int = 1
+    hierarchy_weight: float = 0.01
+    hierarchy_margin: float = 0.1
+    hierarchy_hinge: float = 3.0
+    # Training a network, experience by experience
+    exemplars: int = 20
+    augmentation_weight: float = 1.0
+    distillation_weight: float = 2.0
+    statistics: Literal["all", "exemplars"] = "all"
+    refit: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            _check(field.name, field.type, getattr(self, field.name))
+
+    @classmethod
+    def episodic(cls, **changes: Any) -> "Settings":
+        """The defaults for few-shot, open-set and zero-shot episodes."""
+        preset = cls(
+            whiten=True,
+            pairs=10,
+            scale=10.0,
+            inner_steps=3,
+            step_size=0.2,
+            meta_steps=600,
+            meta_batch=8,
+            meta_lr=1e-3,
+            flow_width=64,
+        )
+        return replace(preset, **changes)
+
+    @classmethod
+    def paper(cls, **changes: Any) -> "Settings":
+        """The paper's class-incremental settings, where it states them."""
+        preset = cls(
+            loss="paper",
+            readout="distance",
+            curvature=-1.0,
+            scale=1.0,
+            calibrate=False,
+            meta_steps=100,
+            meta_lr=0.01,
+            hierarchy_weight=10.0,
+            hierarchy_hinge=1.0,
+            augmentation_weight=10.0,
+            distillation_weight=10.0,
+            statistics="exemplars",
+            refit=False,
+        )
+        return replace(preset, **changes)
+
+
+_POSITIVE = {"draws", "rank", "scale", "rivals", "meta_batch", "flow_width", "flow_steps"}
+
+
+def _check(name: str, kind: Any, value: Any) -> None:
+    if get_origin(kind) is Literal:
+        valid, wanted = value in get_args(kind), "one of " + ", ".join(get_args(kind))
+    elif kind is bool:
+        valid, wanted = isinstance(value, bool), "True or False"
+    elif not isinstance(value, int | kind) or isinstance(value, bool) or not math.isfinite(value):
+        valid, wanted = False, "a whole number" if kind is int else "a finite number"
+    elif name == "curvature":
+        valid, wanted = -10 <= value <= -1e-8, "negative, from -10 to -1e-8 (nearly flat)"
+    elif name in _POSITIVE:
+        valid, wanted = value > 0, "above zero"
+    else:
+        valid, wanted = value >= 0, "zero or more"
+    if not valid:
+        raise ValueError(f"The setting {name} must be {wanted}, but it is {value!r}.")

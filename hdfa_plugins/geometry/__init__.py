@@ -1,0 +1,21 @@
+"""The Poincaré ball of curvature c < 0.
+
+Features are tangent vectors at the origin, and `pairwise_distance` and `distance` take them as
+they are: that stays exact where ball points would round to the boundary. The maps take and give
+ball points where their names say so. Everything broadcasts over leading dimensions, accepts a
+learnable `c`, is twice differentiable, and computes in at least float32, under autocast too.
+"""
+
+from hdfa_plugins.geometry._distance import distance, pairwise_distance
+from hdfa_plugins.geometry._maps import expmap, expmap0, logmap, logmap0, mobius_add, transport
+
+__all__ = [
+    "distance",
+    "expmap",
+    "expmap0",
+    "logmap",
+    "logmap0",
+    "mobius_add",
+    "pairwise_distance",
+    "transport",
+]

@@ -1,0 +1,85 @@
+"""Precision, curvature, and the ratios f(z)/z that are smooth at z = 0.
+
+The ratios take z², because a norm has no derivative at the zero vector and its square has.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+Curvature = float | Tensor
+
+_SERIES_BELOW = 1e-3  # Four terms are then exact to 1e-13.
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """A context with autocast off: half precision cannot resolve distances near the boundary."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def promote(*tensors: Tensor) -> list[Tensor]:
+    """The tensors in their common dtype, at least float32."""
+    dtype = reduce(torch.promote_types, (t.dtype for t in tensors), torch.float32)
+    return [t.to(dtype) for t in tensors]
+
+
+def kappa_of(c: Curvature, like: Tensor) -> Tensor:
+    """κ = √|c|, in the dtype of `like`. A tensor on a GPU goes unchecked, to spare a host sync."""
+    if isinstance(c, Tensor):
+        valid = c.device.type != "cpu" or bool(((c < 0) & c.isfinite()).all())
+    else:
+        valid = c < 0 and math.isfinite(c)
+    if not valid:
+        raise ValueError(
+            f"The curvature must be negative and finite, but c = {c}. "
+            "Pass c=-1.0 for the unit ball, or c=-1e-8 for nearly flat space."
+        )
+    if isinstance(c, Tensor):
+        return (-c.to(like)).sqrt()
+    return like.new_full((), math.sqrt(-c))
+
+
+def dot(x: Tensor, y: Tensor) -> Tensor:
+    """(..., d), (..., d) -> (..., 1)."""
+    return (x * y).sum(-1, keepdim=True)
+
+
+def _ratio(z2: Tensor, f: Callable[[Tensor], Tensor], c1: float, c2: float, c3: float) -> Tensor:
+    z = z2.clamp_min(_SERIES_BELOW / 2).sqrt()
+    small = z2.clamp_max(_SERIES_BELOW * 2)
+    return torch.where(z2 < _SERIES_BELOW, 1 + small * (c1 + small * (c2 + small * c3)), f(z) / z)
+
+
+def sinhc(z2: Tensor) -> Tensor:
+    return _ratio(z2, torch.sinh, 1 / 6, 1 / 120, 1 / 5040)
+
+
+def asinhc(z2: Tensor) -> Tensor:
+    return _ratio(z2, torch.asinh, -1 / 6, 3 / 40, -15 / 336)
+
+
+def tanhc(z2: Tensor) -> Tensor:
+    """tanh z / z, with tanh kept below 1 so that a ball point never lands on the boundary."""
+    return _ratio(z2, lambda z: z.tanh().clamp_max(boundary(z)), -1 / 3, 2 / 15, -17 / 315)
+
+
+def atanhc(z2: Tensor) -> Tensor:
+    return _ratio(z2, lambda z: z.clamp_max(boundary(z)).atanh(), 1 / 3, 1 / 5, 1 / 7)
+
+
+def log_sinhc(z2: Tensor) -> Tensor:
+    """log(sinh z / z), without overflow."""
+    z = z2.clamp_min(0.5).sqrt()
+    large = z + torch.log1p(-torch.exp(-2 * z)) - torch.log(2 * z)
+    return torch.where(z2 < 1, sinhc(z2.clamp_max(2)).log(), large)
+
+
+def boundary(like: Tensor) -> float:
+    """The largest κ‖x‖ of a ball point."""
+    return 1 - 4 * torch.finfo(like.dtype).eps
