@@ -1,0 +1,85 @@
+"""What the base classes say about which directions tell classes apart."""
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins.core.embedding import Embedding, bound
+from hdfa_plugins.core.modules import GrowingModule
+from hdfa_plugins.core.statistics import principal_axes
+
+_MAX_AXES = 128
+
+
+class BaseMetric(GrowingModule):
+    """Damps directions in which base classes spread, and boosts those in which their means differ.
+
+        z = (S + shrinkage · mean eigenvalue · I)^−½ x,     z ← z + boost · B (B + τ)⁻¹ z
+
+    S is the within-class covariance and B the second moment of the class means. With boost = 0
+    this is plain whitening. Output is on the principal axes of S, with radius about 1.
+    """
+
+    basis: Tensor
+    variances: Tensor
+    class_means: Tensor
+    shrinkage: Tensor
+    boost: Tensor
+    gain: Tensor
+    axes: Tensor
+    spectrum: Tensor
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.embedding = Embedding(dim)
+        self.register_buffer("basis", torch.eye(dim))
+        self.register_buffer("variances", torch.full((dim,), 0.5 / dim))
+        self.register_buffer("class_means", torch.zeros(0, dim))
+        self.register_buffer("shrinkage", torch.tensor(4.0))
+        self.register_buffer("boost", torch.tensor(0.0))
+        self.register_buffer("gain", torch.ones(dim))
+        self.register_buffer("axes", torch.zeros(dim, 0))
+        self.register_buffer("spectrum", self.variances.clone())
+
+    @torch.no_grad()
+    def fit(self, features: Tensor, rows: Tensor) -> None:
+        """Measure base features (N, d), whose classes `rows` (N,) count from 0 without gaps."""
+        self.embedding.observe(features, memory=0)
+        x, counts = self.embedding(features), rows.bincount()
+        means = x.new_zeros(len(counts), x.shape[1]).index_add_(0, rows, x) / counts[:, None]
+        spread = x - means[rows]
+        variances, basis = principal_axes(spread.mT @ spread / max(1, len(x) - len(counts)))
+        # An axis's sign is arbitrary. Keeping it lets trained flows survive a refit.
+        self.basis = basis * torch.where((basis * self.basis).sum(0) < 0, -1, 1)
+        self.variances, self.class_means = variances, means @ self.basis
+        self.adjust(float(self.shrinkage), float(self.boost))
+
+    @torch.no_grad()
+    def adjust(self, shrinkage: float, boost: float) -> None:
+        self.shrinkage.fill_(shrinkage)
+        self.boost.fill_(boost)
+        gain = (self.variances + shrinkage * self.variances.mean()).rsqrt()
+        between = self.class_means.square().sum(0) / max(1, len(self.class_means))
+        self.gain = gain * (gain**2 @ (self.variances + between)).rsqrt()
+        self.spectrum = self.variances * self.gain**2
+        self.axes = (
+            torch.linalg.svd(self.class_means * self.gain, full_matrices=False).Vh[:_MAX_AXES].mT
+        )
+
+    def forward(self, features: Tensor, kept: Tensor | None = None) -> Tensor:
+        """(..., N, d) -> (..., N, d). `kept` (..., base classes) hides an episode's own classes."""
+        return self._stretch(self.embedding(features) @ self.basis, kept)
+
+    def landmarks(self, kept: Tensor | None = None) -> Tensor:
+        """The base classes' means in the output space, at radius 1."""
+        return nn.functional.normalize(self._stretch(self.class_means, kept), dim=-1)
+
+    def _stretch(self, x: Tensor, kept: Tensor | None) -> Tensor:
+        z, rank = x * self.gain, self.axes.shape[1]
+        if not rank:
+            return bound(z, 1.0)
+        means = (self.class_means * self.gain) @ self.axes
+        moment = means.mT @ (means if kept is None else means * kept.unsqueeze(-1))
+        tau = 0.5 * means.square().sum() / rank + 1e-12
+        identity = torch.eye(rank, dtype=z.dtype, device=z.device)
+        trust = torch.linalg.solve_ex(moment + tau * identity, moment).result
+        return bound(z + self.boost * ((z @ self.axes) @ trust) @ self.axes.mT, 1.0)

@@ -1,0 +1,110 @@
+"""Scoring how unlike every known class a query is."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+_CUES = 6
+_SHARPNESS = 20.0  # Cues are cosines and distances near 1, whose differences are about 0.05.
+_RIDGE = 3e-3
+
+
+def cues_of(
+    closeness: Tensor,
+    real: int,
+    query: Tensor,
+    means: Tensor,
+    landmarks: Tensor,
+    kept: Tensor | None,
+) -> Tensor:
+    """(..., Q, 6) signs that a query is known, from its `closeness` (..., Q, C + P) to the weights.
+
+    They are its closeness to the best class, and how that stands against the average class, all
+    classes softly, the synthetic classes, the plain class means and the base classes.
+    """
+    known, synthetic = closeness[..., :real], closeness[..., real:]
+    best = known.amax(-1)
+    cosine = (query @ nn.functional.normalize(means, dim=-1).mT).amax(-1)
+    base = query @ landmarks.mT
+    if kept is not None:
+        base = base.masked_fill(~kept.unsqueeze(-2), -1)
+
+    def soft_best(values: Tensor) -> Tensor:
+        if not values.shape[-1]:
+            return best
+        return (_SHARPNESS * values).logsumexp(-1) / _SHARPNESS
+
+    others = [known.mean(-1), soft_best(known), soft_best(synthetic)]
+    return torch.stack([best, *(best - other for other in others), cosine, soft_best(base)], -1)
+
+
+def _contrasts(score: Tensor, unknown: Tensor) -> tuple[Tensor, Tensor]:
+    """score_u − score_k for all pairs of queries, and which pairs are (unknown, known)."""
+    pairs = unknown.unsqueeze(-1) & ~unknown.unsqueeze(-2)
+    return score.unsqueeze(-1) - score.unsqueeze(-2), pairs
+
+
+def auroc(score: Tensor, unknown: Tensor) -> Tensor:
+    """The chance that an unknown query outscores a known one, per episode: (..., Q) -> (...)."""
+    gap, pairs = _contrasts(score, unknown)
+    return ((gap.sign() + 1) / 2 * pairs).sum((-2, -1)) / pairs.sum((-2, -1))
+
+
+def ranking_loss(score: Tensor, unknown: Tensor) -> Tensor:
+    """A smooth stand-in for 1 − AUROC; zero where no query is unknown."""
+    gap, pairs = _contrasts(score, unknown)
+    return (nn.functional.softplus(-_SHARPNESS * gap) * pairs).sum() / pairs.sum().clamp_min(1)
+
+
+class Rejector(nn.Module):
+    """A weighted sum of the cues. Untrained, it is the distance to the nearest weight."""
+
+    threshold: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.knobs = nn.Parameter(torch.zeros(_CUES))
+        self.register_buffer("threshold", torch.tensor(torch.inf))
+
+    def forward(self, cues: Tensor) -> Tensor:
+        return -cues[..., 0] - cues @ self.knobs
+
+    def calibrate(
+        self, cues: Sequence[Tensor], unknown: Sequence[Tensor], false_rejection: float
+    ) -> None:
+        """Refit the weights, then set the threshold that rejects that share of known queries."""
+        if not 0 < false_rejection < 1:
+            raise ValueError(
+                f"The false-rejection rate must lie between 0 and 1, such as 0.05 for 5%, "
+                f"but it is {false_rejection}."
+            )
+        gaps = []
+        for values, flags in zip(cues, unknown, strict=True):
+            values, flags = (
+                values.reshape(-1, *values.shape[-2:]),
+                flags.reshape(-1, flags.shape[-1]),
+            )
+            # Neighbours at several offsets stand in for all pairs.
+            for offset in range(1, flags.shape[1], max(1, flags.shape[1] // 12)):
+                pairs = ~flags & flags.roll(offset, 1)
+                gaps.append((values - values.roll(offset, 1))[pairs])
+        self._regress(_SHARPNESS * torch.cat(gaps))
+        known = torch.cat(
+            [self(values)[~flags] for values, flags in zip(cues, unknown, strict=True)]
+        )
+        self.threshold = known.detach().quantile(1 - false_rejection)
+
+    @torch.no_grad()
+    def _regress(self, gaps: Tensor) -> None:
+        """Logistic regression by Newton's method, on known-minus-unknown differences of cues."""
+        if not len(gaps):
+            return
+        knobs, identity = torch.zeros_like(self.knobs), torch.eye(_CUES).to(gaps)
+        for _ in range(20):
+            miss = torch.sigmoid(-gaps[:, 0] - gaps @ knobs)
+            hessian = (
+                gaps.mT @ (gaps * (miss * (1 - miss))[:, None]) / len(gaps) + _RIDGE * identity
+            )
+            knobs += 0.5 * torch.linalg.solve(hessian, miss @ gaps / len(gaps) - _RIDGE * knobs)
+        self.knobs.copy_(knobs)
