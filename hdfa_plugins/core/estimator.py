@@ -67,10 +67,11 @@ class Estimator(nn.Module):
 
     starting_knobs: Tensor
 
-    def __init__(self, dim: int, settings: Settings) -> None:
+    def __init__(self, dim: int, settings: Settings, **knobs: float) -> None:
+        """`knobs` replace starting values."""
         super().__init__()
         self.settings = settings
-        start = _starting_knobs(settings)
+        start = _starting_knobs(settings) | knobs
         self.register_buffer(
             "starting_knobs", torch.tensor([start[name] for name in Knobs._fields])
         )

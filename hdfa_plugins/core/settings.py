@@ -1,8 +1,10 @@
 """Every choice in the method, as one frozen and checked value."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
+
+from hdfa_plugins.core.presets import EPISODIC, PAPER
 
 Loss = Literal["geodesic", "paper", "sampled"]
 Readout = Literal["likelihood", "distance"]
@@ -57,38 +59,12 @@ class Settings:
     @classmethod
     def episodic(cls, **changes: Any) -> "Settings":
         """The defaults for few-shot, open-set and zero-shot episodes."""
-        preset = cls(
-            whiten=True,
-            pairs=10,
-            scale=10.0,
-            inner_steps=3,
-            step_size=0.2,
-            meta_steps=600,
-            meta_batch=8,
-            meta_lr=1e-3,
-            flow_width=64,
-        )
-        return replace(preset, **changes)
+        return cls(**EPISODIC | changes)
 
     @classmethod
     def paper(cls, **changes: Any) -> "Settings":
         """The paper's class-incremental settings, where it states them."""
-        preset = cls(
-            loss="paper",
-            readout="distance",
-            curvature=-1.0,
-            scale=1.0,
-            calibrate=False,
-            meta_steps=100,
-            meta_lr=0.01,
-            hierarchy_weight=10.0,
-            hierarchy_hinge=1.0,
-            augmentation_weight=10.0,
-            distillation_weight=10.0,
-            statistics="exemplars",
-            refit=False,
-        )
-        return replace(preset, **changes)
+        return cls(**PAPER | changes)
 
 
 _POSITIVE = {"draws", "rank", "scale", "rivals", "meta_batch", "flow_width", "flow_steps"}

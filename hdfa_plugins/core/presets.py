@@ -1,0 +1,40 @@
+"""Where each preset departs from the defaults of `Settings`."""
+
+from typing import Any
+
+# Chosen on the validation classes of CIFAR-FS and FC100.
+EPISODIC: dict[str, Any] = {
+    "whiten": True,
+    "pairs": 10,
+    "scale": 10.0,
+    "inner_steps": 3,
+    "step_size": 0.2,
+    "meta_steps": 600,
+    "meta_batch": 8,
+    "meta_lr": 1e-3,
+    "flow_width": 64,
+}
+
+# The paper's class-incremental settings, where it states them.
+PAPER: dict[str, Any] = {
+    "loss": "paper",
+    "readout": "distance",
+    "curvature": -1.0,
+    "scale": 1.0,
+    "calibrate": False,
+    "meta_steps": 100,
+    "meta_lr": 0.01,
+    "hierarchy_weight": 10.0,
+    "hierarchy_hinge": 1.0,
+    "augmentation_weight": 10.0,
+    "distillation_weight": 10.0,
+    "statistics": "exemplars",
+    "refit": False,
+}
+
+# HDFA's ancestors are settings of the same path.
+METHODS: dict[str, dict[str, Any]] = {
+    "hdfa": {},
+    "hfa": {"pairs": 0},
+    "no-aug": {"pairs": 0, "flows": False, "augment": False},
+}
