@@ -28,7 +28,7 @@ PAPER: dict[str, Any] = {
     "hierarchy_hinge": 1.0,
     "augmentation_weight": 10.0,
     "distillation_weight": 10.0,
-    "statistics": "exemplars",
+    "estimate_from": 5,
     "refit": False,
 }
 

@@ -88,15 +88,14 @@ class ClassStatistics(GrowingModule):
         return order[torch.searchsorted(ids, labels.contiguous())]
 
     @torch.no_grad()
-    def update(self, features: Tensor, labels: Tensor) -> None:
-        """Take in (N, d) features. Few large calls lose less to truncation than many small ones."""
-        self.reserve(labels)
-        rows = self.rows_of(labels)
-        for row in rows.unique().tolist():
-            for block in features[rows == row].split(_ROWS_PER_MERGE):
-                mean = block.mean(0)
-                self.pooled += (block - mean).mT @ (block - mean)
-                self._merge(row, len(block), mean, block - mean)
+    def add(self, label: int, features: Tensor) -> None:
+        """Take in (N, d) features of one class. Few large calls lose least to truncation."""
+        ids = self.classes.new_tensor([label])
+        self.reserve(ids)
+        for block in features.split(_ROWS_PER_MERGE):
+            mean = block.mean(0)
+            self.pooled.addmm_((block - mean).mT, block - mean)
+            self._merge(int(self.rows_of(ids)), len(block), mean, block - mean)
 
     @torch.no_grad()
     def merge(self, other: "ClassStatistics") -> None:
@@ -104,9 +103,8 @@ class ClassStatistics(GrowingModule):
         self.reserve(other.classes)
         self.pooled += other.pooled
         for source, row in enumerate(self.rows_of(other.classes).tolist()):
-            if other.count[source]:
-                self._merge(row, int(other.count[source]), other.mean[source], other.factor[source])
-                self.remainder[row] += other.remainder[source]
+            self._merge(row, int(other.count[source]), other.mean[source], other.factor[source])
+            self.remainder[row] += other.remainder[source]
 
     def _merge(self, row: int, count: int, mean: Tensor, scatter: Tensor) -> None:
         """Chan's update on scatter factors, truncated back to the leading directions."""
