@@ -1,21 +1,21 @@
 """The learner for few-shot and open-set episodes, on features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins.core.estimator import Estimator
-from hdfa_plugins.core.metric import BaseMetric
+from hdfa_plugins.core.estimator import Estimate, Estimator
+from hdfa_plugins.core.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
+from hdfa_plugins.core.readout import Readout
 from hdfa_plugins.core.rejection import Rejector, auroc, cues_of, ranking_loss
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.core.statistics import Moments
 from hdfa_plugins.geometry._numerics import full_precision
 
 UNKNOWN = -1
-SHRINKAGES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0)
-_BOOSTS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5)
+BOOSTS = (0.0, 0.25, 0.5, 1.0, 1.5, 2.5)
 
 
 class Batch(NamedTuple):
@@ -25,7 +25,6 @@ class Batch(NamedTuple):
     query: Tensor  # (..., Q, d)
     labels: Tensor  # (..., Q): the way of each query, or UNKNOWN
     kept: Tensor | None = None  # (..., base classes): False for those that are in the episode
-    mask: Tensor | None = None  # (..., ways, shots): False where the support is padding
 
 
 class Scores(NamedTuple):
@@ -33,10 +32,14 @@ class Scores(NamedTuple):
     unknown: Tensor  # (..., Q): higher for a query of no known class
 
 
-class _Pass(NamedTuple):
-    logits: Tensor  # (..., Q, ways + synthetic)
-    cues: Tensor
-    penalty: Tensor
+class Fitted(NamedTuple):
+    """All that is needed of a support set to score queries."""
+
+    readout: Readout
+    estimate: Estimate
+
+
+Method = Callable[[Tensor, Tensor], Scores]
 
 
 class EpisodicLearner(nn.Module):
@@ -53,92 +56,96 @@ class EpisodicLearner(nn.Module):
         self.estimator = Estimator(dim, settings)
         self.rejector = Rejector()
 
-    def forward(
+    def forward(self, support: Tensor, query: Tensor) -> Scores:
+        return self.score(self.fit(support), query)
+
+    def fit(
         self,
         support: Tensor,
-        query: Tensor,
         mask: Tensor | None = None,
+        kept: Tensor | None = None,
         trace: list[Tensor] | None = None,
-    ) -> Scores:
-        result = self._run(support, query, None, mask, trace)
-        return Scores(result.logits[..., : support.shape[-3]], self.rejector(result.cues))
+    ) -> Fitted:
+        """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
+        with full_precision(support.device):
+            samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
+            moments = Moments.from_samples(samples, self.metric.spectrum, mask)
+            return Fitted(*self.estimator(moments, trace))
+
+    def score(self, fitted: Fitted, query: Tensor) -> Scores:
+        logits, cues = self._read(fitted, query)
+        with full_precision(query.device):
+            return Scores(logits[..., : fitted.readout.real], self.rejector(cues))
 
     def loss(self, batch: Batch) -> Tensor:
-        """Query cross-entropy over real and synthetic classes + β R + a ranking loss for unknowns."""
-        result = self._run(batch.support, batch.query, batch.kept, batch.mask)
+        """Cross-entropy over real and synthetic classes + β R + a ranking loss for unknowns."""
+        fitted = self.fit(batch.support, kept=batch.kept)
+        logits, cues = self._read(fitted, batch.query, batch.kept)
         entropy = nn.functional.cross_entropy(
-            result.logits.flatten(0, -2), batch.labels.flatten(), ignore_index=UNKNOWN
+            logits.flatten(0, -2), batch.labels.flatten(), ignore_index=UNKNOWN
         )
-        ranking = ranking_loss(self.rejector(result.cues), batch.labels == UNKNOWN)
-        return entropy + ranking + self.settings.hierarchy_weight * result.penalty.mean()
+        ranking = ranking_loss(self.rejector(cues), batch.labels == UNKNOWN)
+        return entropy + ranking + self.settings.hierarchy_weight * fitted.estimate.penalty.mean()
 
-    @torch.no_grad()
     def validate(self, batches: Sequence[Batch]) -> float:
-        """Accuracy, plus AUROC where there are unknown queries."""
-        return _merit([self(b.support, b.query, b.mask) for b in batches], batches)
+        return merit(self, batches)
 
     @torch.no_grad()
-    def choose_metric(self, batches: Sequence[Batch]) -> None:
-        """Set the shrinkage, then the boost, by how the nearest class mean does with each."""
-
-        def merit(shrinkage: float, boost: float) -> float:
-            self.metric.adjust(shrinkage, boost)
-            return _merit([self._nearest_mean(batch) for batch in batches], batches)
-
-        shrinkage, boost = 1e6, 0.0
+    def choose_metric(self, batches: Sequence[Batch], boosts: Sequence[float] = BOOSTS) -> None:
         if self.settings.whiten:
-            shrinkage = max(SHRINKAGES, key=lambda value: merit(value, 0.0))
-            boost = max(_BOOSTS, key=lambda value: merit(shrinkage, value))
-        self.metric.adjust(shrinkage, boost)
+            choose_metric(self.metric, batches, boosts)
+        else:
+            self.metric.adjust(NO_WHITENING, 0.0)
 
     @torch.no_grad()
     def calibrate(self, batches: Sequence[Batch], false_rejection: float = 0.05) -> None:
         """Weigh the unknown score's cues and set its threshold, on validation episodes."""
-        cues = [self._run(b.support, b.query, None, b.mask).cues for b in batches]
+        cues = [self._read(self.fit(b.support), b.query)[1] for b in batches]
         self.rejector.calibrate(cues, [b.labels == UNKNOWN for b in batches], false_rejection)
 
-    def _embed(self, support: Tensor, query: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor]:
-        ways, shots = support.shape[-3:-1]
-        both = self.metric(torch.cat([support.flatten(-3, -2), query], -2), kept)
-        return both[..., : ways * shots, :].unflatten(-2, (ways, shots)), both[
-            ..., ways * shots :, :
-        ]
-
-    def _nearest_mean(self, batch: Batch) -> Scores:
-        support, query = self._embed(batch.support, batch.query, None)
-        means = Moments.from_samples(support, self.metric.spectrum, batch.mask).mean
-        logits = query @ nn.functional.normalize(means, dim=-1).mT
-        return Scores(logits, -logits.amax(-1))
-
-    def _run(
-        self,
-        support: Tensor,
-        query: Tensor,
-        kept: Tensor | None,
-        mask: Tensor | None,
-        trace: list[Tensor] | None = None,
-    ) -> _Pass:
+    def _read(
+        self, fitted: Fitted, query: Tensor, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Logits over real and synthetic classes, and the cues of the unknown score."""
+        readout, means = fitted.readout, fitted.estimate.real.prototype
         with full_precision(query.device):
-            support, query = self._embed(support, query, kept)
-            moments = Moments.from_samples(support, self.metric.spectrum, mask)
-            readout, estimate = self.estimator(moments, trace)
-            logits = readout.all_logits(query)
-            cues = cues_of(
-                logits / readout.scale,
-                readout.real,
-                query,
-                moments.mean,
-                self.metric.landmarks(kept),
-                kept,
-            )
-            return _Pass(logits, cues, estimate.penalty)
+            query = self.metric(query, kept)
+            logits, landmarks = readout.all_logits(query), self.metric.landmarks(kept)
+            closeness = logits / readout.scale
+            return logits, cues_of(closeness, readout.real, query, means, landmarks, kept)
 
 
-def _merit(scores: Sequence[Scores], batches: Sequence[Batch]) -> float:
-    total = 0.0
-    for (logits, unknown), batch in zip(scores, batches, strict=True):
-        known = batch.labels != UNKNOWN
-        total += float((logits.argmax(-1) == batch.labels)[known].float().mean())
-        if not known.all():
-            total += float(auroc(unknown, ~known).mean())
-    return total / len(batches)
+def nearest_mean(embed: Callable[[Tensor], Tensor], support: Tensor, query: Tensor) -> Scores:
+    """The cosine between embedded queries and the mean of each class's embedded support."""
+    unit = nn.functional.normalize
+    means = unit(unit(embed(support), dim=-1).mean(-2), dim=-1)
+    query = embed(query)
+    logits = query @ means.mT / query.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+    return Scores(logits, -logits.amax(-1))
+
+
+@torch.no_grad()
+def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence[float]) -> None:
+    """Set the shrinkage and the boost with which the nearest class mean does best."""
+    rotated = [Batch(metric.rotate(b.support), metric.rotate(b.query), b.labels) for b in batches]
+
+    def merit_at(shrinkage: float, boost: float) -> float:
+        metric.adjust(shrinkage, boost)
+        return merit(lambda support, query: nearest_mean(metric.stretch, support, query), rotated)
+
+    metric.adjust(*ascend(merit_at, SHRINKAGES, boosts))
+
+
+def measure(scores: Scores, labels: Tensor) -> Tensor:
+    """Each episode's accuracy on its known queries and its AUROC, NaN if all are known: (..., 2)."""
+    known = labels != UNKNOWN
+    accuracy = (scores.logits.argmax(-1) == labels).sum(-1) / known.sum(-1)
+    separation = accuracy * torch.nan if known.all() else auroc(scores.unknown, ~known)
+    return torch.stack([accuracy, separation], -1)
+
+
+@torch.no_grad()
+def merit(method: Method, batches: Iterable[Batch]) -> float:
+    """Mean accuracy, plus AUROC where there are unknown queries."""
+    rows = [measure(method(b.support, b.query), b.labels).view(-1, 2) for b in batches]
+    return float(torch.cat(rows).nansum(-1).mean())

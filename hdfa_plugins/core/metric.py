@@ -1,5 +1,8 @@
 """What the base classes say about which directions tell classes apart."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +10,21 @@ from hdfa_plugins.core.embedding import Embedding, bound
 from hdfa_plugins.core.modules import GrowingModule
 from hdfa_plugins.core.statistics import principal_axes
 
+SHRINKAGES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0)
+NO_WHITENING = 1e6
 _MAX_AXES = 128
+_BOOST_FLOOR = 0.25  # τ, in mean eigenvalues of B
+
+
+def ascend(merit: Callable[..., float], *grids: Sequence[float]) -> tuple[float, ...]:
+    """Maximise `merit` over one grid at a time, from their first values, until none gains."""
+    merit, best, before = cache(merit), tuple(grid[0] for grid in grids), None
+    while best != before:
+        before = best
+        for axis, grid in enumerate(grids):
+            line = [(*best[:axis], value, *best[axis + 1 :]) for value in grid]
+            best = max([best, *line], key=lambda point: merit(*point))
+    return best
 
 
 class BaseMetric(GrowingModule):
@@ -67,19 +84,23 @@ class BaseMetric(GrowingModule):
 
     def forward(self, features: Tensor, kept: Tensor | None = None) -> Tensor:
         """(..., N, d) -> (..., N, d). `kept` (..., base classes) hides an episode's own classes."""
-        return self._stretch(self.embedding(features) @ self.basis, kept)
+        return self.stretch(self.rotate(features), kept)
+
+    def rotate(self, features: Tensor) -> Tensor:
+        """The part of `forward` that the shrinkage and the boost do not change."""
+        return self.embedding(features) @ self.basis
 
     def landmarks(self, kept: Tensor | None = None) -> Tensor:
         """The base classes' means in the output space, at radius 1."""
-        return nn.functional.normalize(self._stretch(self.class_means, kept), dim=-1)
+        return nn.functional.normalize(self.stretch(self.class_means, kept), dim=-1)
 
-    def _stretch(self, x: Tensor, kept: Tensor | None) -> Tensor:
+    def stretch(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
         z, rank = x * self.gain, self.axes.shape[1]
         if not rank:
             return bound(z, 1.0)
         means = (self.class_means * self.gain) @ self.axes
         moment = means.mT @ (means if kept is None else means * kept.unsqueeze(-1))
-        tau = 0.5 * means.square().sum() / rank + 1e-12
+        tau = _BOOST_FLOOR * means.square().sum() / rank + 1e-12
         identity = torch.eye(rank, dtype=z.dtype, device=z.device)
-        trust = torch.linalg.solve_ex(moment + tau * identity, moment).result
-        return bound(z + self.boost * ((z @ self.axes) @ trust) @ self.axes.mT, 1.0)
+        trust = self.boost * torch.linalg.solve_ex(moment + tau * identity, moment).result
+        return bound(z + ((z @ self.axes) @ trust) @ self.axes.mT, 1.0)

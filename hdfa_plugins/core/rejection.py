@@ -57,6 +57,14 @@ def ranking_loss(score: Tensor, unknown: Tensor) -> Tensor:
     return (nn.functional.softplus(-_SHARPNESS * gap) * pairs).sum() / pairs.sum().clamp_min(1)
 
 
+def check_rate(false_rejection: float) -> None:
+    if not 0 < false_rejection < 1:
+        raise ValueError(
+            "The false-rejection rate must lie between 0 and 1, such as 0.05 for 5%, "
+            f"but it is {false_rejection}."
+        )
+
+
 class Rejector(nn.Module):
     """A weighted sum of the cues. Untrained, it is the distance to the nearest weight."""
 
@@ -74,11 +82,6 @@ class Rejector(nn.Module):
         self, cues: Sequence[Tensor], unknown: Sequence[Tensor], false_rejection: float
     ) -> None:
         """Refit the weights, then set the threshold that rejects that share of known queries."""
-        if not 0 < false_rejection < 1:
-            raise ValueError(
-                f"The false-rejection rate must lie between 0 and 1, such as 0.05 for 5%, "
-                f"but it is {false_rejection}."
-            )
         gaps = []
         for values, flags in zip(cues, unknown, strict=True):
             values, flags = (
@@ -95,16 +98,17 @@ class Rejector(nn.Module):
         )
         self.threshold = known.detach().quantile(1 - false_rejection)
 
-    @torch.no_grad()
     def _regress(self, gaps: Tensor) -> None:
-        """Logistic regression by Newton's method, on known-minus-unknown differences of cues."""
-        if not len(gaps):
-            return
-        knobs, identity = torch.zeros_like(self.knobs), torch.eye(_CUES).to(gaps)
-        for _ in range(20):
-            miss = torch.sigmoid(-gaps[:, 0] - gaps @ knobs)
-            hessian = (
-                gaps.mT @ (gaps * (miss * (1 - miss))[:, None]) / len(gaps) + _RIDGE * identity
-            )
-            knobs += 0.5 * torch.linalg.solve(hessian, miss @ gaps / len(gaps) - _RIDGE * knobs)
-        self.knobs.copy_(knobs)
+        """Logistic regression on known-minus-unknown differences of cues."""
+        knobs = torch.zeros_like(self.knobs, requires_grad=True)
+        optimizer = torch.optim.LBFGS([knobs], max_iter=60, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            value = nn.functional.softplus(-gaps[:, 0] - gaps @ knobs).mean()
+            value = value + _RIDGE / 2 * knobs.square().sum()
+            value.backward()
+            return value.detach()
+
+        optimizer.step(loss)
+        self.knobs.detach().copy_(knobs.detach())

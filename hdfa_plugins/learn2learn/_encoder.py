@@ -1,0 +1,132 @@
+"""From the wrappers' samples to features, through the user's backbone if there is one."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from hdfa_plugins.core import distributed
+from hdfa_plugins.core.episodic import Batch
+from hdfa_plugins.core.modules import check_finite, evaluating
+from hdfa_plugins.core.progress import progress
+from hdfa_plugins.learn2learn._episodes import Episode
+from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
+
+_CHUNK = 256
+_BASE_SAMPLES = 50_000
+
+
+class Encoder:
+    """Features are (N, d) on `device`, which defaults to the backbone's."""
+
+    def __init__(
+        self,
+        backbone: nn.Module | None = None,
+        device: torch.device | str | None = None,
+        workers: int = 0,
+        show_progress: bool = True,
+    ) -> None:
+        # Meta-training averages the gradients itself, so DistributedDataParallel is not needed.
+        if isinstance(backbone, nn.parallel.DistributedDataParallel):
+            backbone = backbone.module
+        self.backbone = nn.Identity() if backbone is None else backbone
+        for name, layer in self.backbone.named_modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+                raise ValueError(
+                    f"The backbone's layer {name!r} normalises by the batch even in evaluation, so "
+                    "a query's result would depend on the others. Set track_running_stats=True."
+                )
+        if device is not None:
+            self.backbone.to(device)
+        weight = next(self.backbone.parameters(), torch.empty(0, device=device))
+        self.device, self.workers, self.show_progress = weight.device, workers, show_progress
+        self.tuning = False
+
+    def __call__(self, samples: Tensor) -> Tensor:
+        through = self.tuning and torch.is_grad_enabled()
+        # Eval mode even when fine-tuning: batch statistics would differ from those of the base.
+        with evaluating(self.backbone), torch.set_grad_enabled(through):
+            parts = [self.backbone(part.to(self.device)) for part in samples.split(_CHUNK)]
+            features = torch.cat(parts).flatten(1).float()
+        if not features.detach().sum().isfinite():
+            check_finite(features, "The features", "Check the data and the backbone.")
+        return features
+
+    @contextmanager
+    def fine_tuning(self, rate: float) -> Iterator[None]:
+        if not (math.isfinite(rate) and rate >= 0):
+            raise ValueError(f"backbone_lr must be zero or more, but it is {rate}.")
+        if rate and not any(p.requires_grad for p in self.backbone.parameters()):
+            raise ValueError(
+                "backbone_lr is set, but there is no backbone with trainable parameters. Pass "
+                "one, or leave backbone_lr at 0."
+            )
+        self.tuning = rate > 0
+        try:
+            yield
+        finally:
+            self.tuning = False
+
+    @torch.no_grad()
+    def classes(self, tasks: Tasks, everything: bool = False) -> tuple[Tensor, Tensor]:
+        """Features of every class, and each one's row in `tasks.classes`. Ranks share the work."""
+        count, ranks = len(tasks.classes), distributed.world_size()
+        limit = None if everything else max(20, _BASE_SAMPLES // count)
+        rows = range(distributed.rank(), count, ranks)
+        mine = [
+            torch.cat([self(part) for part in tasks._samples(row, limit, _CHUNK)]).cpu()
+            for row in progress(rows, "Reading classes", show=self.show_progress)
+        ]
+        shares = distributed.gather(mine)
+        features = [shares[row % ranks][row // ranks] for row in range(count)]
+        sizes = torch.tensor([len(part) for part in features])
+        return torch.cat(features).to(self.device), torch.repeat_interleave(sizes).to(self.device)
+
+    def episodes(self, tasks: Tasks, indices: Sequence[int], title: str = "") -> Iterator[Any]:
+        # With a generator of its own, the loader leaves the global one alone.
+        loader = DataLoader(
+            _Unbounded(tasks),
+            batch_size=None,
+            sampler=indices,
+            num_workers=self.workers,
+            generator=torch.Generator(),
+        )
+        yield from progress(loader, title, len(indices), self.show_progress and bool(title))
+
+    def training_episodes(self, tasks: Tasks, steps: int, batch: int) -> Iterator[list[Any]]:
+        """Each step's episodes. The ranks together see what one process would."""
+        ranks = distributed.world_size()
+        share = math.ceil(batch / ranks)
+        episodes = self.episodes(tasks, range(distributed.rank(), steps * share * ranks, ranks))
+        while step := list(islice(episodes, share)):
+            yield step
+
+    def batches(self, tasks: FewShotTasks, count: int, title: str = "") -> Iterator[Batch]:
+        """The first `count` episodes as features, a few at a time."""
+        episodes = map(self.encode, self.episodes(tasks, range(count), title))
+        while some := list(islice(episodes, 20)):
+            yield from stack(some)
+
+    def encode(self, episode: Episode) -> Batch:
+        support = self(episode.support).unflatten(0, (len(episode.classes), -1))
+        return Batch(support, self(episode.query), episode.query_labels.to(self.device))
+
+
+def stack(episodes: list[Batch]) -> Iterator[Batch]:
+    """Join neighbours that have the same number of queries."""
+    for _, alike in groupby(episodes, lambda episode: len(episode.labels)):
+        parts = zip(*alike, strict=True)
+        yield Batch(*(torch.stack(part) for part in parts if part[0] is not None))
+
+
+class _Unbounded(Dataset):
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks = tasks
+
+    def __getitem__(self, index: int) -> Any:
+        return self.tasks._episode(index)

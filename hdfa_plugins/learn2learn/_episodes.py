@@ -1,0 +1,61 @@
+"""What the wrappers yield."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+
+@dataclass(frozen=True, eq=False)
+class _Stackable:
+    @classmethod
+    def stack(cls, episodes: Sequence[Self]) -> Self:
+        """Give every field a leading batch dimension. DataLoader does this by itself."""
+        parts = []
+        for field in fields(cls):
+            values = [getattr(episode, field.name) for episode in episodes]
+            if len(shapes := {tuple(value.shape) for value in values}) > 1:
+                raise ValueError(
+                    f"These episodes do not stack: `{field.name}` has shapes {sorted(shapes)}. "
+                    "Give the tasks a number of `queries`, so that every class has the same."
+                )
+            parts.append(torch.stack(values) if torch.is_tensor(values[0]) else np.stack(values))
+        return cls(*parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Episode(_Stackable):
+    """A few-shot or open-set episode. `classes[label]` is a label's original id."""
+
+    support: Tensor  # (ways · shots, ...), class by class
+    support_labels: Tensor  # (ways · shots,), from 0 to ways − 1
+    query: Tensor  # (Q, ...)
+    query_labels: Tensor  # (Q,), −1 for a query of an unknown class
+    classes: np.ndarray  # (ways,)
+    query_classes: np.ndarray  # (Q,): original ids, those of unknown classes too
+
+    @property
+    def is_unknown(self) -> Tensor:
+        return self.query_labels < 0
+
+
+@dataclass(frozen=True, eq=False)
+class ZeroShotEpisode(_Stackable):
+    """Attributes in place of a support set. `classes[label]` is a label's original id."""
+
+    attributes: Tensor  # (ways, a)
+    query: Tensor  # (Q, ...)
+    query_labels: Tensor  # (Q,), from 0 to ways − 1
+    classes: np.ndarray  # (ways,)
+
+
+def _collate(episodes: Sequence[Any], **_: Any) -> Any:
+    return type(episodes[0]).stack(episodes)
+
+
+# PyTorch's documented way to teach `default_collate` a type.
+default_collate_fn_map[_Stackable] = _collate

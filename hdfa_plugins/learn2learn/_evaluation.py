@@ -1,0 +1,99 @@
+"""Scores, in percent, with 95% intervals."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins.core.episodic import UNKNOWN, Batch, Method, measure
+from hdfa_plugins.core.zero_shot import ZeroShotScores
+
+
+class Interval(NamedTuple):
+    mean: float
+    ci95: float  # Half the width.
+
+    @classmethod
+    def of(cls, shares: Tensor) -> Self:
+        """In percent, from one share for each episode or class."""
+        error = float(shares.std()) / len(shares) ** 0.5 if len(shares) > 1 else math.nan
+        return cls(100 * float(shares.mean()), 196 * error)
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Means over episodes. The open-set fields are None where no query was unknown."""
+
+    accuracy: float  # on the queries of known classes
+    ci95: float
+    auroc: float | None
+    auroc_ci95: float | None
+    false_rejection: float | None  # known queries above the threshold
+    detection: float | None  # unknown queries above it
+    per_episode: Tensor = field(repr=False)  # (episodes, 2): accuracy and AUROC, from 0 to 1
+    unknown_scores: Tensor = field(repr=False)  # of every query
+    is_unknown: Tensor = field(repr=False)
+
+    def difference(self, other: "Evaluation", score: str = "accuracy") -> Interval:
+        """The paired gain in "accuracy" or "auroc" over `other`, from the same episodes."""
+        if not self.is_unknown.equal(other.is_unknown):
+            raise ValueError("A paired difference needs two evaluations of the same episodes.")
+        column = ("accuracy", "auroc").index(score)
+        return Interval.of((self.per_episode - other.per_episode)[:, column])
+
+
+@torch.no_grad()
+def evaluate(method: Method, batches: Iterable[Batch], threshold: float = math.inf) -> Evaluation:
+    measures, scores, flags = [], [], []
+    for batch in batches:
+        result = method(batch.support, batch.query)
+        measures.append(measure(result, batch.labels))
+        scores.append(result.unknown.flatten())
+        flags.append(batch.labels.flatten() == UNKNOWN)
+    per_episode, score, unknown = (torch.cat(parts).cpu() for parts in (measures, scores, flags))
+    open_set: list[float | None] = [None] * 4
+    if unknown.any():
+        open_set[:2] = Interval.of(per_episode[:, 1])
+        if math.isfinite(threshold):
+            rejected = 100.0 * (score > threshold)
+            open_set[2:] = float(rejected[~unknown].mean()), float(rejected[unknown].mean())
+    accuracy = Interval.of(per_episode[:, 0])
+    return Evaluation(*accuracy, *open_set, per_episode, score, unknown)  # type: ignore[arg-type,call-arg]
+
+
+@dataclass(frozen=True, eq=False)
+class ZeroShotEvaluation:
+    """Means over classes. The generalised fields are None without samples of seen classes."""
+
+    t1: float  # unseen classes, among the unseen
+    ci95: float  # of t1, over classes
+    unseen: float | None  # unseen classes, among all
+    seen: float | None
+    harmonic: float | None
+    per_class: ZeroShotScores = field(repr=False)
+
+    @classmethod
+    def of(cls, scores: ZeroShotScores) -> Self:
+        scores = ZeroShotScores(*(part.cpu() for part in scores))
+        t1, ci95 = Interval.of(scores.t1)
+        if scores.seen.isnan().all():
+            return cls(t1, ci95, None, None, None, scores)
+        unseen, seen, harmonic = (
+            100 * float(part.nanmean()) for part in (scores.unseen, scores.seen, scores.harmonic())
+        )
+        return cls(t1, ci95, unseen, seen, harmonic, scores)
+
+    def difference(self, other: "ZeroShotEvaluation", score: str = "t1") -> Interval:
+        """The paired gain in "t1" or "harmonic" over `other`, with classes as the samples."""
+        if ("t1", "harmonic").index(score) == 0:
+            return Interval.of(self.per_class.t1 - other.per_class.t1)
+        generator = torch.Generator().manual_seed(0)
+        draws = [torch.randint(len(p), (2000, len(p)), generator=generator) for p in self.per_class]
+        ours, theirs = (
+            ZeroShotScores(*map(torch.take, e.per_class, draws)).harmonic() for e in (self, other)
+        )
+        gain = self.per_class.harmonic() - other.per_class.harmonic()
+        return Interval(100 * float(gain), 196 * float((ours - theirs).std()))

@@ -1,0 +1,168 @@
+"""Reading a learn2learn Taskset: which classes it draws, and samples under their original ids."""
+
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hdfa_plugins.core.modules import seeded
+
+# A class's original id, and the descriptions of some of its samples.
+Groups = dict[Hashable, list[Any]]
+
+_DRAWS = 200
+
+
+def l2l_data() -> ModuleType:
+    """`learn2learn.data`. Saved learners and the head work without it, so it is imported late."""
+    try:
+        import learn2learn.data
+    except ImportError as error:
+        raise ImportError(
+            "Episodes need learn2learn. Install it with:\n    pip install --no-deps "
+            "learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext"
+        ) from error
+    return learn2learn.data
+
+
+@contextmanager
+def seeded_generators(*keys: int) -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's global generators, then put all three back.
+
+    learn2learn samples from the first, and users' transforms draw on the others.
+    """
+    seed = int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        with seeded(seed):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class Sampler:
+    """A private copy of a Taskset, which caches nothing and leaves labels as they are."""
+
+    def __init__(self, taskset: Any) -> None:
+        data = l2l_data()
+        if not isinstance(taskset, data.task_dataset.CythonTaskDataset):
+            raise ValueError(
+                f"Expected a learn2learn Taskset, but got a {type(taskset).__name__}. Build one "
+                "with learn2learn.data.Taskset(dataset, [FusedNWaysKShots(...), LoadData(...)])."
+            )
+        t = data.transforms
+        listed = isinstance(taskset.task_transforms, Sequence)
+        steps = list(taskset.task_transforms) if listed else []
+        steps = [s for s in steps if not isinstance(s, t.RemapLabels | t.ConsecutiveLabels)]
+        loader = next((s for s in steps if isinstance(s, t.LoadData)), None)
+        if loader is None:
+            raise ValueError("The Taskset's transforms must be a list that holds LoadData.")
+        # Indices belong to the data set that loads them, which need not be the Taskset's own.
+        indexed = isinstance(loader.dataset, data.MetaDataset)
+        self.dataset = loader.dataset if indexed else taskset.dataset
+        self.taskset = data.Taskset(self.dataset, [], task_collate=taskset.task_collate)
+
+        allowed, self.ways, self.samples = set(taskset.dataset.labels), 0, 0
+        for step in steps:
+            fused = isinstance(step, t.CythonFusedNWaysKShots)
+            if fused or isinstance(step, t.CythonFilterLabels):
+                allowed &= set(step.filter_labels if fused else step.labels)
+            if fused or isinstance(step, t.CythonNWays):
+                self.ways = step.n
+            if fused or isinstance(step, t.CythonKShots):
+                self.samples = step.k
+                if step.replacement:
+                    raise ValueError(
+                        "The Taskset samples with replacement, which lets one sample be both "
+                        "support and query. Set replacement=False."
+                    )
+        self.classes = [label for label in self.dataset.labels if label in allowed]
+        self._check_bookkeeping()
+
+        known = (t.CythonFusedNWaysKShots, t.CythonNWays, t.CythonKShots, t.CythonFilterLabels)
+        self.loading = [s for s in steps[steps.index(loader) :] if not isinstance(s, known)]
+        choosing = steps[: steps.index(loader)]
+        if self.ways and self.samples and all(isinstance(s, known) for s in choosing):
+            choosing = [
+                t.FusedNWaysKShots(self.dataset, self.ways, self.samples, False, self.classes)
+            ]
+        else:
+            # The user's own transforms keep their places, and one set of ways is drawn after them.
+            choosing = [s for s in choosing if not isinstance(s, known)]
+            choosing.append(_Ways(self.dataset, self.ways, self.classes))
+            choosing += [t.KShots(self.dataset, self.samples)] if self.samples else []
+        self.taskset.task_transforms = choosing + self.loading
+
+    def size(self, label: Hashable) -> int:
+        return len(self.dataset.labels_to_indices.get(label, ()))
+
+    def draw(self, count: int = 0) -> Groups:
+        """`count` classes, from as many tasks as that takes, or else one task's. All is shuffled."""
+        groups: Groups = {}
+        for _ in range(_DRAWS):
+            description = list(self.taskset.sample_task_description())
+            random.shuffle(description)
+            task = list(_group(self.dataset, description).items())
+            random.shuffle(task)
+            groups |= {label: samples for label, samples in task if label not in groups}
+            if len(groups) >= count:
+                return dict(list(groups.items())[: count or None])
+        raise ValueError(
+            f"An episode needs {count} classes, and {_DRAWS} tasks held only {len(groups)}. "
+            "Ask for fewer, or let the Taskset draw from more."
+        )
+
+    def describe(self, label: Hashable, limit: int | None) -> list[Any]:
+        """At most `limit` random samples of one class, with the Taskset's loading transforms."""
+        indices = self.dataset.labels_to_indices[label]
+        chosen = random.sample(indices, min(len(indices), limit or len(indices)))
+        description = [l2l_data().DataDescription(index) for index in chosen]
+        for step in self.loading:
+            description = step(description)
+        return description
+
+    def load(self, description: list[Any]) -> Tensor:
+        return self.taskset.get_task(description)[0]
+
+    def _check_bookkeeping(self) -> None:
+        dataset = self.dataset
+        stale = len(dataset.indices_to_labels) < len(dataset)
+        for label in self.classes[:: max(1, len(self.classes) // 50)]:
+            last = dataset.labels_to_indices[label][-1]
+            stale = stale or last >= len(dataset) or bool(dataset[last][1] != label)
+        if stale:
+            raise ValueError(
+                "The MetaDataset's index of labels does not match its samples. If the data has "
+                "changed, delete the *bookkeeping*.pkl files in its folder and build it again."
+            )
+
+
+class _Ways:
+    """Keeps `count` of `classes`, or all. NWays can only come first on Python 3.11+; this need not."""
+
+    def __init__(self, dataset: Any, count: int, classes: list[Hashable]) -> None:
+        self.dataset, self.count, self.classes = dataset, count, classes
+
+    def __call__(self, description: list[Any] | None) -> list[Any]:
+        if description is None:
+            chosen = random.sample(self.classes, self.count or len(self.classes))
+            indices, describe = self.dataset.labels_to_indices, l2l_data().DataDescription
+            return [describe(index) for label in chosen for index in indices[label]]
+        groups = _group(self.dataset, description)
+        present = [label for label in self.classes if label in groups]
+        chosen = random.sample(present, self.count or len(present))
+        return [sample for label in chosen for sample in groups[label]]
+
+
+def _group(dataset: Any, description: list[Any]) -> Groups:
+    groups: Groups = {}
+    for sample in description:
+        groups.setdefault(dataset.indices_to_labels[sample.index], []).append(sample)
+    return groups

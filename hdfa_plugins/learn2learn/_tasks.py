@@ -1,0 +1,235 @@
+"""Wrappers that turn a learn2learn Taskset into seeded, typed episodes."""
+
+import operator
+from collections.abc import Hashable, Iterator, Mapping
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from hdfa_plugins.core.episodic import UNKNOWN
+from hdfa_plugins.learn2learn._episodes import Episode, ZeroShotEpisode
+from hdfa_plugins.learn2learn._sampling import Sampler, l2l_data, seeded_generators
+
+E = TypeVar("E")
+
+_DEFAULT_EPISODES = 2000
+
+
+class Tasks(Dataset[E]):
+    """Episode i depends on the seed and on i alone."""
+
+    def __init__(
+        self, taskset: Any, ways: int | None, queries: int | None, episodes: int | None, seed: int
+    ) -> None:
+        _check_counts(1, ways=ways, queries=queries, episodes=episodes)
+        self._sampler, self.queries, self.seed = Sampler(taskset), queries, seed
+        self._limit = episodes or max(0, taskset.num_tasks)
+        self.classes = tuple(self._sampler.classes)
+        self.ways = ways or self._sampler.ways
+
+    def __len__(self) -> int:
+        return self._limit or _DEFAULT_EPISODES
+
+    def __iter__(self) -> Iterator[E]:
+        return map(self._episode, range(len(self)))
+
+    def __getitem__(self, index: int) -> E:
+        return self._episode(range(len(self))[operator.index(index)])
+
+    def _episode(self, index: int) -> E:
+        """Training asks past the end: a set number of episodes repeats, and others are fresh."""
+        with seeded_generators(self.seed, 0, index % self._limit if self._limit else index):
+            return self._draw()
+
+    def _draw(self) -> E:
+        raise NotImplementedError
+
+    def _samples(self, row: int, limit: int | None, chunk: int) -> Iterator[Tensor]:
+        """At most `limit` samples of `classes[row]`, loaded `chunk` at a time."""
+        with seeded_generators(self.seed, 1, row):
+            description = self._sampler.describe(self.classes[row], limit)
+        for start in range(0, len(description), chunk):
+            with seeded_generators(self.seed, 2, row, start):
+                samples = self._sampler.load(description[start : start + chunk])
+            yield samples
+
+    def _check_sizes(self, shots: int, queries: int, unknown: int = 0) -> None:
+        sampler = self._sampler
+        if len(self.classes) < (wanted := max(self.ways + unknown, sampler.ways, 2)):
+            parts = f" ({self.ways} known and {unknown} unknown)" if unknown else ""
+            raise ValueError(
+                f"An episode needs {wanted} classes{parts}, but the Taskset has "
+                f"{len(self.classes)}. Ask for fewer ways, or add classes."
+            )
+        if 0 < sampler.samples < shots + queries:
+            raise ValueError(
+                f"The Taskset draws {sampler.samples} samples a class, so {shots} shots leave "
+                f"{max(0, sampler.samples - shots)} queries, and {queries} are needed. learn2learn's "
+                f"k counts shots plus queries: raise it to at least {shots + queries}."
+            )
+        _check_classes(sampler, self.classes, sampler.samples or shots + queries, "The Taskset")
+        if not self.ways:
+            with seeded_generators(self.seed):
+                self.ways = len(sampler.draw())
+
+
+class FewShotTasks(Tasks[Episode]):
+    """Episodes of `shots` support samples a class; the rest of each task's samples are queries.
+
+    `ways` defaults to the Taskset's. `queries` keeps that many a class. `episodes` is the length:
+    by default the Taskset's `num_tasks`, or 2,000 if that is endless. With a `query_set`, any data
+    set of (x, class id), the queries come from there instead.
+    """
+
+    unknown = 0
+
+    def __init__(
+        self,
+        taskset: Any,
+        shots: int = 1,
+        *,
+        ways: int | None = None,
+        queries: int | None = None,
+        episodes: int | None = None,
+        query_set: Any = None,
+        seed: int = 0,
+    ) -> None:
+        _check_counts(1, shots=shots)
+        super().__init__(taskset, ways, queries, episodes, seed)
+        self.shots, self._query_sampler = shots, None
+        if query_set is not None:
+            data = l2l_data()
+            indexed = isinstance(query_set, data.MetaDataset)
+            source = query_set if indexed else data.MetaDataset(query_set)
+            self._query_sampler = Sampler(data.Taskset(source, [data.transforms.LoadData(source)]))
+            _check_classes(self._query_sampler, self.classes, queries or 1, "The query set")
+        self._check_sizes(shots, (queries or 1) if query_set is None else 0)
+
+    def _draw(self) -> Episode:
+        groups = self._sampler.draw(self.ways + self.unknown)
+        ids, drawn = np.array(list(groups)), list(groups.values())
+        support = [sample for group in drawn[: self.ways] for sample in group[: self.shots]]
+        if self._query_sampler is None:
+            source, queries = self._sampler, [g[self.shots :][: self.queries] for g in drawn]
+        else:
+            source = self._query_sampler
+            queries = [source.describe(label, self.queries) for label in groups]
+        query, rows = _load(source, queries)
+        return Episode(
+            support=self._sampler.load(support),
+            support_labels=torch.arange(self.ways).repeat_interleave(self.shots),
+            query=query,
+            query_labels=rows.masked_fill(rows >= self.ways, UNKNOWN),
+            classes=ids[: self.ways],
+            query_classes=ids[rows.numpy()],
+        )
+
+
+class OpenSetTasks(FewShotTasks):
+    """Few-shot episodes with queries of `unknown` further classes, as many as `ways` by default.
+
+    The unknown classes come from further tasks of the same Taskset, so a 5-way Taskset gives 5
+    known and 5 unknown classes. The other arguments are those of `FewShotTasks`.
+    """
+
+    def __init__(
+        self, taskset: Any, shots: int = 1, *, unknown: int | None = None, **options: Any
+    ) -> None:
+        _check_counts(1, unknown=unknown)
+        super().__init__(taskset, shots, **options)
+        self.unknown = unknown or self.ways
+        self._check_sizes(shots, 0, self.unknown)
+
+
+class ZeroShotTasks(Tasks[ZeroShotEpisode]):
+    """Episodes whose classes come with `attributes`, or any class embedding, and no support.
+
+    `attributes` maps each class id to a vector. A matrix does too, if the data set's labels are
+    exactly its row numbers. The other arguments are those of `FewShotTasks`.
+    """
+
+    def __init__(
+        self,
+        taskset: Any,
+        attributes: Mapping[Any, Any] | Tensor | np.ndarray,
+        *,
+        ways: int | None = None,
+        queries: int | None = None,
+        episodes: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(taskset, ways, queries, episodes, seed)
+        self._check_sizes(0, queries or 1)
+        if not isinstance(attributes, Mapping):
+            attributes = _by_row(attributes, self._sampler.dataset)
+        self.attributes = attribute_matrix(attributes, self.classes)
+        self._rows = {label: row for row, label in enumerate(self.classes)}
+
+    def _draw(self) -> ZeroShotEpisode:
+        groups = self._sampler.draw(self.ways)
+        query, labels = _load(self._sampler, [g[: self.queries] for g in groups.values()])
+        attributes = self.attributes[[self._rows[label] for label in groups]]
+        return ZeroShotEpisode(attributes, query, labels, np.array(list(groups)))
+
+
+def attribute_matrix(attributes: Mapping[Any, Any], classes: tuple[Hashable, ...]) -> Tensor:
+    """The vectors of `classes`, (C, a)."""
+    if missing := [label for label in classes if label not in attributes]:
+        raise ValueError(
+            f"{len(missing)} of the {len(classes)} classes have no attributes, such as class "
+            f"{missing[0]!r}. Give a vector for each class id."
+        )
+    rows = [torch.as_tensor(attributes[c], dtype=torch.float32).detach().cpu() for c in classes]
+    for label, row in zip(classes, rows, strict=True):
+        if row.ndim != 1 or row.shape != rows[0].shape or not row.isfinite().all():
+            raise ValueError(
+                f"Class {label!r} has attributes of shape {tuple(row.shape)}, with "
+                f"{int((~row.isfinite()).sum())} NaN or infinite. Give each class a vector of "
+                f"{rows[0].numel()} finite numbers."
+            )
+    return torch.stack(rows)
+
+
+def root_dataset(dataset: Any) -> Any:
+    """The MetaDataset under any filters."""
+    while isinstance(dataset, l2l_data().FilteredMetaDataset):
+        dataset = dataset.dataset
+    return dataset
+
+
+def _by_row(matrix: Any, dataset: Any) -> dict[int, Any]:
+    root = root_dataset(dataset)
+    # learn2learn numbers CUB's classes in an order of its own.
+    renumbered = type(getattr(root, "dataset", None)).__name__ == "CUBirds200"
+    if renumbered or set(root.labels) != set(range(len(matrix))):
+        raise ValueError(
+            f"The attributes have {len(matrix)} rows, and the data set's {len(root.labels)} labels "
+            f"(such as {root.labels[-1]!r}) are not their row numbers. Give a dict from class id "
+            "to vector."
+        )
+    return dict(enumerate(matrix))
+
+
+def _load(sampler: Sampler, groups: list[list[Any]]) -> tuple[Tensor, Tensor]:
+    """The samples of all groups, and the group of each."""
+    rows = torch.tensor([row for row, group in enumerate(groups) for _ in group])
+    return sampler.load([sample for group in groups for sample in group]), rows
+
+
+def _check_classes(sampler: Sampler, classes: tuple[Hashable, ...], need: int, what: str) -> None:
+    if short := [label for label in classes if sampler.size(label) < need]:
+        raise ValueError(
+            f"{what} has {sampler.size(short[0])} samples of class {short[0]!r}, and an episode "
+            f"needs {need}. {len(short)} of the {len(classes)} classes have too few. Ask for fewer "
+            "shots or queries, or leave those classes out."
+        )
+
+
+def _check_counts(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, Integral) and count >= least):
+            raise ValueError(f"{name} must be a whole number from {least} up, but it is {count!r}.")

@@ -1,0 +1,164 @@
+"""Meta-training and evaluation on zero-shot tasks."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hdfa_plugins.core.meta import meta_train
+from hdfa_plugins.core.modules import seeded
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.core.zero_shot import (
+    AttributeLearner,
+    AttributeRegression,
+    Samples,
+    class_accuracies,
+    zero_shot_settings,
+)
+from hdfa_plugins.learn2learn._encoder import Encoder
+from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode
+from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
+from hdfa_plugins.learn2learn._learner import Learner, follow_first_rank, refuse_overlap, require
+from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
+
+
+class ZeroShotLearner(Learner[AttributeLearner]):
+    """HDFA for classes that are known by their attributes alone."""
+
+    _kind = "zero-shot learner"
+
+    @property
+    def seen_classes(self) -> list[Any]:
+        return list(self._notes.get("seen", []))
+
+    def fit(
+        self, train: ZeroShotTasks, validation: ZeroShotTasks, *, backbone_lr: float = 0.0
+    ) -> Self:
+        """Meta-train with each training episode's classes held out as if unseen.
+
+        The validation classes choose the regression, stop the training and set the seen-class
+        penalty. They then join the seen classes. `backbone_lr` above 0 fine-tunes the backbone.
+        """
+        require(train, ZeroShotTasks, "train")
+        require(validation, ZeroShotTasks, "validation")
+        refuse_overlap(train.classes, validation.classes, "training and validation")
+        _check_width(validation.attributes, train.attributes)
+        if len(train.classes) < train.ways + 2:
+            raise ValueError(
+                f"Holding {train.ways} of the {len(train.classes)} training classes out leaves "
+                "fewer than 2 to learn from. Ask for fewer ways, or add classes."
+            )
+        encoder, settings = self._encoder, self.settings
+        with encoder.fine_tuning(backbone_lr), seeded(settings.seed, encoder.device):
+            follow_first_rank(encoder.backbone)
+            seen, novel = samples_of(encoder, train), samples_of(encoder, validation)
+            core = self._build(seen.features.shape[1]).to(encoder.device)
+            held_out = core.fit_most(seen)
+            core.choose(held_out, novel)
+            follow_first_rank(core)
+            steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
+            row_of, moved = {label: row for row, label in enumerate(train.classes)}, False
+
+            def loss(episode: ZeroShotEpisode) -> Tensor:
+                hidden = torch.tensor([row_of[label] for label in episode.classes.tolist()])
+                labels, hidden = (t.to(encoder.device) for t in (episode.query_labels, hidden))
+                return core.loss(encoder(episode.query), labels, hidden)
+
+            def next_loss() -> Tensor:
+                nonlocal moved
+                moved = encoder.tuning
+                return torch.stack([loss(episode) for episode in next(steps)]).mean()
+
+            def validate() -> float:
+                nonlocal held_out, novel
+                if moved:
+                    held_out = core.fit_most(samples_of(encoder, train))
+                    novel = samples_of(encoder, validation)
+                return core.validate(held_out, novel)
+
+            self.history = meta_train(
+                core,
+                next_loss,
+                validate,
+                settings,
+                backbone=encoder.backbone,
+                backbone_lr=backbone_lr,
+                show_progress=encoder.show_progress,
+            )
+            validate()
+            core.fit((samples_of(encoder, train) if moved else seen).join(novel))
+            follow_first_rank(core)
+        self._trained = core
+        self._notes = {"seen": np.array(train.classes + validation.classes).tolist()}
+        return self
+
+    def evaluate(
+        self, unseen: ZeroShotTasks, seen: ZeroShotTasks | None = None
+    ) -> ZeroShotEvaluation:
+        """Score every sample of the `unseen` classes; with test samples of `seen` ones, H too."""
+        with seeded(self.settings.seed, self._encoder.device):
+            return evaluate(self._core, self._encoder, self.seen_classes, unseen, seen)
+
+    @torch.no_grad()
+    def predict(
+        self, query: Tensor, attributes: Mapping[Any, Any], *, generalised: bool = False
+    ) -> np.ndarray:
+        """The best class id of each sample among `attributes`; if `generalised`, seen ones too."""
+        core, unseen, seen = self._core, tuple(attributes), self.seen_classes
+        if not isinstance(attributes, Mapping) or not unseen:
+            raise ValueError("Give the attributes as a dict from each unseen class to its vector.")
+        refuse_overlap(seen, unseen, "seen and unseen")
+        matrix = attribute_matrix(attributes, unseen)
+        _check_width(matrix, core.attributes)
+        with seeded(self.settings.seed, self._encoder.device):
+            logits = core(self._encoder(query), matrix)
+        first = 0 if generalised else len(seen)
+        return np.array([*seen, *unseen][first:])[logits[:, first:].argmax(-1).cpu().numpy()]
+
+    def _defaults(self) -> Settings:
+        return zero_shot_settings()
+
+    def _build(self, dim: int) -> AttributeLearner:
+        return AttributeLearner(dim, self.settings)
+
+
+def samples_of(encoder: Encoder, tasks: ZeroShotTasks, everything: bool = False) -> Samples:
+    return Samples(*encoder.classes(tasks, everything), tasks.attributes.to(encoder.device))
+
+
+@torch.no_grad()
+def evaluate(
+    model: AttributeRegression,
+    encoder: Encoder,
+    seen_classes: list[Any],
+    unseen: ZeroShotTasks,
+    seen: ZeroShotTasks | None,
+) -> ZeroShotEvaluation:
+    require(unseen, ZeroShotTasks, "unseen")
+    refuse_overlap(seen_classes, unseen.classes, "seen and unseen")
+    _check_width(unseen.attributes, model.attributes)
+    features, rows, attributes = samples_of(encoder, unseen, everything=True)
+    rows = rows + len(seen_classes)
+    if seen is not None:
+        require(seen, ZeroShotTasks, "seen")
+        row_of = {label: row for row, label in enumerate(seen_classes)}
+        if strangers := [label for label in seen.classes if label not in row_of]:
+            raise ValueError(
+                f"{len(strangers)} of the {len(seen.classes)} classes in `seen` were not fitted, "
+                f"such as class {strangers[0]!r}. Move them to `unseen`."
+            )
+        more, places, _ = samples_of(encoder, seen, everything=True)
+        known = rows.new_tensor([row_of[label] for label in seen.classes])
+        features, rows = torch.cat([features, more]), torch.cat([rows, known[places]])
+    logits = model(features, attributes)
+    return ZeroShotEvaluation.of(class_accuracies(logits, rows, len(seen_classes)))
+
+
+def _check_width(attributes: Tensor, trained: Tensor) -> None:
+    if attributes.shape[1] != trained.shape[1]:
+        raise ValueError(
+            f"These classes have {attributes.shape[1]} attributes each, and the training classes "
+            f"{trained.shape[1]}. Describe all classes by the same attributes."
+        )
