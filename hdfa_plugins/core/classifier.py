@@ -58,6 +58,10 @@ class HyperbolicClassifier(GrowingModule):
         Settings(curvature=value)
         self.geometry = self.geometry.new_tensor([-value, float(self.geometry[1])])
 
+    @property
+    def scale(self) -> float:
+        return float(self.geometry[1])
+
     def add_classes(self, ids: Iterable[int]) -> None:
         """Grow to cover the class ids. `weight` is then a new parameter: tell your optimiser."""
         new = sorted({int(k) for k in ids} - set(self.classes.tolist()))
@@ -72,23 +76,30 @@ class HyperbolicClassifier(GrowingModule):
         self.weight = nn.Parameter(grown, self.weight.requires_grad)
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.training:
+            self._observe(features)
+        return self._scores(features, use_fit=not self.training)
+
+    def _scores(self, features: Tensor, use_fit: bool = True) -> Tensor:
         if not len(self.classes):
             return features.new_zeros(*features.shape[:-1], 1)
-        if self.training and not self.settled:
-            self.embedding.observe(features.flatten(0, -2), _RUNNING_SAMPLES)
         with full_precision(features.device):
             x, ids = self.embedding(features), self.classes
             logits = self._logits(x, self._tangent(self.weight))
-            if not self.training and len(self.density.rows):
+            if use_fit and len(self.density.rows):
                 logits, ids = logits[..., self.density.rows], ids[self.density.rows]
                 if self.readout == "likelihood":
                     logits = logits + self.density(x, self._kappa())
-                logits = logits.clamp_min(ABSENT / 2)
+                logits = logits.log_softmax(-1).clamp_min(ABSENT / 2)
         output = logits.new_full((*logits.shape[:-1], int(self.classes.max()) + 1), ABSENT)
         return output.index_copy(-1, ids, logits)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, classes={len(self.classes)}, readout={self.readout!r}"
+
+    def _observe(self, features: Tensor) -> None:
+        if not self.settled:
+            self.embedding.observe(features.reshape(-1, features.shape[-1]), _RUNNING_SAMPLES)
 
     def _kappa(self) -> Tensor:
         return self.geometry[0].sqrt()
@@ -96,6 +107,9 @@ class HyperbolicClassifier(GrowingModule):
     def _tangent(self, weight: Tensor) -> Tensor:
         """Weights are stored so that logits answer a gradient step alike at any scale."""
         return weight * (4 / self.geometry[1]).clamp_max(1)
+
+    def _stored(self, tangent: Tensor) -> Tensor:
+        return tangent * (self.geometry[1] / 4).clamp_min(1)
 
     def _logits(self, x: Tensor, weights: Tensor) -> Tensor:
         # Measuring from the origin's distance leaves the softmax as it is, and the logits near 0.
@@ -115,8 +129,7 @@ class HyperbolicClassifier(GrowingModule):
         scale = result.scale if weights else self.geometry[1]
         self.geometry = torch.stack([result.kappa.squeeze() ** 2, scale]).to(self.geometry)
         if weights:
-            unit = self._tangent(torch.ones_like(self.geometry[1]))
-            self.weight[rows] = result.weights[: len(ids)] @ basis.mT / unit
+            self.weight[rows] = self._stored(result.weights[: len(ids)] @ basis.mT)
         self.density.hold(rows, result, basis)
 
 

@@ -38,13 +38,14 @@ class IncrementalLearner(nn.Module):
         mean = self.statistics.mean
         return ClassStatistics(mean.shape[1], self.settings.rank).to(mean)
 
-    def absorb(self, blocks: Iterable[tuple[int, Tensor]], meta: bool = True) -> None:
-        """Take in (class id, embedded features) blocks, and meta-train on the first that allow it.
+    def absorb(self, ids: Tensor, blocks: Iterable[tuple[int, Tensor]], meta: bool = True) -> None:
+        """Take in (class id, embedded features) blocks of classes `ids`; meta-train if it is due.
 
         Nothing is kept until all have been read. Ranks pool the blocks that each was given.
         """
         meta = meta and not self.meta_trained and self.settings.meta_steps > 0
         fresh, queries = self.new_statistics(), dict[int, Tensor]()
+        fresh.reserve(ids.to(fresh.classes))
         for label, x in blocks:
             if (
                 meta
@@ -61,9 +62,23 @@ class IncrementalLearner(nn.Module):
         fresh, queries = self._pool(fresh, queries)
         if meta:
             self._meta_train(fresh, queries)
-        for label, x in queries.items():
-            fresh.add(label, x)
+        if not self.settings.estimate_from:
+            for label, x in queries.items():
+                fresh.add(label, x)
         self.statistics.merge(fresh)
+
+    def follow(self, before: Tensor, after: Tensor, labels: Tensor) -> None:
+        """Bring the statistics up to date with a network that has changed, by the same samples."""
+        parts = zip(*distributed.gather((before.cpu(), after.cpu(), labels.cpu())), strict=True)
+        before, after, labels = (torch.cat(part).to(after.device) for part in parts)
+        known, limit = self.statistics.classes, self.settings.estimate_from
+        if not limit or not torch.isin(known, labels).all():
+            self.statistics.follow_drift(before, after, labels)
+            return
+        self.statistics = self.new_statistics()
+        self.statistics.reserve(known)
+        for label in known.tolist():
+            self.statistics.add(label, after[labels == label][:limit])
 
     def _pool(
         self, fresh: ClassStatistics, queries: dict[int, Tensor]

@@ -89,7 +89,8 @@ class HDFA:
             )
         ids = {name: k for k, name in enumerate(dict.fromkeys([*known, *found]))}
         x = state.classifier.embedding(x.to(state.classifier.weight.device))
-        state.learner.absorb((ids[name], x[rows]) for name, rows in zip(found, groups, strict=True))
+        blocks = ((ids[name], x[rows]) for name, rows in zip(found, groups, strict=True))
+        state.learner.absorb(torch.tensor([ids[name] for name in found]), blocks)
         state.learner.refit(state.classifier)
         self._state, self._names = state, list(ids)
         return self

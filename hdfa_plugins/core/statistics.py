@@ -103,6 +103,8 @@ class ClassStatistics(GrowingModule):
         self.reserve(other.classes)
         self.pooled += other.pooled
         for source, row in enumerate(self.rows_of(other.classes).tolist()):
+            if not other.count[source]:
+                continue
             self._merge(row, int(other.count[source]), other.mean[source], other.factor[source])
             self.remainder[row] += other.remainder[source]
 

@@ -39,7 +39,7 @@ def make_backbone(name: str, *, size: int = 32, pretrained: bool = False) -> Bac
 def _small() -> Backbone:
     layers: list[nn.Module] = []
     channels = 3
-    for width, pool in ((32, 1), (64, 1), (128, 0), (128, 1), (256, 0), (256, 0)):
+    for width, pool in ((32, 1), (64, 1), (128, 0), (128, 1), (256, 0), (512, 0)):
         layers.append(nn.Conv2d(channels, width, 3, padding=1, bias=False))
         # Pooling first leaves the normalisation and the activation a quarter of the work.
         layers += [nn.MaxPool2d(2)] if pool else []

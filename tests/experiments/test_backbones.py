@@ -7,7 +7,7 @@ from hdfa_plugins.experiments.backbones import make_backbone
 @pytest.mark.parametrize(
     ("name", "size", "width", "millions"),
     [
-        ("small", 32, 256, 1.1),
+        ("small", 32, 512, 1.7),
         ("resnet12", 32, 640, 12.4),
         ("resnet12", 84, 640, 12.4),
         ("resnet18", 32, 512, 11.2),

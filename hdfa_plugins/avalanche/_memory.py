@@ -1,0 +1,54 @@
+"""Exemplars: the strategy's own buffer where it has one, and otherwise the plugin's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from avalanche.benchmarks.utils import concat_datasets
+from avalanche.training import Cumulative, JointTraining
+from avalanche.training.plugins import AGEMPlugin, GEMPlugin
+from avalanche.training.supervised.icarl import _ICaRLPlugin
+from torch import as_tensor
+from torch.utils.data import ConcatDataset, TensorDataset
+
+
+def shared_buffer(strategy: Any) -> Any | None:
+    """What the strategy remembers, as a data set; None if it is not one that remembers."""
+    for owner in (strategy, *strategy.plugins):
+        if hasattr(owner, "storage_policy"):
+            return owner.storage_policy.buffer
+        if isinstance(owner, AGEMPlugin):
+            return concat_datasets(owner.buffers)
+        if isinstance(owner, GEMPlugin):
+            return _of_tensors(owner.memory_x.values(), owner.memory_y.values())
+        if isinstance(owner, _ICaRLPlugin):
+            return _of_tensors(owner.x_memory, owner.y_memory)
+        if isinstance(owner, Cumulative):
+            return owner.dataset or ()
+        if isinstance(owner, JointTraining):
+            return ()
+    return None
+
+
+def _of_tensors(inputs: Any, labels: Any) -> Any:
+    parts = [TensorDataset(x, as_tensor(y)) for x, y in zip(inputs, labels, strict=True)]
+    return ConcatDataset(parts) if parts else ()
+
+
+class OwnExemplars:
+    """Up to `per_class` samples of each class, which keep their training transforms."""
+
+    def __init__(self, per_class: int) -> None:
+        self.per_class, self.counts = per_class, Counter[int]()
+        self.dataset: Any = ()
+
+    def room_for(self, label: int) -> int:
+        return self.per_class - self.counts[label]
+
+    def keep(self, dataset: Any, chosen: dict[int, Sequence[int]]) -> None:
+        indices = [index for part in chosen.values() for index in part]
+        if indices:
+            self.counts.update({label: len(part) for label, part in chosen.items()})
+            # Joined to an empty data set, they would lose their task labels.
+            kept = dataset.subset(indices).train()
+            self.dataset = self.dataset.concat(kept) if len(self.dataset) else kept

@@ -1,0 +1,153 @@
+"""What the plugin carries from one experience to the next."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from hdfa_plugins.avalanche._consolidation import Reader, follow_drift, gather, settle
+from hdfa_plugins.avalanche._head import features_can_move, find_heads, unwrap
+from hdfa_plugins.avalanche._memory import OwnExemplars, shared_buffer
+from hdfa_plugins.avalanche._samples import collate, spread_over, without_augmentation
+from hdfa_plugins.core.classifier import HyperbolicClassifier
+from hdfa_plugins.core.incremental import IncrementalLearner
+from hdfa_plugins.core.modules import seeded
+from hdfa_plugins.core.predictor import features_of
+from hdfa_plugins.core.settings import Settings
+
+_WARM_START_SAMPLES = 1024
+
+
+class State:
+    """The learner, the classifier, the exemplars and the previous network."""
+
+    def __init__(self, strategy: Any, data: Any, settings: Settings, head: str | None) -> None:
+        self.network, self.device = unwrap(strategy.model), strategy.device
+        self._clock, self._workers = strategy.clock, 0
+        self._batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, 32)
+        with seeded(settings.seed, self.device):
+            sample = collate(without_augmentation(data), [0, 0])[0].to(self.device)
+            self.heads = find_heads(self.network, head, sample)
+            features = self.reader(self.network).features(sample)
+        dim, dtype = features.shape[1], torch.promote_types(features.dtype, torch.float32)
+        layer = self.network.get_submodule(self.heads[0])
+        self.owned: HyperbolicClassifier | None = None
+        if isinstance(layer, HyperbolicClassifier):
+            settings = _agree(layer, settings)
+        else:
+            self.owned = HyperbolicClassifier(dim).to(self.device, dtype).eval()
+            _agree(self.owned, settings)
+        self.settings = settings
+        self.learner = IncrementalLearner(dim, settings).to(self.device, dtype)
+        self.own = OwnExemplars(settings.exemplars) if shared_buffer(strategy) is None else None
+        self.exemplars: Any = ()
+        self.previous: nn.Module | None = None
+
+    @property
+    def classifier(self) -> HyperbolicClassifier:
+        layer = self.owned or self.network.get_submodule(self.heads[0])
+        assert isinstance(layer, HyperbolicClassifier)
+        return layer
+
+    def reader(self, network: nn.Module) -> Reader:
+        return Reader(network, self.heads, self.device, self._batch_size, self._workers)
+
+    def features(self, x: Tensor) -> Tensor:
+        """In the network's present mode, with gradients if they are on."""
+        return features_of(self.network, self.heads, x)
+
+    def attach(self, strategy: Any, workers: int) -> None:
+        """Take the strategy's present model, which GDumb replaces at each experience."""
+        network = unwrap(strategy.model)
+        if network is not self.network and strategy.clock is not self._clock:
+            raise ValueError(
+                "This HDFAPlugin has learned from another model. Give each model a new one."
+            )
+        if len(self.learner.statistics) and self.previous is None:
+            self._remember_network()  # It may have been unfrozen since.
+        if network is not self.network and self.owned is None:
+            network.get_submodule(self.heads[0]).load_state_dict(self.classifier.state_dict())
+        self.network, self._clock, self._workers = network, strategy.clock, workers
+
+    def grow(self, strategy: Any, ids: list[int]) -> None:
+        old = self.classifier.weight
+        self.classifier.add_classes(ids)
+        if self.owned or self.classifier.weight is old:
+            return
+        if isinstance(strategy.model, DistributedDataParallel):
+            raise ValueError(
+                "DistributedDataParallel cannot follow a head that grows. Give "
+                "HyperbolicClassifier its final num_classes from the start."
+            )
+        if strategy.optimized_param_id is None:
+            # Avalanche follows replaced parameters by name, but only once it has seen the names.
+            for group in strategy.optimizer.param_groups:
+                group["params"] = [
+                    self.classifier.weight if p is old else p for p in group["params"]
+                ]
+
+    def begin(self, strategy: Any, data: Any | None) -> None:
+        """Start an experience. The densities go, as they know nothing of its classes."""
+        self.exemplars = self.own.dataset if self.own else shared_buffer(strategy)
+        classifier = self.classifier
+        if data is not None and self.previous is not None and self.settings.refit:
+            # Weights that start out fitted spare the backbone the first steps' large gradients.
+            with seeded(self.settings.seed):
+                sample = data.subset(spread_over(len(data), _WARM_START_SAMPLES))
+            fitted = self.preview(sample, follow=False)
+            classifier.geometry, classifier.weight.data = fitted.geometry, fitted.weight.data
+        classifier.density.clear()
+
+    def finish(self, data: Any) -> None:
+        self._consolidate(self.learner, self.classifier, data, follow=True, final=True)
+        self.exemplars = ()
+        self._remember_network()
+
+    def preview(self, data: Any, follow: bool) -> HyperbolicClassifier:
+        """The classifier as it would be after `data`, with nothing here changed."""
+        learner, classifier = copy.deepcopy((self.learner, self.classifier))
+        self._consolidate(learner, classifier, data, follow, final=False)
+        return classifier
+
+    def _consolidate(
+        self,
+        learner: IncrementalLearner,
+        classifier: HyperbolicClassifier,
+        data: Any,
+        follow: bool,
+        final: bool,
+    ) -> None:
+        reader = self.reader(self.network)
+        with (
+            seeded(self.settings.seed, self.device),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            settle(classifier, reader, data)
+            if follow and self.previous is not None:
+                follow_drift(
+                    learner, classifier, (self.reader(self.previous), reader), self.exemplars, data
+                )
+            gather(learner, classifier, reader, data, self.own if final else None, meta=final)
+            learner.refit(classifier, self.settings.refit)
+
+    def _remember_network(self) -> None:
+        self.previous = None
+        if features_can_move(self.network, self.heads):
+            self.previous = copy.deepcopy(self.network).eval().requires_grad_(False)
+
+
+def _agree(layer: HyperbolicClassifier, settings: Settings) -> Settings:
+    """Give the layer and the settings one geometry. What was set on the layer comes first."""
+    default = HyperbolicClassifier(1).to(layer.geometry)
+    chosen: dict[str, Any] = {
+        name: getattr(layer, name)
+        for name in ("curvature", "scale", "readout")
+        if getattr(layer, name) != getattr(default, name)
+    }
+    settings = replace(settings, **chosen)
+    layer.geometry = layer.geometry.new_tensor([-settings.curvature, settings.scale])
+    layer.readout = settings.readout
+    return settings

@@ -1,0 +1,64 @@
+"""The losses of one training step, while a network learns new classes."""
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins.core.classifier import HyperbolicClassifier
+from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.core.incremental import IncrementalLearner
+from hdfa_plugins.core.modules import seeded
+from hdfa_plugins.geometry import distance
+from hdfa_plugins.geometry._numerics import full_precision
+
+_RANK = 16  # The refit after the experience uses the full rank; each step need not.
+
+
+class Rehearsal:
+    """The remembered classes' distributions, estimated once and rehearsed at every step.
+
+    Synthetic classes have weights here and not in the classifier, which never predicts them.
+    """
+
+    def __init__(self, learner: IncrementalLearner, classifier: HyperbolicClassifier) -> None:
+        self.learner, self.classifier = learner, classifier
+        self.synthetic = nn.Parameter(classifier.weight.detach()[:0].clone())
+        self._classes: Classes | None = None
+        if len(learner.statistics) and learner.settings.augment:
+            self._estimate()
+
+    @torch.no_grad()
+    def _estimate(self) -> None:
+        estimator, moments = self.learner.estimator, self.learner.statistics.moments()
+        assert moments.basis is not None
+        estimate = estimator.estimate(moments)
+        self._basis, self._classes = moments.basis, estimate.all_classes().with_rank(_RANK)
+        if estimate.synthetic is not None:
+            with seeded(estimator.settings.seed, moments.mean.device):
+                weights = estimator.fit(moments, estimate)[len(moments.mean) :] @ moments.basis.mT
+            self.synthetic = nn.Parameter(self.classifier._stored(weights))
+
+    def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Over real and synthetic classes."""
+        head = self.classifier
+        head._observe(features)
+        with full_precision(features.device):
+            weights = head._tangent(torch.cat([head.weight, self.synthetic]))
+            logits = head._logits(head.embedding(features), weights)
+            return nn.functional.cross_entropy(logits, head._rows_of(labels))
+
+    def augmentation(self) -> Tensor | None:
+        """The infinite-augmentation loss of remembered and synthetic classes, against all weights."""
+        if self._classes is None:
+            return None
+        head = self.classifier
+        remembered = head._rows_of(self.learner.statistics.classes)
+        others = ~torch.isin(head.classes, self.learner.statistics.classes)
+        weights = torch.cat([head.weight[remembered], self.synthetic, head.weight[others]])
+        with full_precision(weights.device):
+            loss = self.learner.estimator.objective(self._classes, head._kappa(), head.geometry[1])
+            return loss(head._tangent(weights) @ self._basis).mean()
+
+    def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
+        """The mean geodesic distance from the previous network's features of the same inputs."""
+        embed = self.classifier.embedding
+        return distance(embed(features), embed(previous), -self.classifier.geometry[0]).mean()

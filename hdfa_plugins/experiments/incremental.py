@@ -1,0 +1,125 @@
+"""Class-incremental runs: every method on the same stream, from the same network."""
+
+import copy
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins.core import presets
+from hdfa_plugins.core.modules import seeded
+from hdfa_plugins.core.progress import progress
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.data import FeatureSet, ImageSet, train_test_mask
+from hdfa_plugins.experiments.incremental_recipes import Recipe, base_network
+from hdfa_plugins.experiments.results import Result, check_methods
+from hdfa_plugins.experiments.streams import Stream, experience_sizes, make_stream
+from hdfa_plugins.experiments.training import augment, mixed_precision, to_float
+
+METHODS = (*presets.METHODS, "naive", "replay", "er-ace", "icarl", "ncm", "fecam", "gaussian")
+
+
+def open_stream(
+    data: FeatureSet | ImageSet, base: int, steps: int, *, size: int = 32, validate: bool = False
+) -> Stream:
+    sizes = experience_sizes(len(data.class_names), base, steps)
+    is_train = train_test_mask(data.labels, data.is_train, 0, data.class_names)
+    inputs = data.features if isinstance(data, FeatureSet) else data.decode(size)
+    return make_stream(inputs, data.labels, is_train, sizes, validate)
+
+
+def run_incremental(
+    stream: Stream,
+    recipe: Recipe,
+    methods: Sequence[str],
+    *,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+    changes: dict[str, Any] | None = None,
+    cache: Path | None = None,
+) -> list[Result]:
+    """`changes` override HDFA's settings. Seconds include the shared base network's training."""
+    check_methods(methods, METHODS)
+    preset = Settings.paper() if recipe.paper_settings else Settings()
+    settings, device = replace(preset, **{"seed": seed, **(changes or {})}), torch.device(device)
+    network, base_seconds = base_network(stream, recipe, seed, device, cache)
+    results = []
+    for method in methods:
+        with seeded(seed, device), without_avalanche_warnings():
+            result = _run(method, stream, recipe, copy.deepcopy(network), settings, device)
+        results.append(replace(result, seconds=result.seconds + base_seconds))
+    return results
+
+
+def _run(
+    method: str,
+    stream: Stream,
+    recipe: Recipe,
+    network: Any,
+    settings: Settings,
+    device: torch.device,
+) -> Result:
+    from avalanche.evaluation.metrics import StreamAccuracy
+
+    from hdfa_plugins.experiments.incremental_methods import FROZEN, bytes_per_class, make_strategy
+
+    images = stream.inputs.dtype == torch.uint8
+    benchmark = stream.benchmark(augment, to_float) if images else stream.benchmark()
+    start, accuracy, accuracies = time.perf_counter(), StreamAccuracy(), []
+    strategy = make_strategy(
+        method,
+        network,
+        recipe.step,
+        settings,
+        non_negative=recipe.backbone != "none" or bool(stream.inputs.min() >= 0),
+        transform=_augment_again if images else None,
+        device=device,
+        eval_mb_size=250 if images else 2000,
+    )
+    strategy.evaluator.metrics.append(accuracy)
+    # The base network is already trained, or the frozen methods have no network to train.
+    base_done = recipe.base is not None or (method in FROZEN and recipe.backbone == "none")
+    for index, experience in enumerate(progress(benchmark.train_stream, method, len(stream.sizes))):
+        skip = base_done if index == 0 else method in FROZEN
+        strategy.train_epochs = 0 if skip else recipe.step.epochs
+        # iCaRL's binary cross-entropy refuses autocast.
+        with mixed_precision(device if method != "icarl" else torch.device("cpu")):
+            strategy.train(experience)
+        strategy.eval(benchmark.test_stream[: index + 1])
+        accuracies.append(100 * float(accuracy.result()))
+    exemplar_bytes = settings.exemplars * stream.inputs[0].nbytes
+    scores = {
+        "final_accuracy": accuracies[-1],
+        "average_accuracy": sum(accuracies) / len(accuracies),
+        "accuracies": accuracies,
+        "bytes_per_class": bytes_per_class(
+            method, strategy, network.head.in_features, exemplar_bytes
+        ),
+    }
+    return Result(
+        method,
+        time.perf_counter() - start,
+        scores,
+        {"classes": torch.tensor(stream.sizes).cumsum(0).tolist()},
+    )
+
+
+@contextmanager
+def without_avalanche_warnings() -> Iterator[None]:
+    """Avalanche warns of its own deprecated calls, and resets the filters to do so."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for warning in caught:
+        if "HDFA" in str(warning.message):
+            warnings.warn(warning.message, stacklevel=3)
+
+
+def _augment_again(image: Tensor) -> Tensor:
+    """iCaRL stores exemplars as floats."""
+    return augment(image * 64 + 120)

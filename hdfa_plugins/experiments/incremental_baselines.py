@@ -1,0 +1,77 @@
+"""The classifiers of frozen features that HDFA is measured against."""
+
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.models import FeCAMClassifier
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.utils.data import DataLoader
+
+from hdfa_plugins.core.classifier import ABSENT
+from hdfa_plugins.core.modules import evaluating
+
+
+class RowwiseFeCAM(FeCAMClassifier):
+    """Avalanche's FeCAM with the same scores, without its samples × samples matrix."""
+
+    def _mahalanobis(self, vectors: Tensor, class_means: Tensor, cov: Tensor) -> Tensor:
+        offsets = normalize(vectors, dim=-1) - normalize(class_means, dim=-1)
+        # A feature that is constant, or a class of one sample, leaves NaN where Avalanche divides.
+        cov = torch.where(cov.isfinite(), cov, torch.eye(len(cov), device=cov.device))
+        return (offsets @ torch.linalg.inv(cov) * offsets).sum(1).cpu()
+
+    def _tukey_transforms(self, x: Tensor) -> Tensor:
+        return x.clamp_min(0) ** self.tukey1
+
+
+class GaussianClassifier(nn.Module):
+    """A full-covariance Gaussian per class, in flat space, on centred unit-norm features.
+
+    Σ = own · Σ_class + (1 − own) · Σ_pooled + ridge · mean eigenvalue · I. The defaults, with
+    the log-determinant's weight, were chosen on the held-out data that chose HDFA's.
+    """
+
+    def __init__(
+        self, classes: int, own: float = 0.2, ridge: float = 0.2, log_det: float = 0.5
+    ) -> None:
+        super().__init__()
+        self.classes, self.own, self.ridge, self.log_det = classes, own, ridge, log_det
+        self.centre: Tensor | None = None
+        self.moments: dict[int, tuple[int, Tensor, Tensor]] = {}
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        if self.centre is None:
+            self.centre = features.mean(0)
+        for label in labels.unique().tolist():
+            x = normalize(features[labels == label] - self.centre)
+            self.moments[label] = len(x), x.mean(0), (x - x.mean(0)).mT @ (x - x.mean(0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        assert self.centre is not None
+        x = normalize(features - self.centre)
+        counts, _, scatters = zip(*self.moments.values(), strict=True)
+        pooled = sum(scatters[1:], scatters[0]) / max(1, sum(counts) - len(counts))
+        floor = (self.ridge * pooled.diagonal().mean() + 1e-8) * torch.eye(len(pooled)).to(x)
+        scores = x.new_full((len(x), self.classes), -torch.inf)
+        for label, (count, mean, scatter) in self.moments.items():
+            root = torch.linalg.cholesky(
+                self.own * scatter / max(1, count - 1) + (1 - self.own) * pooled + floor
+            )
+            white = torch.linalg.solve_triangular(root.mT, x - mean, upper=True, left=False)
+            scores[:, label] = (
+                -white.square().sum(1) / 2 - self.log_det * root.diagonal().log().sum()
+            )
+        return scores.log_softmax(1).clamp_min(ABSENT)
+
+
+class GaussianUpdate(SupervisedPlugin):
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        model, loader = strategy.model, DataLoader(strategy.experience.dataset.eval(), 256)
+        with evaluating(model):
+            rows = [
+                (model.feature_extractor(x.to(strategy.device)), y.to(strategy.device))
+                for x, y, *_ in loader
+            ]
+        model.eval_classifier.learn(*(torch.cat(column) for column in zip(*rows, strict=True)))

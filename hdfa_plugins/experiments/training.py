@@ -1,0 +1,148 @@
+"""Ordinary supervised training on decoded images, with a checkpoint after each epoch."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins.core.modules import evaluating, seeded
+from hdfa_plugins.core.progress import progress
+from hdfa_plugins.core.storage import read_state, write_state
+
+_KIND = "training checkpoint"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """SGD with Nesterov momentum. The rate warms up and follows a cosine, or else falls in steps."""
+
+    epochs: int
+    lr: float
+    batch_size: int = 128
+    weight_decay: float = 5e-4
+    cosine: bool = True
+    tenfold_fall_every: int = 0  # epochs; 0 keeps the rate
+
+    def rate(self, epochs_done: float) -> float:
+        if self.cosine:
+            done = epochs_done / self.epochs
+            return self.lr * min(1, done / 0.1 + 0.01) * (1 + math.cos(math.pi * done)) / 2
+        return self.lr * 0.1 ** (epochs_done // (self.tenfold_fall_every or math.inf))
+
+    def optimizer(self, module: nn.Module) -> torch.optim.SGD:
+        return torch.optim.SGD(
+            module.parameters(),
+            self.lr,
+            momentum=0.9,
+            nesterov=True,
+            weight_decay=self.weight_decay,
+        )
+
+
+def to_float(pixels: Tensor) -> Tensor:
+    return (pixels.float() - 120) / 64
+
+
+def augment(pixels: Tensor) -> Tensor:
+    """One (3, H, W) uint8 image, shifted by up to an eighth and mirrored at random, as floats."""
+    height, width = pixels.shape[-2:]
+    margin = height // 8
+    top, left, mirror = (
+        (torch.rand(3) * torch.tensor([2 * margin + 1, 2 * margin + 1, 2])).int().tolist()
+    )
+    crop = nn.functional.pad(to_float(pixels), (margin,) * 4)[
+        :, top : top + height, left : left + width
+    ]
+    return crop.flip(-1) if mirror else crop
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """bfloat16 on a GPU, which needs no loss scaling; off on a CPU, where it is slower."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+
+
+def fingerprint(*parts: object) -> str:
+    """Names a checkpoint by all that determines it."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(
+            part.contiguous().numpy().data if isinstance(part, Tensor) else repr(part).encode()
+        )
+    return digest.hexdigest()[:16]
+
+
+def train(
+    module: nn.Module,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    pixels: Tensor,
+    labels: Tensor,
+    schedule: Schedule,
+    seed: int,
+    checkpoint: Path | None = None,
+) -> float:
+    """Minimise `loss(images, labels)` over `module`, and return the seconds that took in all.
+
+    A run goes on from its `checkpoint`, to the same result as an unbroken one.
+    """
+    device, optimizer = next(module.parameters()).device, schedule.optimizer(module)
+    done, seconds = (
+        _resume(checkpoint, module, optimizer) if checkpoint and checkpoint.exists() else (0, 0.0)
+    )
+    module.train()
+    for epoch in progress(range(done, schedule.epochs), "Training the network"):
+        start = time.perf_counter()
+        with seeded(seed * 100_003 + epoch, device):
+            batches = torch.randperm(len(labels)).tensor_split(
+                math.ceil(len(labels) / schedule.batch_size)
+            )
+            for step, rows in enumerate(batches):
+                optimizer.param_groups[0]["lr"] = schedule.rate(epoch + step / len(batches))
+                images = torch.stack([augment(image) for image in pixels[rows]]).to(device)
+                with mixed_precision(device):
+                    value = loss(images, labels[rows].to(device))
+                if not value.isfinite():
+                    raise FloatingPointError(
+                        f"The loss is not finite in epoch {epoch + 1}. Lower the learning rate."
+                    )
+                optimizer.zero_grad()
+                value.backward()
+                optimizer.step()
+        seconds += time.perf_counter() - start
+        if checkpoint:
+            momenta = {
+                f"momentum.{k}": s["momentum_buffer"]
+                for k, s in optimizer.state_dict()["state"].items()
+            }
+            write_state(
+                checkpoint,
+                _KIND,
+                module.state_dict() | momenta,
+                {"epochs": epoch + 1, "seconds": seconds},
+            )
+    optimizer.zero_grad()
+    return seconds
+
+
+def _resume(checkpoint: Path, module: nn.Module, optimizer: torch.optim.SGD) -> tuple[int, float]:
+    tensors, metadata = read_state(checkpoint, _KIND)
+    for index, parameter in enumerate(module.parameters()):
+        if (momentum := tensors.pop(f"momentum.{index}", None)) is not None:
+            optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(
+                momentum
+            )
+    module.load_state_dict(tensors)
+    return metadata["epochs"], metadata["seconds"]
+
+
+def run_network(network: nn.Module, pixels: Tensor, batch_size: int = 256) -> Tensor:
+    """The network's outputs for uint8 images, in eval mode, on the CPU."""
+    device = next(network.parameters()).device
+    with evaluating(network), mixed_precision(device):
+        return torch.cat(
+            [network(to_float(part.to(device))).float().cpu() for part in pixels.split(batch_size)]
+        )
