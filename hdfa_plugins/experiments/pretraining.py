@@ -1,0 +1,114 @@
+"""From images to features for episodes: a backbone is pretrained on the base classes, then frozen."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins.core import presets
+from hdfa_plugins.core.modules import seeded
+from hdfa_plugins.core.progress import progress
+from hdfa_plugins.data import FeatureSet, ImageSet
+from hdfa_plugins.data.checks import require_memory
+from hdfa_plugins.experiments.backbones import Backbone, make_backbone
+from hdfa_plugins.experiments.extraction import extract_features
+from hdfa_plugins.experiments.training import Schedule, fingerprint, run_network, train
+
+BACKBONE = {"small": "small", "paper": "resnet12"}
+SCHEDULE = {
+    "small": Schedule(12, 0.1),
+    "paper": Schedule(120, 0.01, cosine=False, tenfold_fall_every=40),
+}
+IMAGENET_BACKBONE = "resnet101.tv_in1k"
+_CHUNK = 256
+
+_PAPER_METHOD = {"whiten": False} | {
+    name: presets.PAPER[name]
+    for name in ("loss", "readout", "scale", "calibrate", "hierarchy_hinge")
+}
+# The papers do not say how long zero-shot training lasts.
+_PAPER_SCHEDULE: dict[str, dict[str, Any]] = {
+    "fewshot": {"curvature": -0.3, "meta_lr": 1e-3, "meta_steps": 4000, "meta_batch": 1},
+    "openset": {"curvature": -0.1, "meta_lr": 1e-4, "meta_steps": 60_000, "meta_batch": 1},
+    "zeroshot": {"curvature": -0.001, "meta_lr": 1e-3},
+}
+
+
+def episodic_changes(recipe: str, task: str) -> dict[str, Any]:
+    """Where the recipe departs from the task's default settings."""
+    _check(recipe, task)
+    return _PAPER_METHOD | _PAPER_SCHEDULE[task] if recipe == "paper" else {}
+
+
+def pretrained_features(
+    images: ImageSet,
+    base_rows: Tensor,
+    recipe: str,
+    task: str,
+    *,
+    size: int | None = None,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+    cache: Path | None = None,
+    backbone: str | None = None,
+    schedule: Schedule | None = None,
+) -> FeatureSet:
+    """All images' features, from a network trained on those that the mask `base_rows` marks.
+
+    Zero-shot's paper recipe trains nothing: its network is an ImageNet ResNet101. `size`,
+    `backbone` and `schedule` default to the recipe's. A network under `cache` is reused.
+    """
+    _check(recipe, task)
+    if (recipe, task) == ("paper", "zeroshot"):
+        return extract_features(images, IMAGENET_BACKBONE, size=size, device=device)
+    if size is None:
+        # The papers keep CIFAR's images at 32 px, and scale larger ones to 84.
+        size = 32 if recipe == "small" or max(images.image(0).size) <= 32 else 84
+    name, schedule = backbone or BACKBONE[recipe], schedule or SCHEDULE[recipe]
+    network = _pretrain(images, base_rows, name, schedule, size, seed, device, cache)
+    require_memory(
+        4 * len(images) * network.out_features,
+        f"{len(images):,} features of {network.out_features} dimensions",
+        "Use fewer images.",
+    )
+    features = torch.empty(len(images), network.out_features)
+    for rows in progress(torch.arange(len(images)).split(_CHUNK), "Extracting features"):
+        features[rows] = run_network(network, images.decode(size, rows))
+    return FeatureSet(features, images.labels, images.class_names, images.is_train, images.split)
+
+
+def _pretrain(
+    images: ImageSet,
+    base_rows: Tensor,
+    name: str,
+    schedule: Schedule,
+    size: int,
+    seed: int,
+    device: str | torch.device,
+    cache: Path | None,
+) -> Backbone:
+    classes, labels = images.labels[base_rows].unique(return_inverse=True)
+    if len(classes) < 2 or size < 16:
+        raise ValueError(
+            f"Pretraining needs at least 2 base classes and images of at least 16 px, but has "
+            f"{len(classes)} and {size} px."
+        )
+    pixels = images.decode(size, base_rows)
+    with seeded(seed):
+        backbone = make_backbone(name, size=size)
+        network = nn.Sequential(backbone, nn.Linear(backbone.out_features, len(classes)))
+
+    def loss(batch: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(network(batch), targets)
+
+    key = fingerprint(pixels, labels, name, schedule, seed)
+    checkpoint = cache and cache / f"pretrained-{key}.safetensors"
+    train(network.to(device), loss, pixels, labels, schedule, seed, checkpoint)
+    return backbone
+
+
+def _check(recipe: str, task: str) -> None:
+    for kind, name, known in (("recipe", recipe, SCHEDULE), ("task", task, _PAPER_SCHEDULE)):
+        if name not in known:
+            raise ValueError(f"There is no {kind} {name!r}. Choose from {', '.join(known)}.")

@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from hdfa_plugins import Settings
+from hdfa_plugins.data import ImageSet
+from hdfa_plugins.experiments.pretraining import episodic_changes, pretrained_features
+from hdfa_plugins.experiments.training import Schedule
+from tests.data.layouts import pixels
+
+LABELS = torch.arange(4).repeat_interleave(3)
+BASE = (LABELS == 1) | (LABELS == 3)
+
+
+@pytest.fixture
+def images():
+    return ImageSet([pixels(60 * int(y), 16) for y in LABELS], LABELS, tuple("abcd"))
+
+
+def features(images, base=BASE, **options):
+    options = {"size": 16, "schedule": Schedule(1, 0.1)} | options
+    return pretrained_features(images, base, "small", "fewshot", **options).features
+
+
+def test_only_the_base_images_are_trained_on(images):
+    def with_another(row):
+        sources = [pixels(255, 16) if i == row else s for i, s in enumerate(images.sources)]
+        return features(replace(images, sources=sources))[-1]
+
+    original = features(images)
+    assert original.shape == (12, 512)
+    assert torch.equal(with_another(0), original[-1])
+    assert not torch.equal(with_another(3), original[-1])
+
+
+def test_the_network_is_reused(images, tmp_path, monkeypatch):
+    first = features(images, cache=tmp_path)
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda self: pytest.fail("trained again"))
+    assert torch.equal(features(images, cache=tmp_path), first)
+
+
+def test_episodic_changes_are_settings():
+    assert episodic_changes("small", "openset") == {}
+    settings = Settings.episodic(**episodic_changes("paper", "openset"))
+    assert (settings.meta_steps, settings.curvature, settings.loss) == (60_000, -0.1, "paper")
+
+
+def test_bad_input(images):
+    with pytest.raises(ValueError, match="no recipe 'big'"):
+        episodic_changes("big", "fewshot")
+    with pytest.raises(ValueError, match="at least 2 base classes"):
+        features(images, LABELS == 0)
