@@ -1,0 +1,65 @@
+"""Explicit draws from the distributions that HDFA trains on in closed form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hdfa_plugins.core.modules import seeded
+from hdfa_plugins.core.plain import HDFA
+from hdfa_plugins.core.synthesis import nearest_pairs
+
+
+class Augmentation(NamedTuple):
+    """Features as HDFA holds them: tangent vectors at the origin, of radius about 1."""
+
+    classes: list[int | str]
+    augmented: Tensor  # (classes, draws, d)
+    pairs: list[tuple[int | str, int | str]]  # the two parents of each synthetic class
+    synthetic: Tensor  # (pairs, draws, d)
+    curvature: float
+    embed: Callable[[Tensor], Tensor]  # takes the backbone's features there, differentiably
+
+
+@torch.no_grad()
+def augment(
+    model: HDFA, classes: Sequence[Any] | None = None, *, draws: int = 30, seed: int = 0
+) -> Augmentation:
+    """Draw features of a fitted model's `classes`, and of the synthetic classes between them.
+
+    The pairs come most alike first, and `model.settings.pairs` bounds their number.
+    """
+    state, known = model._fitted(), model.classes
+    names = known if classes is None else chosen(classes, known)
+    if draws < 1:
+        raise ValueError(f"draws must be 1 or more, but it is {draws}.")
+    statistics = state.learner.statistics
+    rows = statistics.rows_of(statistics.classes.new_tensor([known.index(n) for n in names]))
+    moments = statistics.moments().select(rows)
+    assert moments.basis is not None
+    estimate = state.learner.estimator.estimate(moments)
+    with seeded(seed, rows.device):
+        drawn = estimate.all_classes().sample(draws, estimate.kappa) @ moments.basis.mT
+    parents = zip(*nearest_pairs(estimate.real.prototype, len(drawn) - len(names)), strict=True)
+    return Augmentation(
+        names,
+        drawn[: len(names)],
+        [(names[first], names[second]) for first, second in parents],
+        drawn[len(names) :],
+        -(float(estimate.kappa) ** 2),
+        state.classifier.embedding,
+    )
+
+
+def chosen(classes: Sequence[Any], known: Sequence[int | str]) -> list[int | str]:
+    """`classes` as plain labels without repeats, all of them among `known`."""
+    listed = classes.tolist() if isinstance(classes, Tensor) else np.ravel(classes).tolist()
+    names = list(dict.fromkeys(listed))
+    missing = [name for name in names if name not in known]
+    if missing or not names:
+        cause = f"There is no class {missing[0]!r}" if missing else "No class was named"
+        some = ", ".join(map(repr, known[:8])) + (", …" if len(known) > 8 else "")
+        raise ValueError(f"{cause}. Choose from {some}.")
+    return names
