@@ -88,12 +88,13 @@ def follow_drift(
         (dataset, spread_over(len(dataset), _SAMPLE)),
     ]
     rows = [
-        (*(classifier.embedding(reader.features(x)) for reader in readers), y.to(readers[0].device))
+        (*(reader.features(x) for reader in readers), y.to(readers[0].device))
         for source, indices in sources
         if indices
         for x, y, *_ in batches(source, indices, readers[0].batch_size, readers[0].workers)
     ]
-    learner.follow(*(torch.cat(column) for column in zip(*rows, strict=True)))
+    before, after, labels = (torch.cat(column) for column in zip(*rows, strict=True))
+    learner.follow(classifier.embedding, before, after, labels)
 
 
 def gather(

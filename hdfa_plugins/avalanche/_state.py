@@ -12,6 +12,7 @@ from hdfa_plugins.avalanche._consolidation import Reader, follow_drift, gather, 
 from hdfa_plugins.avalanche._head import features_can_move, find_heads, unwrap
 from hdfa_plugins.avalanche._memory import OwnExemplars, shared_buffer
 from hdfa_plugins.avalanche._samples import collate, spread_over, without_augmentation
+from hdfa_plugins.core import distributed
 from hdfa_plugins.core.classifier import HyperbolicClassifier
 from hdfa_plugins.core.incremental import IncrementalLearner
 from hdfa_plugins.core.modules import seeded
@@ -102,7 +103,10 @@ class State:
         classifier.density.clear()
 
     def finish(self, data: Any) -> None:
+        distributed.broadcast(self.network.buffers())
         self._consolidate(self.learner, self.classifier, data, follow=True, final=True)
+        for module in (self.learner, self.classifier):
+            distributed.broadcast(module.state_dict().values())
         self.exemplars = ()
         self._remember_network()
 

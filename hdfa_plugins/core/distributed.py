@@ -37,3 +37,12 @@ def average(tensors: Iterable[Tensor]) -> None:
     dist.all_reduce(flat)
     for part, total in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
         part.copy_(total.view_as(part) / world_size())
+
+
+@torch.no_grad()
+def broadcast(tensors: Iterable[Tensor]) -> None:
+    """Give every rank the values of rank 0, in place: equal sums need not round alike."""
+    for tensor in tensors if world_size() > 1 else ():
+        packed = tensor.contiguous()
+        dist.broadcast(packed, 0)
+        tensor.copy_(packed)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins.core import distributed
 from hdfa_plugins.core.classifier import HyperbolicClassifier
+from hdfa_plugins.core.embedding import Embedding
 from hdfa_plugins.core.estimator import Estimator
 from hdfa_plugins.core.meta import History, meta_train
 from hdfa_plugins.core.modules import seeded
@@ -67,10 +68,15 @@ class IncrementalLearner(nn.Module):
                 fresh.add(label, x)
         self.statistics.merge(fresh)
 
-    def follow(self, before: Tensor, after: Tensor, labels: Tensor) -> None:
-        """Bring the statistics up to date with a network that has changed, by the same samples."""
+    def follow(self, embedding: Embedding, before: Tensor, after: Tensor, labels: Tensor) -> None:
+        """Follow a network that has changed, by its features of the same samples."""
         parts = zip(*distributed.gather((before.cpu(), after.cpu(), labels.cpu())), strict=True)
         before, after, labels = (torch.cat(part).to(after.device) for part in parts)
+        before = embedding(before)
+        if self.settings.refit:
+            # The centre and the scale follow too. Weights that are kept must keep their frame.
+            embedding.observe(after, memory=0)
+        after = embedding(after)
         known, limit = self.statistics.classes, self.settings.estimate_from
         if not limit or not torch.isin(known, labels).all():
             self.statistics.follow_drift(before, after, labels)

@@ -1,6 +1,7 @@
 """Reading the features that enter a network's head, and predicting from them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,11 +33,23 @@ class Tap:
         return next((x for x, grad in inputs if grad == torch.is_grad_enabled()), None)
 
 
+class _Reached(Exception):
+    """Ends a forward pass at the head, which has nothing to add and may not be able to run."""
+
+
+class _StoppingTap(Tap):
+    @torch.compiler.disable
+    def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super()._record(module, args, kwargs)
+        raise _Reached
+
+
 def features_of(network: nn.Module, heads: Sequence[str], x: Tensor) -> Tensor:
-    """Run the network, and return what its head was given."""
-    tap = Tap(network, heads)
+    """Run the network as far as its head, and return what that was given."""
+    tap = _StoppingTap(network, heads)
     try:
-        network(x)
+        with suppress(_Reached):
+            network(x)
     finally:
         features = tap.close()
     if features is None:

@@ -24,7 +24,8 @@ class Rehearsal:
         self.synthetic = nn.Parameter(classifier.weight.detach()[:0].clone())
         self._classes: Classes | None = None
         if len(learner.statistics) and learner.settings.augment:
-            self._estimate()
+            with full_precision(self.synthetic.device):
+                self._estimate()
 
     @torch.no_grad()
     def _estimate(self) -> None:

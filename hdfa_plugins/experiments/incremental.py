@@ -34,6 +34,10 @@ def open_stream(
     return make_stream(inputs, data.labels, is_train, sizes, validate)
 
 
+def hdfa_settings(recipe: Recipe, seed: int, changes: dict[str, Any]) -> Settings:
+    return (Settings.paper if recipe.paper_settings else Settings)(**{"seed": seed} | changes)
+
+
 def run_incremental(
     stream: Stream,
     recipe: Recipe,
@@ -46,8 +50,7 @@ def run_incremental(
 ) -> list[Result]:
     """`changes` override HDFA's settings. Seconds include the shared base network's training."""
     check_methods(methods, METHODS)
-    preset = Settings.paper() if recipe.paper_settings else Settings()
-    settings, device = replace(preset, **{"seed": seed, **(changes or {})}), torch.device(device)
+    settings, device = hdfa_settings(recipe, seed, changes or {}), torch.device(device)
     network, base_seconds = base_network(stream, recipe, seed, device, cache)
     results = []
     for method in methods:

@@ -63,7 +63,10 @@ def augment(pixels: Tensor) -> Tensor:
 
 def mixed_precision(device: torch.device) -> torch.autocast:
     """bfloat16 on a GPU, which needs no loss scaling; off on a CPU, where it is slower."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+    # Cached casts would go stale in a block that spans optimiser steps.
+    return torch.autocast(
+        device.type, torch.bfloat16, enabled=device.type == "cuda", cache_enabled=False
+    )
 
 
 def fingerprint(*parts: object) -> str:

@@ -1,0 +1,164 @@
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from avalanche.training import Replay
+from torch import nn
+
+from hdfa_plugins import HyperbolicClassifier, Settings
+from hdfa_plugins.avalanche import HDFAPlugin
+from tests.avalanche.support import (
+    DIM,
+    QUICK,
+    blobs,
+    classic,
+    logged,
+    mlp,
+    naive,
+    options,
+    quick,
+    run,
+    same_state,
+)
+
+
+def test_the_package_imports_no_framework():
+    code = (
+        "import sys, hdfa_plugins; print({'avalanche', 'learn2learn', 'timm'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_defaults_stop_naive_from_forgetting():
+    model, plugin = mlp(), HDFAPlugin()
+    without = run(naive(copy.deepcopy(model), train_epochs=5), classic())
+    strategy = naive(model, plugin, train_epochs=5)
+    assert run(strategy, classic()) > max(0.95, without + 0.1)
+    assert plugin._state.learner.history.losses
+    assert set(plugin._state.own.counts.values()) == {20}
+    assert all(c < 0 for c in logged(strategy, "curvature"))
+    assert logged(strategy, "cross_entropy")[4] < logged(strategy, "cross_entropy")[0]
+    assert not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())
+
+
+def test_frozen_features_are_not_distilled():
+    plugin = quick()
+    strategy = naive(nn.Linear(DIM, 10), plugin)
+    assert run(strategy, classic()) > 0.95
+    assert plugin._state.previous is None
+    assert "HDFA/distillation" not in strategy.evaluator.get_all_metrics()
+
+
+def test_frozen_batch_norm_still_drifts():
+    model, plugin = (
+        nn.Sequential(nn.BatchNorm1d(DIM, affine=False, momentum=0.5), nn.Linear(DIM, 10)),
+        quick(),
+    )
+    assert run(naive(model, plugin, train_epochs=2), classic()) > 0.95
+    assert plugin._state.previous is not None
+
+
+def test_a_step_runs_the_backbone_once():
+    model, passes = mlp(), []
+    strategy = Replay(
+        model=model, criterion=nn.CrossEntropyLoss(), **options(model, [quick()], train_epochs=3)
+    )
+    model[0].register_forward_hook(lambda module, *_: passes.append(module.training))
+    run(strategy, classic())
+    assert sum(passes) == strategy.clock.train_iterations
+
+
+@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize("classes", [0, 10])
+def test_hyperbolic_head_predicts_by_itself(alone, classes):
+    head = HyperbolicClassifier(DIM if alone else 16, classes, readout="distance")
+    model, plugin = head if alone else mlp(head), quick()
+    strategy = naive(model, plugin)
+    assert run(strategy, classic(shuffle=True)) > 0.9
+    x, y = blobs(seed=1).tensors
+    assert (model.eval()(x).argmax(1) == y).float().mean() > 0.9
+    assert torch.equal(model(x), plugin.predictor()(x))
+    assert head.readout == "distance"
+    assert any(p is head.weight for p in strategy.optimizer.param_groups[0]["params"])
+
+
+@pytest.mark.parametrize(
+    "changes", [{"loss": "sampled"}, {"exemplars": 0}, {"augment": False}, {"flows": False}]
+)
+def test_ablations_learn(changes):
+    assert run(naive(mlp(), quick(**changes)), classic()) > 0.9
+
+
+def test_paper_preset_trains_its_weights_and_estimates_from_exemplars():
+    plugin = HDFAPlugin(Settings.paper(**QUICK))
+    assert run(naive(mlp(), plugin, train_epochs=15), classic()) > 0.6
+    assert plugin._state.learner.statistics.count.tolist() == [5] * 10
+
+
+def test_predictor_is_a_plain_independent_module():
+    model, plugin, benchmark = mlp(), quick(), classic()
+    with pytest.raises(ValueError, match="not been trained"):
+        plugin.predictor()
+    strategy = naive(model, plugin)
+    strategy.train(benchmark.train_stream[0])
+    early, x = plugin.predictor(), torch.randn(5, DIM)
+    logits = early(x)
+    strategy.train(benchmark.train_stream[1])
+    assert torch.equal(early(x), logits)
+    assert b"avalanche" not in pickle.dumps(early)
+    early.load_state_dict(plugin.predictor().state_dict())
+    assert torch.equal(early(x), plugin.predictor()(x))
+
+
+def test_group_rates_and_module_modes_are_kept():
+    model = mlp(HyperbolicClassifier(16))
+    groups = [{"params": model[0].parameters(), "lr": 1e-3}, {"params": model[2].parameters()}]
+    strategy = naive(model, quick(), optimizer=torch.optim.SGD(groups, lr=0.1))
+    run(strategy, classic())
+    backbone, head = strategy.optimizer.param_groups
+    assert (backbone["lr"], head["lr"]) == (1e-3, 0.1)
+    assert [id(p) for p in head["params"]] == [id(model[2].weight)]
+    assert all(module.training for module in model.modules())
+
+
+def test_the_plugin_draws_nothing_from_the_global_generator():
+    states = []
+    for plugins in ([], [quick(loss="sampled")]):
+        torch.manual_seed(0)
+        strategy = naive(mlp(), *plugins)
+        strategy.train(classic().train_stream)
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)
+
+
+def test_nan_features_stop_the_run_before_any_update():
+    model, plugin, benchmark = mlp(), quick(), classic()
+    strategy = naive(model, plugin)
+    strategy.train(benchmark.train_stream[0])
+    saved = copy.deepcopy((model, plugin._state.learner))
+    model[1].register_forward_hook(
+        lambda module, _, out: out * torch.nan if module.training else out
+    )
+    with pytest.raises(ValueError, match=r"NaN.*Check the inputs"):
+        strategy.train(benchmark.train_stream[1])
+    assert same_state(model, saved[0])
+    assert same_state(plugin._state.learner, saved[1])
+
+
+def test_a_non_finite_loss_is_named():
+    model = mlp()
+    before = copy.deepcopy(model)
+    strategy = naive(model, quick(), criterion=lambda out, y: out.sum() * torch.inf)
+    with pytest.raises(FloatingPointError, match="strategy's own loss"):
+        strategy.train(classic().train_stream[0])
+    assert same_state(model, before)
+
+
+def test_bad_settings():
+    with pytest.raises(ValueError, match="curvature must be negative"):
+        HDFAPlugin(curvature=1.0)
+    with pytest.raises(TypeError, match="curvatur"):
+        HDFAPlugin(curvatur=-1.0)
