@@ -1,4 +1,4 @@
-"""From images to features for episodes: a backbone is pretrained on the base classes, then frozen."""
+"""Features for episodes, from a backbone that is pretrained on the base classes and frozen."""
 
 from pathlib import Path
 from typing import Any
