@@ -1,0 +1,1 @@
+"""One command for each published table. docs/benchmarks.md describes them."""

@@ -1,0 +1,64 @@
+"""python -m benchmarks.published TABLE --recipe small|paper --data ROOT"""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from typer import Option
+
+from benchmarks.published.comparison import compare, markdown
+from benchmarks.published.runs import Plan
+from benchmarks.published.tables import TABLES
+from hdfa_plugins.core.atomic import atomic_path
+
+TableName = StrEnum("TableName", list(TABLES))  # type: ignore[misc]
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+class Recipe(StrEnum):
+    small = "small"
+    paper = "paper"
+
+
+@app.command()
+def main(
+    table: TableName,
+    recipe: Annotated[Recipe, Option(help="For a CPU, or the paper's.")] = Recipe.small,
+    data: Annotated[Path, Option(help="The folder that holds the data sets.")] = Path(
+        ".cache/data"
+    ),
+    only: Annotated[str, Option(help="Words that a cell must have, as in cifar100,B50-S5.")] = "",
+    methods: Annotated[str, Option(help="In place of the table's own, as in replay,hdfa.")] = "",
+    seed: int = 0,
+    device: Annotated[str, Option(help="By default a GPU, if there is one.")] = "",
+    cache: Annotated[Path, Option(help="Checkpoints and finished runs.")] = Path(".cache/runs"),
+    download: Annotated[bool, Option(help="Fetch the data sets that are not there.")] = True,
+    trial: Annotated[bool, Option("--trial", help="A step or two, to check the set-up.")] = False,
+    out: Annotated[Path | None, Option(help="Write the table to this file too.")] = None,
+) -> None:
+    """Run a table of the HDFA paper, and print our figures beside the published ones."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if recipe == "paper" and device == "cpu" and not trial:
+        print("The paper recipe is meant for a GPU, and this run is on a CPU.", file=sys.stderr)
+    plan = Plan(recipe.value, data.expanduser(), cache.expanduser(), seed, device, download, trial)
+    try:
+        rows = compare(table.value, plan, _words(only), _words(methods))
+        text = markdown(f"{table.value}: {recipe.value} recipe, seed {seed}, {device}", rows)
+        print(text)
+        if out:
+            with atomic_path(out) as scratch:
+                scratch.write_text(text, encoding="utf-8")
+    except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from error
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+if __name__ == "__main__":
+    app()

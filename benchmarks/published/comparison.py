@@ -1,0 +1,116 @@
+"""A published table, run cell by cell and set beside the paper's figures."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.published import cost, datasets, runs, tables
+from benchmarks.published.finished import once
+from benchmarks.published.tables import Cell
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.core.zero_shot import zero_shot_settings
+from hdfa_plugins.experiments import classification, episodes, incremental, zero_shot
+from hdfa_plugins.experiments.results import check_methods
+
+_METHODS = {
+    "incremental": (*incremental.METHODS, *tables.RUNGS),
+    "fewshot": (*episodes.METHODS, *tables.RUNGS),
+    "openset": (*episodes.METHODS, *tables.RUNGS),
+    "zeroshot": (*zero_shot.METHODS, *tables.RUNGS),
+    "classification": classification.METHODS,
+}
+
+
+class Row(NamedTuple):
+    cell: Cell
+    method: str
+    metric: str
+    ours: float
+    ci95: float | None
+    published: float | None
+    differences: list[str]
+
+
+def choose_cells(table: str, recipe: str, only: Sequence[str]) -> list[Cell]:
+    """The cells that have every word of `only`."""
+    cells = tables.TABLES[table].cells
+    if recipe == "small":
+        # With one backbone for all, the second few-shot table would repeat the first.
+        cells = [c for c in cells if (c.task, c.backbone) != ("fewshot", "resnet18")]
+    words = {word.lower() for word in only}
+    if chosen := [cell for cell in cells if words <= set(str(cell).lower().split())]:
+        return chosen
+    raise ValueError(
+        f"No cell has {' and '.join(only)}. The cells are: {'; '.join(map(str, cells))}."
+    )
+
+
+def compare(
+    table: str, plan: runs.Plan, only: Sequence[str] = (), methods: Sequence[str] = ()
+) -> list[Row]:
+    cells = choose_cells(table, plan.recipe, only)
+    methods = methods or tables.TABLES[table].methods
+    for cell in cells:
+        check_methods(methods, _METHODS[cell.task])
+    return [row for cell in cells for row in _rows(table, plan, cell, methods)]
+
+
+def _rows(table: str, plan: runs.Plan, cell: Cell, methods: Sequence[str]) -> Iterator[Row]:
+    notes = [tables.TRIAL] * plan.trial + plan.data_differences(cell)
+    notes += tables.differences(table, cell, plan.recipe)
+    published = partial(_published, cell)
+    if table != "cost":
+        for method in methods:
+            scores = _scores(plan, cell, method, timed=False)
+            for metric in tables.METRICS[cell.task]:
+                ci95 = scores.get("ci95") if metric == "accuracy" else None
+                yield Row(
+                    cell, method, metric, scores[metric], ci95, published(method, metric), notes
+                )
+        return
+    baseline, seconds = tables.COST_BASELINES[cell.task], "iteration_seconds"
+    costs = {m: _scores(plan, cell, m, timed=True) for m in dict.fromkeys([baseline, *methods])}
+    for method, scores in costs.items():
+        for metric in (seconds, "memory_mb"):
+            yield Row(cell, method, metric, scores[metric], None, published(method, metric), notes)
+        if method != baseline:
+            theirs = published(method, seconds)
+            theirs = theirs and theirs / tables.figures()[cell, baseline, seconds]
+            ratio = scores[seconds] / costs[baseline][seconds]
+            yield Row(cell, method, "time_over_baseline", ratio, None, theirs, notes)
+
+
+def _published(cell: Cell, method: str, metric: str) -> float | None:
+    return tables.figures().get((cell, method, metric))
+
+
+def _scores(plan: runs.Plan, cell: Cell, method: str, timed: bool) -> dict[str, float]:
+    print(f"{cell}: {method}", file=sys.stderr, flush=True)
+    what = (cell, method, timed, datasets.identity(plan.data(cell)))
+    how = (plan.recipe, plan.trial, plan.seed, plan.device, plan.size(cell), plan.training(cell))
+    defaults = (Settings(), Settings.paper(), Settings.episodic(), zero_shot_settings())
+    work = partial(cost.measure if timed else runs.run, plan, cell, method)
+    return once(plan.cache, (*what, *how, plan.changes(cell, method), *defaults), work)
+
+
+def markdown(title: str, rows: Sequence[Row]) -> str:
+    """The table, and under it a numbered note for each way in which the protocols differ."""
+    notes = list(dict.fromkeys(note for row in rows for note in row.differences))
+    lines = [("Cell", "Method", "Metric", "Ours", "Published", "Protocol")]
+    for row in rows:
+        ours = _number(row.ours) + (f" ± {row.ci95:.2f}" if row.ci95 is not None else "")
+        marks = ", ".join(str(n) for n, note in enumerate(notes, 1) if note in row.differences)
+        name, metric = " ".join(filter(None, row.cell[:3])), row.metric.replace("_", " ")
+        theirs = "" if row.published is None else f"{_number(row.published)} ({row.cell.backbone})"
+        lines.append((name, row.method, metric, ours, theirs, f"DIFFERS: {marks}"))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    heading, *body = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    rule = "|" + "|".join("-" * (width + 2) for width in widths) + "|"
+    numbered = [f"{number}. {note}" for number, note in enumerate(notes, 1)]
+    ending = ["", "The protocols differ, so these figures do not reproduce the paper's:", ""]
+    return "\n".join([f"# {title}", "", heading, rule, *body, *ending, *numbered, ""])
+
+
+def _number(value: float) -> str:
+    return f"{value:.3g}" if value < 1 else f"{value:.2f}" if value <= 100 else f"{value:,.0f}"

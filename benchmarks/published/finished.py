@@ -1,0 +1,19 @@
+"""Finished runs are kept on disk, so that a command that is started again repeats none."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins.experiments.results import Result
+from hdfa_plugins.experiments.training import fingerprint
+
+
+def once(cache: Path, key: tuple[object, ...], run: Callable[[], Result]) -> dict[str, float]:
+    """The scores and seconds of `run`. `key` holds all that determines them."""
+    path = cache / f"result-{fingerprint(*key)}.json"
+    if not path.exists():
+        result = run()
+        with atomic_path(path) as scratch:
+            scratch.write_text(json.dumps({"seconds": result.seconds, **result.scores}))
+    return json.loads(path.read_text())

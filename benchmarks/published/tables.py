@@ -1,0 +1,141 @@
+"""What each published table holds, and where our protocol departs from it.
+
+figures.csv has the figures of Yu et al., "Hyperbolic Dual Feature Augmentation for
+Open-Environment", under our names for the methods, each with the number of its table there.
+"""
+
+import csv
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Cell(NamedTuple):
+    task: str
+    dataset: str
+    setting: str
+    backbone: str  # the paper's
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
+
+class Table(NamedTuple):
+    cells: list[Cell]
+    methods: tuple[str, ...] = ("hfa", "hdfa")
+
+
+def _incremental(dataset: str, *settings: str) -> list[Cell]:
+    return [Cell("incremental", dataset, setting, "resnet18") for setting in settings]
+
+
+def _episodic(task: str, backbone: str, *datasets: str) -> list[Cell]:
+    return [Cell(task, name, f"{k}-shot", backbone) for name in datasets for k in (1, 5)]
+
+
+_CIFAR = _incremental("cifar100", "B50-S5", "B50-S10", "B40-S20")
+_TINY = _incremental("tiny-imagenet", "B100-S5", "B100-S10", "B100-S20")
+_IMAGENETS = _episodic("fewshot", "resnet12", "mini-imagenet", "tiered-imagenet")
+_OPEN_SET = _episodic("openset", "resnet12", "mini-imagenet", "cifar-fs")
+TABLES = {
+    "incremental": Table(_CIFAR + _TINY),
+    "openset": Table(_OPEN_SET),
+    "fewshot": Table(
+        _IMAGENETS
+        + _episodic("fewshot", "resnet12", "cub", "cifar-fs", "fc100")
+        + _episodic("fewshot", "resnet18", "mini-imagenet", "cub", "cifar-fs")
+    ),
+    "zeroshot": Table([Cell("zeroshot", "cub", "", "resnet101")]),
+    "classification": Table(
+        [Cell("classification", "cifar10", "", "wrn-28-10")],
+        ("cross-entropy", "isda", "no-aug", "hfa", "hdfa"),
+    ),
+    "ablation": Table(_TINY + _IMAGENETS, ("no-aug", "inf-aug", "5-draws", "hfa", "hdfa")),
+    "cost": Table([_IMAGENETS[0], _OPEN_SET[2], _CIFAR[2]]),
+}
+# The ablation's middle rungs are settings of HFA.
+RUNGS: dict[str, dict[str, Any]] = {
+    "inf-aug": {"flows": False, "learn_curvature": False},
+    "5-draws": {"loss": "sampled", "draws": 5},
+}
+COST_BASELINES = {"fewshot": "no-aug", "openset": "no-aug", "incremental": "replay"}
+METRICS = {
+    "incremental": ("final_accuracy", "average_accuracy"),
+    "fewshot": ("accuracy",),
+    "openset": ("accuracy", "auroc"),
+    "zeroshot": ("t1", "unseen", "seen", "harmonic"),
+    "classification": ("accuracy",),
+}
+# Classes and images.
+SIZES = {
+    "cifar10": (10, 60_000),
+    "tiny-imagenet": (200, 110_000),
+    "tiered-imagenet": (608, 779_165),
+    "cub": (200, 11_788),
+} | dict.fromkeys(("cifar100", "mini-imagenet", "cifar-fs", "fc100"), (100, 60_000))
+
+
+@cache
+def figures() -> dict[tuple[Cell, str, str], float]:
+    """The published value of each cell, method and metric."""
+    with (Path(__file__).parent / "figures.csv").open(encoding="utf-8") as file:
+        _, *rows = csv.reader(file)
+    return {(Cell(*row[:4]), row[4], row[5]): float(row[6]) for row in rows}
+
+
+TRIAL = "A trial: a step or two on a few small images. Its figures mean nothing."
+_SMALL = (
+    "Small recipe: six convolutions at 32 px, a short schedule and the library's default "
+    "settings, in place of the paper's backbone, schedule and settings."
+)
+_SMALL_ZERO_SHOT = (
+    "Small recipe: the features in res101.mat as they are, and the library's default settings."
+)
+_CORE = (
+    "Features are centred and bounded, covariances are low-rank plus shared, and synthetic "
+    "classes start at midpoints, within a budget of pairs."
+)
+_EPISODES = "The rate of meta-training is constant, and it stops early on the validation classes."
+_PAPER = {
+    "incremental": [
+        "The base network has a linear head and sees nine tenths of the base images. The class "
+        "order is iCaRL's and exemplars are herded; the paper states neither."
+    ],
+    "fewshot": [_EPISODES],
+    "openset": [
+        _EPISODES,
+        "The backbone is pretrained by cross-entropy and frozen, where the paper tunes FEAT's. "
+        "The unknown score is ours; the paper states none.",
+    ],
+    "zeroshot": [
+        _EPISODES,
+        "The ResNet101 is frozen and sees central crops, where the paper tunes it on random ones. "
+        "Attributes enter by regression; the paper does not say how.",
+    ],
+}
+_CLASSIFICATION = (
+    "HDFALoss has running statistics and the geodesic loss, and no flows. The schedule is ours; "
+    "the paper states none."
+)
+_COST = (
+    "The paper states neither its hardware nor what an iteration holds, so compare the ratios "
+    "only. Memory is the peak of allocated tensors on a GPU, and of the whole process on a CPU."
+)
+_EPISODE_COST = (
+    "An iteration is one episode, forward and backward through the backbone too. The baseline "
+    "is no-aug; the paper's is HyperProto (few-shot) or ProtoNet (open-set)."
+)
+_INCREMENTAL_COST = (
+    "An iteration is one experience, with its evaluation and its share of meta-training. The "
+    "baseline is Replay; the paper's is IL2A."
+)
+
+
+def differences(table: str, cell: Cell, recipe: str) -> list[str]:
+    """How a run departs from the published protocol, whatever the data."""
+    notes = [_CLASSIFICATION if cell.task == "classification" else _CORE]
+    if recipe == "small":
+        notes.insert(0, _SMALL_ZERO_SHOT if cell.task == "zeroshot" else _SMALL)
+    if table == "cost":
+        return [*notes, _COST, _INCREMENTAL_COST if cell.task == "incremental" else _EPISODE_COST]
+    return notes + _PAPER.get(cell.task, [])

@@ -1,0 +1,179 @@
+"""Every paper recipe takes a step or two, on tiny data in the published layouts."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from scipy.io import savemat
+from typer.testing import CliRunner
+
+from benchmarks.published import runs, tables
+from benchmarks.published.__main__ import app
+from benchmarks.published.comparison import choose_cells, compare
+from benchmarks.published.datasets import XLSA17
+from tests.data.layouts import write_layout
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.setattr("hdfa_plugins.learn2learn._few_shot.VALIDATION_EPISODES", 4)
+    yield runs.Plan("paper", tmp_path / "data", tmp_path / "runs", download=False, trial=True)
+    shutil.rmtree(tmp_path / "runs", ignore_errors=True)  # The checkpoints are large.
+
+
+@pytest.fixture
+def write(plan, monkeypatch):
+    np.random.seed(0)
+    return lambda name, **sizes: write_layout(name, plan.root, monkeypatch, **sizes)
+
+
+def published(rows):
+    assert all(math.isfinite(row.ours) and tables.TRIAL in row.differences for row in rows)
+    return {(row.method, row.metric): row.published for row in rows}
+
+
+def command(plan, *arguments):
+    folders = ["--data", str(plan.root), "--cache", str(plan.cache), "--no-download"]
+    return CliRunner().invoke(app, [*arguments, *folders, "--device", "cpu"])
+
+
+def test_every_figure_has_its_cell_and_every_cell_its_figure():
+    cells = {cell for table in tables.TABLES.values() for cell in table.cells}
+    assert {cell for cell, method, _ in tables.figures() if method == "hdfa"} == cells
+    assert {cell for cell, *_ in tables.figures()} == cells
+    assert len(choose_cells("fewshot", "paper", ["CUB"])) == 4
+    assert len(choose_cells("fewshot", "small", ["cub", "1-shot"])) == 1
+
+
+def test_full_scale_recipes_follow_the_published_protocols(plan, write):
+    write("cifar100", classes=100, samples=1)
+    full = runs.Plan("paper", plan.root, plan.cache, download=False)
+    cell = tables.TABLES["incremental"].cells[2]
+    assert full.stream(cell).sizes == (40, *[3] * 20)
+    assert "200 images; the published one has 100 and 60,000" in full.data_differences(cell)[0]
+    sizes = [full.size(cell) for cell in choose_cells("fewshot", "paper", ["1-shot"])]
+    assert sizes == [84, 84, 84, 32, 32, 224, 224, 224]
+
+
+def test_incremental_on_cifar(plan, write):
+    write("cifar100", classes=8, samples=5)
+    rows = compare("incremental", plan, ["B50-S5"], ["hdfa"])
+    assert list(published(rows).values()) == [56.62, 66.74]
+
+
+def test_incremental_ablation_on_tiny_imagenet(plan, write):
+    write("tiny-imagenet", samples=5)
+    rows = compare("ablation", plan, ["B100-S10"], ["5-draws"])
+    assert published(rows)["5-draws", "final_accuracy"] == 32.63
+
+
+@pytest.mark.parametrize(
+    ("table", "only", "figure"),
+    [
+        ("fewshot", "tiered-imagenet 1-shot", 71.94),
+        ("fewshot", "fc100 5-shot", 59.34),
+        ("fewshot", "cub 1-shot resnet18", 78.79),
+        ("openset", "cifar-fs 1-shot", 73.45),
+    ],
+)
+def test_episodes(table, only, figure, plan, write):
+    write(only.split()[0], classes=6 if table == "openset" else 3, samples=2 + 4 * ("5-" in only))
+    assert published(compare(table, plan, only.split(), ["hdfa"]))["hdfa", "accuracy"] == figure
+
+
+def test_few_shot_ablation_shares_one_network(plan, write):
+    write("mini-imagenet", classes=3)
+    rows = compare("ablation", plan, ["mini-imagenet", "1-shot"])
+    assert list(published(rows).values()) == [64.75, 65.12, 65.54, 66.87, 67.12]
+    assert len(list(plan.cache.glob("*.safetensors"))) == 1
+
+
+def test_zero_shot(plan, write, monkeypatch):
+    write("cub", samples=1)
+    files, folders = [], sorted(plan.root.glob("cubirds200/*/images/*"))
+    for folder in folders[:9]:
+        files += [
+            shutil.copy(folder / "0.jpg", folder / f"{folder.name}_{i}.jpg") for i in range(3)
+        ]
+    for listing, line in (("images", "{0} {1}\n"), ("bounding_boxes", "{0} 2 3 20 24\n")):
+        with (folders[0].parents[1] / f"{listing}.txt").open("a") as file:
+            for number, path in enumerate(files, 201):
+                file.write(line.format(number, f"{path.parent.name}/{path.name}"))
+    rows, folder = np.arange(1, 28).reshape(9, 3), plan.root / XLSA17
+    folder.mkdir(parents=True)
+    names = np.array([[f"/elsewhere/{path.parent.name}/{path.name}"] for path in files], object)
+    samples = {"features": np.ones((2, 27)), "labels": np.arange(1, 10).repeat(3)}
+    savemat(folder / "res101.mat", samples | {"image_files": names})
+    parts = {"trainval": rows[:7, :2], "train": rows[:5, :2], "val": rows[5:7, :2]}
+    parts |= {"test_seen": rows[:7, 2], "test_unseen": rows[7:]}
+    splits = {f"{name}_loc": part.reshape(-1, 1) for name, part in parts.items()}
+    savemat(folder / "att_splits.mat", splits | {"att": np.random.rand(4, 9)})
+
+    asked, create = [], timm.create_model
+
+    def untrained(name, pretrained, **options):
+        asked.append((name, pretrained))
+        # 2,048 dimensions would spend most of the test on eigenvectors.
+        model = create(name, **options)
+        model.fc = torch.nn.AvgPool1d(32)
+        return model
+
+    monkeypatch.setattr(timm, "create_model", untrained)
+    assert published(compare("zeroshot", plan, [], ["hdfa"]))["hdfa", "harmonic"] == 72.07
+    assert asked == [("resnet101.tv_in1k", True)]
+
+
+def test_classification(plan, write):
+    write("cifar10", samples=1)
+    assert published(compare("classification", plan, [], ["hdfa"])) == {("hdfa", "accuracy"): 93.45}
+
+
+@pytest.mark.parametrize(
+    ("name", "baseline", "ratio"), [("cifar-fs", "no-aug", 1.96), ("cifar100", "replay", 11.46)]
+)
+def test_cost(name, baseline, ratio, plan, write):
+    write(name, classes=8, samples=5)
+    rows = compare("cost", plan, [name], ["hdfa"])
+    ours = {(row.method, row.metric): row.ours for row in rows}
+    assert published(rows)["hdfa", "time_over_baseline"] == pytest.approx(ratio, abs=0.01)
+    assert ours["hdfa", "memory_mb"] > 50
+    assert ours[baseline, "iteration_seconds"] > 0
+
+
+def test_a_stopped_command_repeats_no_finished_method(plan, write, monkeypatch):
+    write("cifar10", samples=1)
+    started, run = [], runs.run
+
+    def stop_once(plan, cell, method):
+        started.append(method)
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        return run(plan, cell, method)
+
+    monkeypatch.setattr(runs, "run", stop_once)
+    arguments = ("classification", "--trial", "--methods", "isda,hdfa")
+    assert command(plan, *arguments).exit_code
+    result = command(plan, *arguments, "--out", str(plan.root / "table.md"))
+    assert started == ["isda", "hdfa", "hdfa"]
+    assert "93.45 (wrn-28-10) | DIFFERS: 1, 2, 3" in result.stdout
+    assert "2. Small recipe" in (plan.root / "table.md").read_text()
+    command(plan, *arguments, "--seed", "1")
+    assert started[3:] == ["isda", "hdfa"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["incremental", "--only", "mnist"], "No cell has mnist"),
+        (["ablation", "--methods", "replay"], "Unknown method replay"),
+        (["zeroshot"], "Unpack xlsa17.zip"),
+        (["classification"], "cifar10 could not be loaded"),
+    ],
+)
+def test_bad_input_is_named(arguments, message, plan):
+    result = command(plan, *arguments)
+    assert result.exit_code == 1
+    assert message in result.stderr
