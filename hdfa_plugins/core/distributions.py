@@ -8,8 +8,16 @@ from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, constraints
 
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add
-from hdfa_plugins.geometry._hyperboloid import lift, translate
-from hdfa_plugins.geometry._numerics import Curvature, asinhc, dot, kappa_of, log_sinhc, sinhc
+from hdfa_plugins.geometry._hyperboloid import lift, stretch, translate
+from hdfa_plugins.geometry._numerics import (
+    Curvature,
+    asinhc,
+    dot,
+    inner,
+    kappa_of,
+    log_sinhc,
+    square_sum,
+)
 
 
 class WrappedNormal(Distribution):
@@ -35,7 +43,8 @@ class WrappedNormal(Distribution):
         diagonal: Tensor | None = None,
         c: Curvature = -1.0,
     ) -> None:
-        kappa_of(c, prototype)
+        if (kappa_of(c, prototype) ** 2 * dot(prototype, prototype) >= 1).any():
+            raise ValueError("The prototype is outside the ball. Map a feature in with `expmap0`.")
         covariance = mean.new_zeros(mean.shape[-1], mean.shape[-1]) if shared is None else shared
         if factor is not None:
             covariance = covariance + factor.mT @ factor
@@ -73,7 +82,7 @@ class Classes(NamedTuple):
 
     def variance(self) -> Tensor:
         """The diagonal of Σ."""
-        return self.diagonal + self.factor.square().sum(-2)
+        return self.diagonal + square_sum(self.factor, -2).squeeze(-2)
 
     def with_rank(self, rank: int) -> "Classes":
         """Pad the factor with zeros, or fold its trailing rows into the diagonal."""
@@ -81,7 +90,7 @@ class Classes(NamedTuple):
         if missing >= 0:
             padded = torch.nn.functional.pad(self.factor, (0, 0, 0, missing))
             return self._replace(factor=padded) if missing else self
-        folded = self.diagonal + self.factor[..., rank:, :].square().sum(-2)
+        folded = self.diagonal + square_sum(self.factor[..., rank:, :], -2).squeeze(-2)
         return self._replace(diagonal=folded, factor=self.factor[..., :rank, :])
 
     def select(self, index: Tensor) -> "Classes":
@@ -110,12 +119,11 @@ def wrap(mean: Tensor, diagonal: Tensor, factor: Tensor, kappa: Tensor) -> Class
     any curvature. Its stretch along p is applied to the factor only.
     """
     k4, p = 4 * kappa**2, lift(mean, kappa)
-    trace = (diagonal + factor.square().sum(-2)).sum(-1, keepdim=True)
-    radius2 = dot(mean, mean) + trace
-    gain, stretch = sinhc(k4 * radius2), k4 / (1 + p.time)
-    time = (1 + k4 * radius2 * gain**2).sqrt()
-    offset = gain * mean + (gain * stretch * dot(p.space, mean) - time) * p.space
-    back = asinhc(k4 * (dot(offset, offset) + gain**2 * trace))
-    along = (factor @ p.space.unsqueeze(-1)) * (stretch * p.space).unsqueeze(-2)
-    scaled = (factor + along) * (back * gain).unsqueeze(-1)
+    trace = diagonal.sum(-1, keepdim=True) + square_sum(factor.flatten(-2))
+    (gain, time), bend = stretch(k4 * (square_sum(mean) + trace)), k4 / (1 + p.time)
+    offset = gain * mean + (gain * bend * dot(p.space, mean) - time) * p.space
+    back = asinhc(k4 * (square_sum(offset) + gain**2 * trace))
+    axis, scale = p.space.unsqueeze(-2), (back * gain).unsqueeze(-1)
+    along = inner(factor, axis) * (scale * bend.unsqueeze(-1))
+    scaled = (factor * scale).addcmul_(along, axis)
     return Classes(mean, back * offset, diagonal * (back * gain) ** 2, scaled)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.core.losses import Objective
-from hdfa_plugins.geometry._hyperboloid import descend, riemannian_gradient
+from hdfa_plugins.geometry._hyperboloid import riemannian_gradient, translate
+from hdfa_plugins.geometry._numerics import full_precision
 
 _MOMENTUM = 0.7
 
@@ -26,9 +27,9 @@ def fit_weights(
     receives the mean loss before each step.
     """
     through = torch.is_grad_enabled()
-    velocity = torch.zeros_like(weights)
+    velocity: Tensor | None = None
     for step in range(steps):
-        with torch.enable_grad():
+        with torch.enable_grad(), full_precision(weights.device):
             point = weights if weights.requires_grad else weights.detach().requires_grad_()
             losses = loss(point)
             (gradient,) = torch.autograd.grad(losses.sum(), point, create_graph=through)
@@ -36,7 +37,8 @@ def fit_weights(
             trace.append(losses.detach().mean(-1))
         gradient = riemannian_gradient(weights, gradient, kappa)
         direction = gradient * preconditioner
-        size2 = (gradient * direction).sum(-1, keepdim=True).mean(-2, keepdim=True)
-        velocity = _MOMENTUM * velocity + direction * (size2 + 1e-6).rsqrt()
-        weights = descend(weights, velocity * (step_size * (1 - step / steps)), kappa)
+        size2 = (gradient * direction).sum((-2, -1), keepdim=True) / weights.shape[-2]
+        direction = direction * (size2 + 1e-6).rsqrt()
+        velocity = direction if velocity is None else direction.add(velocity, alpha=_MOMENTUM)
+        weights = translate(weights, velocity * (step_size * (step / steps - 1)), kappa)
     return weights

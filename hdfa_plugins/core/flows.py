@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torchdiffeq import odeint
+from torchdiffeq._impl.rk_common import rk4_alt_step_func
 
 
 class Flow(nn.Module):
@@ -32,21 +32,32 @@ class Flow(nn.Module):
         that instead: the same solution, without a state-sized product at each stage.
         """
         drive = self.read_context(context) + self.read_state(start)
-        feedback = self.read_state.weight @ self.write.weight
+        *_, count, width = shape = drive.shape
+        # Rows stay flat and constants are folded: at these sizes, each operation is all overhead.
+        drive, sets = drive.reshape(-1, width), (-1, count, width)
+        feedback = self.write.weight.mT @ self.read_state.weight.mT
         drift = self.read_state.weight @ self.write.bias
-        shared = start.shape[-2] != context.shape[-2]
+        query, key, value = self.attend.weight.chunk(3)
+        affinity, value = query.mT @ key / width**0.5, value.mT
+        shared = start.shape[-2] != count
 
-        def field(time: Tensor, moved: Tensor) -> Tensor:
-            hidden = torch.tanh(drive + moved @ feedback.mT + time * drift)
-            query, key, value = self.attend(hidden).chunk(3, -1)
+        def field(time: float, moved: Tensor, **_: object) -> Tensor:
+            flat = torch.addmm(drive.add(drift, alpha=time), moved, feedback).tanh()
+            hidden = flat.view(sets)
             # Written out: the fused attention kernels have no second derivative.
-            hidden = hidden + (query @ key.mT / key.shape[-1] ** 0.5).softmax(-1) @ value
-            return hidden.mean(-2, keepdim=True) if shared else hidden
+            attention = (flat @ affinity).view(sets).bmm(hidden.mT).softmax(-1)
+            hidden = hidden.baddbmm(attention, (flat @ value).view(sets))
+            if shared:
+                hidden = hidden.mean(-2, keepdim=True).expand(sets)
+            return hidden.reshape(-1, width)
 
-        origin = drive.new_zeros(*drive.shape[:-2], start.shape[-2], drive.shape[-1])
-        # The grid is the solver's steps: fixed-step solvers ignore tolerances.
-        grid = torch.linspace(0, 1, self.steps + 1, dtype=drive.dtype, device=drive.device)
-        return start + self.write(odeint(field, origin, grid, method="rk4")[-1])
+        # This is the step of odeint's "rk4". odeint itself moves the time grid to the state's
+        # device and branches on it, which makes a GPU wait for the host.
+        moved, dt = torch.zeros_like(drive), 1 / self.steps
+        for step in range(self.steps):
+            moved = moved + rk4_alt_step_func(field, step * dt, dt, (step + 1) * dt, moved)
+        moved = moved.view(shape)
+        return start + self.write(moved[..., :1, :] if shared else moved)
 
 
 def to_fixed_axes(vectors: Tensor, basis: Tensor | None) -> Tensor:

@@ -4,10 +4,12 @@ Features are tangent vectors at the origin, and `pairwise_distance` and `distanc
 they are: that stays exact where ball points would round to the boundary. The maps take and give
 ball points where their names say so. Everything broadcasts over leading dimensions, accepts a
 learnable `c`, is twice differentiable, and computes in at least float32, under autocast too.
+`use_backend` chooses between PyTorch and the Triton kernels.
 """
 
 from hdfa_plugins.geometry._distance import distance, pairwise_distance
 from hdfa_plugins.geometry._maps import expmap, expmap0, logmap, logmap0, mobius_add, transport
+from hdfa_plugins.geometry.kernels import use_backend
 
 __all__ = [
     "distance",
@@ -18,4 +20,5 @@ __all__ = [
     "mobius_add",
     "pairwise_distance",
     "transport",
+    "use_backend",
 ]

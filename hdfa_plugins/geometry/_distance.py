@@ -8,8 +8,6 @@ With A = 2κ‖x‖, B = 2κ‖w‖ and θ the angle between x and w, the law of
 The first line does not cancel; the second is one matrix product.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -20,13 +18,10 @@ from hdfa_plugins.geometry._numerics import (
     kappa_of,
     log_sinhc,
     promote,
-    sinhc,
+    tanhc,
 )
+from hdfa_plugins.geometry._pairwise import all_distances
 
-# Beyond A = 18, going further out adds just that length to every distance that is not near.
-_FAR = 18.0
-# A pair is near, and is measured again on its own, when h is this share of a + b + 2ab or less.
-_NEAR = 2e-3
 _MAX_NEAR_ELEMENTS = 2**23
 _TINY = 1e-100
 
@@ -40,16 +35,28 @@ def distance(x: Tensor, w: Tensor, c: Curvature = -1.0) -> Tensor:
     dtype, x, w = x.dtype, x.double(), w.double()
     kappa = kappa_of(c, x)
     norm_x, norm_w = (dot(x, x) + _TINY).sqrt(), (dot(w, w) + _TINY).sqrt()
-    big_a, big_b = 2 * kappa * norm_x, 2 * kappa * norm_w
+    # A and B go through each function together.
+    big = torch.stack(torch.broadcast_tensors(2 * kappa * norm_x, 2 * kappa * norm_w))
+    (big_a, big_b), log_gain = big, log_sinhc(big**2)
+
     half_chord = (x / norm_x - w / norm_w) / 2
     sin2, gap2 = dot(half_chord, half_chord), ((big_a - big_b) / 2) ** 2
     radial = (gap2 + _TINY).log() + 2 * log_sinhc(gap2)
-    angular = (big_a * big_b).log() + log_sinhc(big_a**2) + log_sinhc(big_b**2)
+    angular = (big.log() + log_gain).sum(0) + (sin2 + _TINY).log()
     # Far out, sinh A sinh B would magnify even _TINY into a distance.
-    on_one_ray = (sin2 == 0) & (big_a + big_b > 100)
-    angular = (angular + (sin2 + _TINY).log()).masked_fill(on_one_ray, -1e30)
-    log_root = torch.stack([radial, angular]).logsumexp(0) / 2
+    angular = angular.masked_fill((sin2 == 0) & (big_a + big_b > 40), -1e30)
+    log_h = torch.stack([radial, angular]).logsumexp(0)
+
+    # A direction has no derivative at the origin, so there the second line takes over, divided
+    # by sinh A sinh B / AB. It cannot cancel while one vector is much shorter than the other.
+    a, b = big**2 / 4 * tanhc(big**2 / 4)
+    shrink_x, shrink_w = (-log_gain).exp()
+    scaled = a * shrink_w + b * shrink_x + 2 * a * b - 2 * kappa**2 * dot(x, w)
+    at_origin = big.amin(0) < 1e-4 * big.amax(0).clamp_max(1)
+    log_root = log_h.where(~at_origin, scaled.where(at_origin, 1).log() + log_gain.sum(0)) / 2
+
     half = log_root.clamp_max(30).exp().asinh() + (log_root - 30).relu()
+    half = half.masked_fill((x == w).all(-1, keepdim=True), 0)
     return (2 * half / kappa).squeeze(-1).to(dtype)
 
 
@@ -68,35 +75,16 @@ def pairwise_distance(x: Tensor, w: Tensor, c: Curvature = -1.0) -> Tensor:
     x, w = promote(x, w)
     with full_precision(x.device):
         kappa = kappa_of(c, x)
-        a, gain_x, excess_x = _radial_terms(x, kappa)
-        b, gain_w, excess_w = _radial_terms(w, kappa)
-        apart = a + b.mT * (1 + 2 * a)
-        h = apart - (x @ w.mT) * gain_x * gain_w.mT
-        result = from_haversine(h, kappa) + excess_x + excess_w.mT
-        return _remeasure_near(result, (h / apart.clamp_min(1e-30)).detach(), x, w, kappa)
+        return _remeasure_near(*all_distances(x, w, kappa), x, w, kappa)
 
 
-def from_haversine(h: Tensor, kappa: Tensor) -> Tensor:
-    """d from h = sinh²(κd/2). The floor keeps two derivatives finite at h = 0."""
-    return h.clamp_min(1e-22).sqrt().asinh() * (2 / kappa)
-
-
-def _radial_terms(x: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Per vector, with A capped at _FAR: a, sinh A / (√2 ‖x‖), and the length cut off."""
-    full2 = 4 * kappa**2 * dot(x, x)
-    capped2 = full2.clamp_max(_FAR**2)
-    beyond = full2.clamp_min(_FAR**2).sqrt()
-    a = capped2 / 4 * sinhc(capped2 / 4) ** 2
-    return a, math.sqrt(2) * kappa * sinhc(capped2) * (_FAR / beyond), (beyond - _FAR) / kappa
-
-
-def _remeasure_near(result: Tensor, share: Tensor, x: Tensor, w: Tensor, kappa: Tensor) -> Tensor:
-    near = (share <= _NEAR).nonzero()
-    if not len(near):
+def _remeasure_near(result: Tensor, is_near: Tensor, x: Tensor, w: Tensor, kappa: Tensor) -> Tensor:
+    # The largest byte is found far faster than `any` or `nonzero` find a true value.
+    if not is_near.numel() or not is_near.view(torch.uint8).max():
         return result
-    limit = max(1, _MAX_NEAR_ELEMENTS // x.shape[-1])
+    near, limit = is_near.nonzero(), max(1, _MAX_NEAR_ELEMENTS // x.shape[-1])
     if len(near) > limit:
-        near = near[share[near.unbind(1)].topk(limit, largest=False).indices]
+        near = near[result.detach()[near.unbind(1)].topk(limit, largest=False).indices]
     *batch, rows, columns = index = near.unbind(1)
     x, w = (t.expand(*result.shape[:-2], -1, -1) for t in (x, w))
     c = -(kappa.expand(result.shape)[index].unsqueeze(-1) ** 2)

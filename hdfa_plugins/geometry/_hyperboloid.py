@@ -10,10 +10,12 @@ features have a bounded radius: they overflow beyond A = 40 and never synchronis
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from hdfa_plugins.geometry._distance import from_haversine
-from hdfa_plugins.geometry._numerics import asinhc, dot, sinhc
+from hdfa_plugins.geometry._numerics import dot, full_precision, inner, promote, square_sum
+from hdfa_plugins.geometry._pairwise import all_distances
+from hdfa_plugins.geometry.kernels import dispatch
 
 
 class Lifted(NamedTuple):
@@ -22,46 +24,61 @@ class Lifted(NamedTuple):
     time: Tensor  # t: (..., N, 1)
 
 
+def root(z2: Tensor) -> Tensor:
+    """z, kept off zero by a rounding error, so that f(z)/z needs no series.
+
+    That ratio's derivative in z² is then noisy near zero, but it only ever acts multiplied by z².
+    """
+    return (z2 + torch.finfo(z2.dtype).eps).sqrt()
+
+
+def stretch(z2: Tensor) -> tuple[Tensor, Tensor]:
+    """sinh A / A and cosh A, from A²."""
+    z = root(z2)
+    return z.sinh() / z, z.cosh()
+
+
 def lift(x: Tensor, kappa: Tensor) -> Lifted:
-    k4, norm2 = 4 * kappa**2, dot(x, x)
-    gain = sinhc(k4 * norm2)
-    norm2 = norm2 * gain**2
-    return Lifted(x * gain, norm2, (1 + k4 * norm2).sqrt())
+    norm2 = square_sum(x)
+    gain, time = stretch(4 * kappa**2 * norm2)
+    return Lifted(x * gain, norm2 * gain**2, time)
 
 
 def translate(p: Tensor, x: Tensor, kappa: Tensor) -> Tensor:
     """log₀(exp₀ p ⊕ exp₀ x): Möbius addition on tangent vectors (..., d)."""
-    k4, base, point = 4 * kappa**2, lift(p, kappa), lift(x, kappa)
-    along = k4 * dot(base.space, point.space) / (1 + base.time) + point.time
-    moved = point.space + along * base.space
-    return moved * asinhc(k4 * dot(moved, moved))
+    return dispatch("translate", _translate, p, x, kappa)
+
+
+def _translate(p: Tensor, x: Tensor, kappa: Tensor) -> Tensor:
+    k4 = 4 * kappa**2
+    (gain_p, time_p), (gain_x, time_x) = stretch(k4 * square_sum(p)), stretch(k4 * square_sum(x))
+    # The lifted sum, over gain_x: that spares a pass over the vectors.
+    along = (k4 * gain_p * dot(p, x) / (1 + time_p) + time_x / gain_x) * gain_p
+    moved = x + along * p
+    z = root(k4 * gain_x**2 * square_sum(moved))
+    return moved * (gain_x * z.asinh() / z)
 
 
 def seen_from(p: Lifted, x: Lifted, kappa: Tensor) -> tuple[Tensor, Tensor]:
     """β and ‖Y‖², both (..., J, M), for Y_jm = lift(−p_j ⊕ x_m) = X_m + β_jm P_j."""
-    gram = p.space @ x.space.mT
+    gram = inner(p.space, x.space)
     beta = gram * (4 * kappa**2 / (1 + p.time)) - x.time.mT
     return beta, (x.norm2.mT + beta * (2 * gram + beta * p.norm2)).clamp_min(0)
 
 
 def gram_distance(x: Tensor, w: Tensor, kappa: Tensor) -> Tensor:
     """All distances (..., N, M) by the matrix product alone, with no care for near pairs."""
-    k2, rows, columns = kappa**2, lift(x, kappa), lift(w, kappa)
-    a, b = (2 * k2 * t.norm2 / (1 + t.time) for t in (rows, columns))
-    h = a + b.mT * rows.time - 2 * k2 * (rows.space @ columns.space.mT)
-    return from_haversine(h, kappa)
-
-
-def descend(w: Tensor, step: Tensor, kappa: Tensor) -> Tensor:
-    """exp_w(−step), for a step in the frame that is transported from the origin."""
-    return translate(w, -step, kappa)
+    with full_precision(x.device):
+        return all_distances(*promote(x, w, kappa))[0]
 
 
 def riemannian_gradient(w: Tensor, gradient: Tensor, kappa: Tensor) -> Tensor:
-    """A gradient with respect to the tangent vector w, in the frame that `descend` takes.
+    """A gradient with respect to the tangent vector w, in the frame transported from the origin.
 
     Across the radius, lengths at w are sinh A / A times what they are in the tangent space.
+    `translate(w, step)` follows the geodesic along a step in that frame.
     """
-    norm2 = dot(w, w)
-    shrink = 1 / sinhc(4 * kappa**2 * norm2)
-    return shrink * gradient + ((1 - shrink) * dot(w, gradient) / (norm2 + 1e-12)) * w
+    k4 = 4 * kappa**2
+    z = root(k4 * square_sum(w))
+    shrink = z / z.sinh()
+    return shrink * gradient + ((k4 - k4 * shrink) * dot(w, gradient) / z**2) * w

@@ -11,18 +11,19 @@ from hdfa_plugins.geometry._numerics import (
     promote,
     tanhc,
 )
+from hdfa_plugins.geometry.kernels import dispatch
 
 
 def expmap0(v: Tensor, c: Curvature = -1.0) -> Tensor:
     """The ball point of a tangent vector at the origin: tanh(κ‖v‖) v / (κ‖v‖)."""
     (v,) = promote(v)
-    return v * tanhc(kappa_of(c, v) ** 2 * dot(v, v))
+    return dispatch("expmap0", lambda v, kappa: v * tanhc(kappa**2 * dot(v, v)), v, kappa_of(c, v))
 
 
 def logmap0(x: Tensor, c: Curvature = -1.0) -> Tensor:
     """The tangent vector at the origin of a ball point: artanh(κ‖x‖) x / (κ‖x‖)."""
     (x,) = promote(x)
-    return x * atanhc(kappa_of(c, x) ** 2 * dot(x, x))
+    return dispatch("logmap0", lambda x, kappa: x * atanhc(kappa**2 * dot(x, x)), x, kappa_of(c, x))
 
 
 def mobius_add(x: Tensor, y: Tensor, c: Curvature = -1.0) -> Tensor:
@@ -32,8 +33,11 @@ def mobius_add(x: Tensor, y: Tensor, c: Curvature = -1.0) -> Tensor:
     the usual form it does not cancel at y ≈ −x, which is where distances are measured.
     """
     x, y = promote(x, y)
-    k2 = kappa_of(c, x) ** 2
-    total = x + y
+    return dispatch("mobius_add", _mobius_add, x, y, kappa_of(c, x))
+
+
+def _mobius_add(x: Tensor, y: Tensor, kappa: Tensor) -> Tensor:
+    k2, total = kappa**2, x + y
     spread, gap = k2 * dot(total, total), _gap(x, k2)
     denominator = gap * _gap(y, k2) + spread
     return (gap / denominator) * total + (spread / denominator) * x

@@ -1,4 +1,4 @@
-"""Precision, curvature, and the ratios f(z)/z that are smooth at z = 0.
+"""Precision, curvature, products, and the ratios f(z)/z that are smooth at z = 0.
 
 The ratios take z², because a norm has no derivative at the zero vector and its square has.
 """
@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +19,26 @@ _SERIES_BELOW = 1e-3  # Four terms are then exact to 1e-13.
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """A context with autocast off: half precision cannot resolve distances near the boundary."""
-    if torch.is_autocast_enabled(device.type):
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
+
+
+def is_traced() -> bool:
+    """Under `torch.compile` and `torch.func`, which want plain operations."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def wanted(ctx: Any) -> list[bool]:
+    """In a function's backward: which of its tensor inputs this very pass needs a gradient for.
+
+    `needs_input_grad` also names those that `autograd.grad` will throw away, which in the inner
+    loop is all but the weights. The engine does not answer for leaves.
+    """
+    return [
+        node is not None and (hasattr(node, "variable") or torch._C._will_engine_execute_node(node))
+        for node, _ in ctx.next_functions
+    ]
 
 
 def promote(*tensors: Tensor) -> list[Tensor]:
@@ -48,6 +66,54 @@ def kappa_of(c: Curvature, like: Tensor) -> Tensor:
 def dot(x: Tensor, y: Tensor) -> Tensor:
     """(..., d), (..., d) -> (..., 1)."""
     return (x * y).sum(-1, keepdim=True)
+
+
+def square_sum(x: Tensor, dim: int = -1) -> Tensor:
+    """Σ x² along `dim`, which is kept. Autograd would take three passes back where one will do."""
+    return x.square().sum(dim, keepdim=True) if is_traced() else _SquareSum.apply(x, dim)
+
+
+class _SquareSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        ctx.save_for_backward(x)
+        if dim == -1:
+            return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
+        if x.numel() < 2**20 or not x.is_cpu:
+            return (x * x).sum(dim, keepdim=True)
+        total = torch.zeros_like(x.narrow(dim, 0, 1))
+        for part in x.split(1, dim):  # No temporary of x's size.
+            total.addcmul_(part, part)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * (gradient + gradient), None
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """a @ bᵀ: (..., N, d), (..., M, d) -> (..., N, M).
+
+    For batches, autograd would give b a transposed gradient, which slows every later operation
+    on it severalfold; and thin products are up to twice as fast with the longer side last.
+    """
+    return a @ b.mT if a.ndim == b.ndim == 2 or is_traced() else _Inner.apply(a, b)
+
+
+class _Inner(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        if b.shape[-2] < min(a.shape[-2], 32):
+            return (b @ a.mT).mT.clone(memory_format=torch.contiguous_format)
+        return a @ b.mT
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (a, b), (for_a, for_b) = ctx.saved_tensors, wanted(ctx)
+        return gradient @ b.to(gradient) if for_a else None, gradient.mT @ a.to(
+            gradient
+        ) if for_b else None
 
 
 def _ratio(z2: Tensor, f: Callable[[Tensor], Tensor], c1: float, c2: float, c3: float) -> Tensor:
