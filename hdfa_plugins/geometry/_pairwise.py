@@ -85,7 +85,7 @@ def _backward(
     far, z = q > FAR**2, q.clamp_min(0.1).sqrt()
     a_slope = (gain / (4 * math.sqrt(2) * kappa**2)).masked_fill_(far, 0)
     excess_slope = far / (2 * kappa * z)
-    series = 1 / 6 + q * (-1 / 180 + q * (1 / 2835 + q * (-1 / 37800 + q / 467775)))
+    series = 1 / 6 + q * (-1 / 90 + q * (1 / 945 + q * (-1 / 9450 + q / 93555)))
     closed = ((z / z.tanh()).masked_fill_(far, 0) - 1) / (2 * q)
     log_gain_slope = torch.where(q < 0.1, series, closed)
 
