@@ -1,0 +1,83 @@
+"""Synthetic inputs, and the forward-and-backward steps that the speed benchmark times."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+from hdfa_plugins.core.distributions import Classes, wrap
+from hdfa_plugins.core.estimator import Estimator
+from hdfa_plugins.core.losses import augmentation_loss
+from hdfa_plugins.core.settings import Loss, Settings
+from hdfa_plugins.core.statistics import Moments
+
+DIM, WAYS, QUERIES = 512, 5, 15
+Step = Callable[[], object]
+
+
+def random_classes(count: int, dim: int, rank: int, kappa: Tensor) -> Classes:
+    """Classes of unit-norm features: 40% of the energy in the mean, and a decaying spectrum."""
+    spectrum = normalize(1 / torch.arange(4.0, dim + 4), p=1, dim=0).to(kappa)
+    mean = normalize(torch.randn(count, dim).to(kappa) * spectrum.sqrt(), dim=-1) * 0.4**0.5
+    factor = torch.randn(count, rank, dim).to(kappa).mul_((0.3 * spectrum / max(rank, 1)).sqrt())
+    return wrap(mean, 0.3 * spectrum.expand(count, dim), factor, kappa)
+
+
+def both_ways(function: Callable[..., Tensor], *inputs: Tensor) -> Step:
+    """Forward and backward, with a dense gradient coming in."""
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    incoming: list[Tensor] = []
+
+    def step() -> object:
+        result = function(*leaves)
+        if not incoming:
+            incoming.append(torch.rand_like(result))
+        return torch.autograd.grad(result, leaves, incoming)
+
+    return step
+
+
+def loss_step(kind: Loss, count: int, device: str = "cpu", learned: bool = False) -> Step:
+    """The loss of `count` classes and its gradient: for the weights, or for the classes too."""
+    settings = Settings()
+    kappa = torch.full((1, 1), (-settings.curvature) ** 0.5, device=device)
+    classes = random_classes(count, DIM, settings.rank, kappa)
+
+    def loss(weights: Tensor, *parts: Tensor) -> Tensor:
+        bound = Classes(*parts) if parts else classes
+        return augmentation_loss(kind, bound, kappa, 10.0, rivals=settings.rivals, draws=50)(
+            weights
+        )
+
+    return both_ways(loss, classes.prototype, *(classes if learned else ()))
+
+
+class Episodes:
+    """A batch of 5-way episodes, and an estimator with the episodic defaults."""
+
+    def __init__(self, shots: int, device: str = "cpu", dim: int = DIM, **changes: Any) -> None:
+        settings = Settings.episodic(**changes)
+        self.estimator = Estimator(dim, settings).to(device)
+        self.parameters = [p for p in self.estimator.parameters() if p.requires_grad]
+        self.spectrum = torch.linspace(1.5, 0.1, dim, device=device) / dim
+        centres = 0.25 * torch.randn(settings.meta_batch, WAYS, 1, dim, device=device) / dim**0.5
+        noise = torch.randn(settings.meta_batch, WAYS, shots + QUERIES, dim, device=device)
+        features = centres + noise * self.spectrum.sqrt()
+        self.support = features[..., :shots, :].contiguous()
+        self.queries = features[..., shots:, :].flatten(-3, -2)
+        self.labels = torch.arange(WAYS * QUERIES, device=device) // QUERIES
+
+    def loss(self, support: Tensor, queries: Tensor) -> Tensor:
+        """The outer loss of one episode, or the mean over a batch."""
+        readout, estimate = self.estimator(Moments.from_samples(support, self.spectrum))
+        logits = readout.all_logits(queries)
+        labels = self.labels.expand(logits.shape[:-1]).flatten()
+        penalty = self.estimator.settings.hierarchy_weight * estimate.penalty.mean()
+        return cross_entropy(logits.flatten(0, -2), labels) + penalty
+
+    def step(self, episode: int | slice = slice(None)) -> tuple[Tensor, ...]:
+        """The loss, then its gradients."""
+        loss = self.loss(self.support[episode], self.queries[episode])
+        return loss.detach(), *torch.autograd.grad(loss, self.parameters, materialize_grads=True)

@@ -1,0 +1,127 @@
+"""Each kernel against PyTorch in float64: on a GPU, or on the CPU with TRITON_INTERPRET=1."""
+
+import os
+
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from benchmarks.workloads import Episodes, random_classes
+from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.core.losses import augmentation_loss
+from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
+from hdfa_plugins.geometry._hyperboloid import translate
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+
+OPERATIONS = {
+    "pairwise_distance": pairwise_distance,
+    "expmap0": lambda x, y, c: expmap0(x, c),
+    "logmap0": lambda x, y, c: logmap0(x, c),
+    "mobius_add": mobius_add,
+    "translate": lambda x, y, c: translate(x.to(c), y.to(c), (-c).sqrt()),
+}
+each_operation = pytest.mark.parametrize("name", OPERATIONS)
+
+
+def derivatives(function, inputs, second):
+    """The value, the gradient by the backward kernel, and a Hessian-vector product."""
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    value = function(*leaves)
+    incoming = torch.arange(value.numel()).cos().view(value.shape).to(value)
+    loss, options = (value.square() + value).mul(incoming).sum(), {"materialize_grads": True}
+    found = [value, *torch.autograd.grad(loss, leaves, retain_graph=True, **options)]
+    if second:
+        first = torch.autograd.grad(loss, leaves, create_graph=True, **options)
+        found += torch.autograd.grad(first[0].square().sum(), leaves, **options)
+    return found
+
+
+def check(name, function, inputs, tolerance=2e-4, second=True):
+    expected = derivatives(function, [t.double() for t in inputs], second)
+    with use_backend("triton") as ran:
+        got = derivatives(function, [t.to(DEVICE) for t in inputs], second)
+    assert ran[name] == "triton" and got[0].dtype == torch.float32
+    for index, (a, b) in enumerate(zip(got, expected, strict=True)):
+        allowed = max(tolerance * (10 if index else 1), 2 * torch.finfo(a.dtype).eps)
+        assert a.shape == b.shape and (a.cpu() - b).norm() <= allowed * b.norm() + 1e-6, index
+
+
+def vectors(*shape, longest=0.9):
+    lengths = torch.logspace(-1.5, 0, shape[-2])[torch.randperm(shape[-2]), None]
+    return normalize(torch.randn(shape), dim=-1) * lengths * longest
+
+
+@each_operation
+@pytest.mark.parametrize(("dim", "c"), [(3, -1.0), (37, -1.0), (130, -0.05)])
+def test_odd_sizes(name, dim, c):
+    check(name, OPERATIONS[name], [vectors(5, dim), vectors(5, dim, longest=0.7), torch.tensor(c)])
+
+
+@each_operation
+def test_non_contiguous_broadcast_input_with_a_curvature_for_each_batch(name):
+    x, y = vectors(2, 1, 3, 14)[..., ::2], vectors(2, 3, 7).mT.contiguous().mT
+    check(name, OPERATIONS[name], [x, y, -0.3 - 0.5 * torch.rand(2, 1, 1)])
+
+
+@each_operation
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(name, dtype):
+    x, y = (vectors(3, 19).to(dtype) for _ in range(2))
+    check(name, OPERATIONS[name], [x, y, torch.tensor(-1.0)], second=False)
+
+
+@each_operation
+@pytest.mark.parametrize("c", [-1e-8, -10.0])
+def test_zero_equal_and_far_vectors_stay_finite(name, c):
+    longest = 0.5 if name == "translate" else 1e4  # The core bounds its radius.
+    x = normalize(torch.randn(4, 5)) * torch.tensor([0, 1e-6, 0.3, longest])[:, None]
+    if name in ("logmap0", "mobius_add"):
+        x = expmap0(x, c)
+    inputs = [t.to(DEVICE) for t in (x, x if name == "pairwise_distance" else -x, torch.tensor(c))]
+    with use_backend("triton"):
+        got = derivatives(OPERATIONS[name], inputs, second=False)
+    assert all(t.isfinite().all() for t in got)
+    torch.testing.assert_close(got[0], OPERATIONS[name](*inputs), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("longest", [1.0, 60.0])
+def test_distances_over_several_tiles_with_near_and_far_pairs(longest):
+    x, w = vectors(67, 70, longest=longest), vectors(69, 70, longest=longest)
+    w[:3] = x[:3] * (1 + 1e-2 * torch.randn(3, 70))
+    x[-1] = 0
+    check("pairwise_distance", pairwise_distance, [x, w, torch.tensor(-1.0)])
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_distances_with_a_gradient_for_one_side_only(side):
+    fixed = vectors(4, 9)
+
+    def function(free):
+        return pairwise_distance(*[free, fixed.to(free)][:: 1 - 2 * side])
+
+    check("pairwise_distance", function, [vectors(3, 9)])
+
+
+@pytest.mark.parametrize("kind", ["geodesic", "paper"])
+@pytest.mark.parametrize(("batch", "rivals"), [((), 2), ((2,), None)])
+def test_closed_form_losses(kind, batch, rivals):
+    kappa = torch.full((1, 1), 0.6)
+    classes = random_classes(5 * (2 if batch else 1), 13, 3, kappa)
+    parts = [t.view(*batch, 5, *t.shape[1:]) for t in classes]
+
+    def loss(weights, kappa, scale, *parts):
+        return augmentation_loss(kind, Classes(*parts), kappa, scale, rivals=rivals)(weights)
+
+    weights = vectors(*batch, 7, 26)[..., ::2]
+    check(f"{kind}_loss", loss, [weights, kappa, torch.tensor(4.0), *parts])
+
+
+def test_a_meta_training_step_gives_pytorchs_gradients():
+    episodes = Episodes(2, DEVICE, dim=16, meta_batch=1, pairs=2, inner_steps=2, curvature=-0.3)
+    with use_backend("triton") as ran:
+        got = episodes.step()
+    assert ran == dict.fromkeys(["geodesic_loss", "translate", "pairwise_distance"], "triton")
+    torch.testing.assert_close(got, episodes.step(), rtol=2e-3, atol=2e-5)
