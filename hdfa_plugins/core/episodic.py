@@ -1,6 +1,7 @@
 """The learner for few-shot and open-set episodes, on features."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from hdfa_plugins.geometry._numerics import full_precision
 
 UNKNOWN = -1
 BOOSTS = (0.0, 0.25, 0.5, 1.0, 1.5, 2.5)
+# Validation classes are few, so a small gain on them says nothing about other classes.
+_BOOST_MARGIN = 0.005
 
 
 class Batch(NamedTuple):
@@ -46,7 +49,7 @@ class EpisodicLearner(nn.Module):
     """Base metric, estimator and unknown score. A query's result depends on no other query.
 
     Use it in this order: `metric.fit` on base features, `choose_metric` on validation episodes,
-    `meta_train` on `loss` and `validate`, and for open sets `calibrate`.
+    then `meta_train` on `loss` and `validate`. For open sets, `calibrate` before and after that.
     """
 
     def __init__(self, dim: int, settings: Settings) -> None:
@@ -88,7 +91,7 @@ class EpisodicLearner(nn.Module):
         return entropy + ranking + self.settings.hierarchy_weight * fitted.estimate.penalty.mean()
 
     def validate(self, batches: Sequence[Batch]) -> float:
-        return merit(self, batches)
+        return merit(self, map(_thinned, batches))
 
     @torch.no_grad()
     def choose_metric(self, batches: Sequence[Batch], boosts: Sequence[float] = BOOSTS) -> None:
@@ -111,8 +114,8 @@ class EpisodicLearner(nn.Module):
         with full_precision(query.device):
             query = self.metric(query, kept)
             logits, landmarks = readout.all_logits(query), self.metric.landmarks(kept)
-            closeness = logits / readout.scale
-            return logits, cues_of(closeness, readout.real, query, means, landmarks, kept)
+            closeness = logits[..., : readout.real] / readout.scale
+            return logits, cues_of(closeness, query, means, landmarks, kept)
 
 
 def nearest_mean(embed: Callable[[Tensor], Tensor], support: Tensor, query: Tensor) -> Scores:
@@ -127,17 +130,25 @@ def nearest_mean(embed: Callable[[Tensor], Tensor], support: Tensor, query: Tens
 @torch.no_grad()
 def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence[float]) -> None:
     """Set the shrinkage and the boost with which the nearest class mean does best."""
-    rotated = [Batch(metric.rotate(b.support), metric.rotate(b.query), b.labels) for b in batches]
+    rotate = metric.rotate
+    rotated = [Batch(rotate(b.support), rotate(b.query), b.labels) for b in map(_thinned, batches)]
 
     def merit_at(shrinkage: float, boost: float) -> float:
         metric.adjust(shrinkage, boost)
-        return merit(lambda support, query: nearest_mean(metric.stretch, support, query), rotated)
+        score = merit(partial(nearest_mean, metric.stretch), rotated)
+        return score - _BOOST_MARGIN * (boost > 0)
 
     metric.adjust(*ascend(merit_at, SHRINKAGES, boosts))
 
 
+def _thinned(batch: Batch) -> Batch:
+    """About five queries a class. Episodes vary far more than queries do, so more add little."""
+    stride = max(1, int((batch.labels != UNKNOWN).sum(-1).min()) // (5 * batch.support.shape[-3]))
+    return Batch(batch.support, batch.query[..., ::stride, :], batch.labels[..., ::stride])
+
+
 def measure(scores: Scores, labels: Tensor) -> Tensor:
-    """Each episode's accuracy on its known queries and its AUROC, NaN if all are known: (..., 2)."""
+    """Each episode's accuracy on its known queries and its AUROC, NaN if all are known."""
     known = labels != UNKNOWN
     accuracy = (scores.logits.argmax(-1) == labels).sum(-1) / known.sum(-1)
     separation = accuracy * torch.nan if known.all() else auroc(scores.unknown, ~known)

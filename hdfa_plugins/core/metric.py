@@ -66,7 +66,8 @@ class BaseMetric(GrowingModule):
         spread = x - means[rows]
         variances, basis = principal_axes(spread.mT @ spread / max(1, len(x) - len(counts)))
         # An axis's sign is arbitrary. Keeping it lets trained flows survive a refit.
-        self.basis = basis * torch.where((basis * self.basis).sum(0) < 0, -1, 1)
+        # Contiguous, as a loaded one is, so that both round alike.
+        self.basis = (basis * torch.where((basis * self.basis).sum(0) < 0, -1, 1)).contiguous()
         self.variances, self.class_means = variances, means @ self.basis
         self.adjust(float(self.shrinkage), float(self.boost))
 
@@ -78,9 +79,8 @@ class BaseMetric(GrowingModule):
         between = self.class_means.square().sum(0) / max(1, len(self.class_means))
         self.gain = gain * (gain**2 @ (self.variances + between)).rsqrt()
         self.spectrum = self.variances * self.gain**2
-        self.axes = (
-            torch.linalg.svd(self.class_means * self.gain, full_matrices=False).Vh[:_MAX_AXES].mT
-        )
+        axes = torch.linalg.svd(self.class_means * self.gain, full_matrices=False).Vh
+        self.axes = axes[:_MAX_AXES].mT.contiguous()
 
     def forward(self, features: Tensor, kept: Tensor | None = None) -> Tensor:
         """(..., N, d) -> (..., N, d). `kept` (..., base classes) hides an episode's own classes."""
@@ -103,4 +103,4 @@ class BaseMetric(GrowingModule):
         tau = _BOOST_FLOOR * means.square().sum() / rank + 1e-12
         identity = torch.eye(rank, dtype=z.dtype, device=z.device)
         trust = self.boost * torch.linalg.solve_ex(moment + tau * identity, moment).result
-        return bound(z + ((z @ self.axes) @ trust) @ self.axes.mT, 1.0)
+        return bound((((z @ self.axes) @ trust) @ self.axes.mT).add_(z), 1.0)

@@ -6,17 +6,17 @@ from typing import Any
 EPISODIC: dict[str, Any] = {
     "whiten": True,
     "pairs": 10,
-    "scale": 10.0,
+    "scale": 8.0,
     "inner_steps": 3,
     "step_size": 0.2,
-    "meta_steps": 200,
+    "meta_steps": 48,
     "meta_batch": 8,
-    "meta_lr": 1e-4,
+    "meta_lr": 3e-4,
     "flow_width": 64,
 }
 
 # On top of EPISODIC. Chosen on held-out seen classes of CUB.
-ZERO_SHOT: dict[str, Any] = {"meta_steps": 120, "meta_batch": 2}
+ZERO_SHOT: dict[str, Any] = {"meta_batch": 2}
 
 # The paper's class-incremental settings, where it states them.
 PAPER: dict[str, Any] = {

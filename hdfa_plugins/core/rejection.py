@@ -5,26 +5,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-_CUES = 6
+_CUES = 5
 _SHARPNESS = 20.0  # Cues are cosines and distances near 1, whose differences are about 0.05.
 _RIDGE = 3e-3
 
 
 def cues_of(
     closeness: Tensor,
-    real: int,
     query: Tensor,
     means: Tensor,
     landmarks: Tensor,
     kept: Tensor | None,
 ) -> Tensor:
-    """(..., Q, 6) signs that a query is known, from its `closeness` (..., Q, C + P) to the weights.
+    """(..., Q, 5) signs that a query is known, from its `closeness` (..., Q, C) to the classes.
 
     They are its closeness to the best class, and how that stands against the average class, all
-    classes softly, the synthetic classes, the plain class means and the base classes.
+    classes softly, the plain class means and the base classes.
     """
-    known, synthetic = closeness[..., :real], closeness[..., real:]
-    best = known.amax(-1)
+    best = closeness.amax(-1)
     cosine = (query @ nn.functional.normalize(means, dim=-1).mT).amax(-1)
     base = query @ landmarks.mT
     if kept is not None:
@@ -35,25 +33,22 @@ def cues_of(
             return best
         return (_SHARPNESS * values).logsumexp(-1) / _SHARPNESS
 
-    others = [known.mean(-1), soft_best(known), soft_best(synthetic)]
+    others = [closeness.mean(-1), soft_best(closeness)]
     return torch.stack([best, *(best - other for other in others), cosine, soft_best(base)], -1)
-
-
-def _contrasts(score: Tensor, unknown: Tensor) -> tuple[Tensor, Tensor]:
-    """score_u − score_k for all pairs of queries, and which pairs are (unknown, known)."""
-    pairs = unknown.unsqueeze(-1) & ~unknown.unsqueeze(-2)
-    return score.unsqueeze(-1) - score.unsqueeze(-2), pairs
 
 
 def auroc(score: Tensor, unknown: Tensor) -> Tensor:
     """The chance that an unknown query outscores a known one, per episode: (..., Q) -> (...)."""
-    gap, pairs = _contrasts(score, unknown)
-    return ((gap.sign() + 1) / 2 * pairs).sum((-2, -1)) / pairs.sum((-2, -1))
+    known, score = score.masked_fill(unknown, torch.inf).sort().values, score.contiguous()
+    # Each query's count of known ones below it, twice, so that a tie counts half.
+    below = torch.searchsorted(known, score) + torch.searchsorted(known, score, right=True)
+    return (below * unknown).sum(-1) / (2 * unknown.sum(-1) * (~unknown).sum(-1))
 
 
 def ranking_loss(score: Tensor, unknown: Tensor) -> Tensor:
     """A smooth stand-in for 1 − AUROC; zero where no query is unknown."""
-    gap, pairs = _contrasts(score, unknown)
+    gap = score.unsqueeze(-1) - score.unsqueeze(-2)
+    pairs = unknown.unsqueeze(-1) & ~unknown.unsqueeze(-2)
     return (nn.functional.softplus(-_SHARPNESS * gap) * pairs).sum() / pairs.sum().clamp_min(1)
 
 
@@ -66,17 +61,18 @@ def check_rate(false_rejection: float) -> None:
 
 
 class Rejector(nn.Module):
-    """A weighted sum of the cues. Untrained, it is the distance to the nearest weight."""
+    """A weighted sum of the cues. Uncalibrated, it is the distance to the nearest weight."""
 
+    weights: Tensor
     threshold: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.knobs = nn.Parameter(torch.zeros(_CUES))
+        self.register_buffer("weights", torch.zeros(_CUES))
         self.register_buffer("threshold", torch.tensor(torch.inf))
 
     def forward(self, cues: Tensor) -> Tensor:
-        return -cues[..., 0] - cues @ self.knobs
+        return -cues[..., 0] - cues @ self.weights
 
     def calibrate(
         self, cues: Sequence[Tensor], unknown: Sequence[Tensor], false_rejection: float
@@ -100,15 +96,17 @@ class Rejector(nn.Module):
 
     def _regress(self, gaps: Tensor) -> None:
         """Logistic regression on known-minus-unknown differences of cues."""
-        knobs = torch.zeros_like(self.knobs, requires_grad=True)
-        optimizer = torch.optim.LBFGS([knobs], max_iter=60, line_search_fn="strong_wolfe")
+        # The cues are nearly collinear: in float32 the search stops short.
+        gaps = gaps.cpu().double()
+        weights = gaps.new_zeros(_CUES, requires_grad=True)
+        optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
 
         def loss() -> Tensor:
             optimizer.zero_grad()
-            value = nn.functional.softplus(-gaps[:, 0] - gaps @ knobs).mean()
-            value = value + _RIDGE / 2 * knobs.square().sum()
+            value = nn.functional.softplus(-gaps[:, 0] - gaps @ weights).mean()
+            value = value + _RIDGE / 2 * weights.square().sum()
             value.backward()
             return value.detach()
 
         optimizer.step(loss)
-        self.knobs.detach().copy_(knobs.detach())
+        self.weights = weights.detach().to(self.weights)

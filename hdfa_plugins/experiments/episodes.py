@@ -21,6 +21,7 @@ from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
 from hdfa_plugins.learn2learn._learner import refuse_overlap
+from hdfa_plugins.learn2learn._tasks import check_counts
 
 METHODS = (*presets.METHODS, *BASELINES)
 REFERENCE = "whitened"
@@ -89,6 +90,8 @@ def split_tasks(
     episodes: int = 2000,
     seed: int = 0,
 ) -> SplitTasks:
+    check_counts(2, ways=ways)
+    check_counts(1, shots=shots, queries=queries, episodes=episodes)
     names = [[data.class_names[label] for label in part] for part in split]
     for first, second in ((0, 1), (0, 2), (1, 2)):
         parts = f"{split._fields[first]} and {split._fields[second]}"
@@ -124,7 +127,7 @@ def run_baseline(
     if tasks.val.unknown:
         known = [method(b.support, b.query).unknown[b.labels != UNKNOWN] for b in validation]
         threshold = float(torch.cat(known).quantile(1 - false_rejection))
-    return evaluate(method, encoder.batches(tasks.test, len(tasks.test), name), threshold)
+    return evaluate(method, encoder, tasks.test, threshold)
 
 
 def scores_of(evaluation: Evaluation, reference: Evaluation | None) -> dict[str, float]:

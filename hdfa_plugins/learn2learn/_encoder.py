@@ -18,6 +18,7 @@ from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
 
 _CHUNK = 256
+_EPISODES_AT_ONCE = 40
 _BASE_SAMPLES = 50_000
 
 
@@ -52,7 +53,7 @@ class Encoder:
         # Eval mode even when fine-tuning: batch statistics would differ from those of the base.
         with evaluating(self.backbone), torch.set_grad_enabled(through):
             parts = [self.backbone(part.to(self.device)) for part in samples.split(_CHUNK)]
-            features = torch.cat(parts).flatten(1).float()
+            features = (torch.cat(parts) if parts[1:] else parts[0]).flatten(1).float()
         if not features.detach().sum().isfinite():
             check_finite(features, "The features", "Check the data and the backbone.")
         return features
@@ -109,7 +110,7 @@ class Encoder:
     def batches(self, tasks: FewShotTasks, count: int, title: str = "") -> Iterator[Batch]:
         """The first `count` episodes as features, a few at a time."""
         episodes = map(self.encode, self.episodes(tasks, range(count), title))
-        while some := list(islice(episodes, 20)):
+        while some := list(islice(episodes, _EPISODES_AT_ONCE)):
             yield from stack(some)
 
     def encode(self, episode: Episode) -> Batch:

@@ -1,15 +1,16 @@
 """Scores, in percent, with 95% intervals."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core.episodic import UNKNOWN, Batch, Method, measure
+from hdfa_plugins.core.episodic import UNKNOWN, Method, measure
 from hdfa_plugins.core.zero_shot import ZeroShotScores
+from hdfa_plugins.learn2learn._encoder import Encoder
+from hdfa_plugins.learn2learn._tasks import FewShotTasks
 
 
 class Interval(NamedTuple):
@@ -36,32 +37,40 @@ class Evaluation:
     per_episode: Tensor = field(repr=False)  # (episodes, 2): accuracy and AUROC, from 0 to 1
     unknown_scores: Tensor = field(repr=False)  # of every query
     is_unknown: Tensor = field(repr=False)
+    _episodes: tuple = field(repr=False)  # what decides which episodes were drawn
 
     def difference(self, other: "Evaluation", score: str = "accuracy") -> Interval:
         """The paired gain in "accuracy" or "auroc" over `other`, from the same episodes."""
-        if not self.is_unknown.equal(other.is_unknown):
+        if self._episodes != other._episodes:
             raise ValueError("A paired difference needs two evaluations of the same episodes.")
         column = ("accuracy", "auroc").index(score)
         return Interval.of((self.per_episode - other.per_episode)[:, column])
 
 
 @torch.no_grad()
-def evaluate(method: Method, batches: Iterable[Batch], threshold: float = math.inf) -> Evaluation:
+def evaluate(method: Method, encoder: Encoder, tasks: FewShotTasks, threshold: float) -> Evaluation:
     measures, scores, flags = [], [], []
-    for batch in batches:
+    for batch in encoder.batches(tasks, len(tasks), "Evaluating"):
         result = method(batch.support, batch.query)
         measures.append(measure(result, batch.labels))
         scores.append(result.unknown.flatten())
         flags.append(batch.labels.flatten() == UNKNOWN)
     per_episode, score, unknown = (torch.cat(parts).cpu() for parts in (measures, scores, flags))
-    open_set: list[float | None] = [None] * 4
-    if unknown.any():
-        open_set[:2] = Interval.of(per_episode[:, 1])
-        if math.isfinite(threshold):
-            rejected = 100.0 * (score > threshold)
-            open_set[2:] = float(rejected[~unknown].mean()), float(rejected[unknown].mean())
-    accuracy = Interval.of(per_episode[:, 0])
-    return Evaluation(*accuracy, *open_set, per_episode, score, unknown)  # type: ignore[arg-type,call-arg]
+    accuracy, ci95 = Interval.of(per_episode[:, 0])
+    auroc, auroc_ci95 = Interval.of(per_episode[:, 1]) if tasks.unknown else (None, None)
+    rejects, rejected = tasks.unknown and math.isfinite(threshold), 100.0 * (score > threshold)
+    return Evaluation(
+        accuracy,
+        ci95,
+        auroc,
+        auroc_ci95,
+        float(rejected[~unknown].mean()) if rejects else None,
+        float(rejected[unknown].mean()) if rejects else None,
+        per_episode,
+        score,
+        unknown,
+        (tasks.seed, tasks.classes, tasks.ways, tasks.unknown, len(tasks)),
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
 from hdfa_plugins.learn2learn._learner import Learner, follow_first_rank, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
 
-VALIDATION_EPISODES = 400
+VALIDATION_EPISODES = 240
 
 
 class Prediction(NamedTuple):
@@ -45,7 +45,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
     ) -> Self:
         """Measure the training classes, meta-train on them, and stop early on `validation`.
 
-        The first 400 validation episodes also choose the metric, and if they are open-set they
+        The first 240 validation episodes also choose the metric, and if they are open-set they
         calibrate the threshold for `false_rejection`. `backbone_lr` above 0 fine-tunes the
         backbone in place. `boost=False` keeps the metric to plain whitening.
         """
@@ -62,6 +62,8 @@ class FewShotLearner(Learner[EpisodicLearner]):
             core.metric.fit(features, rows)
             batches = self._validation_batches(validation)
             core.choose_metric(batches, BOOSTS if boost else [0.0])
+            if validation.unknown:
+                core.calibrate(batches)
             follow_first_rank(core)
             steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
             base, moved = np.array(train.classes), False
@@ -114,9 +116,8 @@ class FewShotLearner(Learner[EpisodicLearner]):
         require(tasks, FewShotTasks, "tasks")
         if tasks.unknown:
             self._check_calibration(tasks.ways, tasks.shots)
-        batches = self._encoder.batches(tasks, len(tasks), "Evaluating")
         with seeded(self.settings.seed, self._encoder.device):
-            return evaluate(self._core, batches, float(self._core.rejector.threshold))
+            return evaluate(self._core, self._encoder, tasks, float(self._core.rejector.threshold))
 
     @torch.no_grad()
     def predict(self, support: Tensor, labels: Any, query: Tensor) -> Prediction:

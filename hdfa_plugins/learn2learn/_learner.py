@@ -44,7 +44,7 @@ class Learner(Generic[Core]):
     def load(
         cls, path: str | os.PathLike[str], backbone: nn.Module | None = None, **options: Any
     ) -> Self:
-        """Read a saved learner. `backbone`, of the same architecture, receives the saved weights."""
+        """Read a saved learner. The saved weights go into `backbone`, if it had one."""
         tensors, metadata = read_state(path, cls._kind)
         learner = cls(backbone, Settings(**metadata["settings"]), **options)
         given = {

@@ -104,7 +104,7 @@ class Sampler:
         return len(self.dataset.labels_to_indices.get(label, ()))
 
     def draw(self, count: int = 0) -> Groups:
-        """`count` classes, from as many tasks as that takes, or else one task's. All is shuffled."""
+        """`count` shuffled classes, from as many tasks as that takes; with 0, one task's."""
         groups: Groups = {}
         for _ in range(_DRAWS):
             description = list(self.taskset.sample_task_description())
@@ -145,7 +145,7 @@ class Sampler:
 
 
 class _Ways:
-    """Keeps `count` of `classes`, or all. NWays can only come first on Python 3.11+; this need not."""
+    """Keeps `count` of `classes`, or all. On Python 3.11+, NWays fails unless it comes first."""
 
     def __init__(self, dataset: Any, count: int, classes: list[Hashable]) -> None:
         self.dataset, self.count, self.classes = dataset, count, classes

@@ -25,7 +25,8 @@ class Tasks(Dataset[E]):
     def __init__(
         self, taskset: Any, ways: int | None, queries: int | None, episodes: int | None, seed: int
     ) -> None:
-        _check_counts(1, ways=ways, queries=queries, episodes=episodes)
+        check_counts(2, ways=ways)
+        check_counts(1, queries=queries, episodes=episodes)
         self._sampler, self.queries, self.seed = Sampler(taskset), queries, seed
         self._limit = episodes or max(0, taskset.num_tasks)
         self.classes = tuple(self._sampler.classes)
@@ -68,8 +69,8 @@ class Tasks(Dataset[E]):
         if 0 < sampler.samples < shots + queries:
             raise ValueError(
                 f"The Taskset draws {sampler.samples} samples a class, so {shots} shots leave "
-                f"{max(0, sampler.samples - shots)} queries, and {queries} are needed. learn2learn's "
-                f"k counts shots plus queries: raise it to at least {shots + queries}."
+                f"{max(0, sampler.samples - shots)} queries, and {queries} are needed. "
+                f"learn2learn's k counts shots plus queries: make it at least {shots + queries}."
             )
         _check_classes(sampler, self.classes, sampler.samples or shots + queries, "The Taskset")
         if not self.ways:
@@ -98,7 +99,7 @@ class FewShotTasks(Tasks[Episode]):
         query_set: Any = None,
         seed: int = 0,
     ) -> None:
-        _check_counts(1, shots=shots)
+        check_counts(1, shots=shots)
         super().__init__(taskset, ways, queries, episodes, seed)
         self.shots, self._query_sampler = shots, None
         if query_set is not None:
@@ -139,7 +140,7 @@ class OpenSetTasks(FewShotTasks):
     def __init__(
         self, taskset: Any, shots: int = 1, *, unknown: int | None = None, **options: Any
     ) -> None:
-        _check_counts(1, unknown=unknown)
+        check_counts(1, unknown=unknown)
         super().__init__(taskset, shots, **options)
         self.unknown = unknown or self.ways
         self._check_sizes(shots, 0, self.unknown)
@@ -229,7 +230,7 @@ def _check_classes(sampler: Sampler, classes: tuple[Hashable, ...], need: int, w
         )
 
 
-def _check_counts(least: int, **counts: int | None) -> None:
+def check_counts(least: int, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and not (isinstance(count, Integral) and count >= least):
             raise ValueError(f"{name} must be a whole number from {least} up, but it is {count!r}.")
