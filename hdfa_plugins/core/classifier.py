@@ -154,9 +154,10 @@ class _FittedDensity(GrowingModule):
         self.clear()
         self.rows = rows
         if result.density is not None:
-            self.basis, self.evidence = basis, result.evidence.detach().clone()
+            # Laid out as a saved file's tensors are, so that a loaded copy rounds alike.
+            self.basis, self.evidence = basis.contiguous(), result.evidence.detach().clone()
             for name, value in result.density._asdict().items():
-                setattr(self, name, value)
+                setattr(self, name, value.contiguous())
 
     def forward(self, x: Tensor, kappa: Tensor) -> Tensor:
         if not len(self.basis):

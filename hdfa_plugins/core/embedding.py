@@ -8,9 +8,9 @@ _SOFTNESS2 = 0.1
 
 
 def bound(x: Tensor, typical2: Tensor | float) -> Tensor:
-    """Scale (..., d) vectors so that those of squared norm `typical2` get radius 1, and none 1.05."""
+    """Scale (..., d) vectors: squared norm `typical2` gets radius 1, and none gets 1.05."""
     norm2 = x.square().sum(-1, keepdim=True)
-    return x * ((1 + _SOFTNESS2) / (norm2 + _SOFTNESS2 * typical2 + 1e-30)).sqrt()
+    return x * ((norm2 + _SOFTNESS2 * typical2 + 1e-20) / (1 + _SOFTNESS2)).rsqrt()
 
 
 class Embedding(nn.Module):

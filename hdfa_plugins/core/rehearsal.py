@@ -10,7 +10,9 @@ from hdfa_plugins.core.modules import seeded
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.geometry._numerics import full_precision
 
-_RANK = 16  # The refit after the experience uses the full rank; each step need not.
+# The refit after the experience uses every class at full rank; a single step need not.
+_RANK = 16
+_CLASSES = 48
 
 
 class Rehearsal:
@@ -48,16 +50,17 @@ class Rehearsal:
             return nn.functional.cross_entropy(logits, head._rows_of(labels))
 
     def augmentation(self) -> Tensor | None:
-        """The infinite-augmentation loss of remembered and synthetic classes, against all weights."""
+        """The infinite-augmentation loss of some remembered and synthetic classes, at random."""
         if self._classes is None:
             return None
-        head = self.classifier
-        remembered = head._rows_of(self.learner.statistics.classes)
-        others = ~torch.isin(head.classes, self.learner.statistics.classes)
-        weights = torch.cat([head.weight[remembered], self.synthetic, head.weight[others]])
+        head, known = self.classifier, self.learner.statistics.classes
+        others = head.weight[~torch.isin(head.classes, known)]
+        weights = torch.cat([head.weight[head._rows_of(known)], self.synthetic])
+        order = torch.randperm(len(weights), device=weights.device)
+        classes = self._classes.select(order[:_CLASSES])
         with full_precision(weights.device):
-            loss = self.learner.estimator.objective(self._classes, head._kappa(), head.geometry[1])
-            return loss(head._tangent(weights) @ self._basis).mean()
+            loss = self.learner.estimator.objective(classes, head._kappa(), head.geometry[1])
+            return loss(head._tangent(torch.cat([weights[order], others])) @ self._basis).mean()
 
     def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
         """The mean geodesic distance from the previous network's features of the same inputs."""

@@ -1,0 +1,73 @@
+"""Which parts earn the class-incremental gain, on cached CIFAR-100 features.
+
+With frozen features the plugin's final classifier is the plain entry's, so this uses that.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.supplement import RESULTS, markdown, write_page
+from hdfa_plugins import HDFA, Settings
+from hdfa_plugins.core.presets import METHODS
+from hdfa_plugins.data import read_features
+from hdfa_plugins.experiments.incremental import open_stream
+from hdfa_plugins.experiments.streams import Stream
+
+ROWS: dict[str, dict[str, Any]] = {
+    "HDFA": {},
+    "No augmentation": METHODS["no-aug"],
+    "Direct estimates, closed form": {"flows": False, "pairs": 0, "meta_steps": 0},
+    "Flows, 5 samples": {"pairs": 0, "loss": "sampled"},
+    "HFA (no synthetic classes)": METHODS["hfa"],
+    "Flat space": {"curvature": -1e-8, "learn_curvature": False},
+    "Curvature fixed at −0.1": {"curvature": -0.1, "learn_curvature": False},
+    "No regulariser": {"hierarchy_weight": 0},
+    "Paper loss": {"loss": "paper"},
+    "Sampled loss, 5 draws": {"loss": "sampled"},
+    "No flows": {"flows": False},
+    "Rank 16": {"rank": 16},
+    "Statistics from 20 samples": {"estimate_from": 20},
+}
+
+
+def hits(stream: Stream, changes: dict[str, Any]) -> list[np.ndarray]:
+    """Whether each test sample is right after the last step, under each readout."""
+    model, later = HDFA(Settings(**changes)), stream.train & ~stream.base
+    model.fit(stream.inputs[stream.base], stream.labels[stream.base])
+    model.add_classes(stream.inputs[later], stream.labels[later])
+    results = []
+    for model._fitted().classifier.readout in ("likelihood", "distance"):
+        results.append(
+            100.0
+            * (model.predict(stream.inputs[stream.test]) == stream.labels[stream.test].numpy())
+        )
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the feature file")
+    stream = open_stream(read_features(parser.parse_args().data), 50, 5)
+    results, rows = {name: hits(stream, changes) for name, changes in ROWS.items()}, []
+    for name, readouts in results.items():
+        rows.append([name])
+        for own, reference in zip(readouts, results["HDFA"], strict=True):
+            gap = own - reference
+            rows[-1] += [
+                f"{own.mean():.2f}",
+                f"{gap.mean():+.2f} ± {1.96 * gap.std() / len(gap) ** 0.5:.2f}",
+            ]
+    write_page(
+        RESULTS / "ablation_incremental.md",
+        "Class-incremental ablation",
+        "Final accuracy, 50 base classes + 50, one seed. Δ is the difference to HDFA, with its "
+        "paired 95% interval over the test samples. Both readouts are of the same fit.",
+        markdown(["Variant", "Likelihood readout", "Δ", "Distance readout", "Δ"], rows),
+    )
+
+
+if __name__ == "__main__":
+    main()

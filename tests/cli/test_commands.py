@@ -1,0 +1,175 @@
+import csv
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from hdfa_plugins.cli import main
+from hdfa_plugins.experiments import extraction
+
+QUICK = ["--set", "meta_steps=2", "--set", "flow_width=4"]
+
+
+def hdfa(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    return stop.value.code
+
+
+@pytest.fixture
+def features(tmp_path):
+    random = np.random.RandomState(0)
+    attributes = random.randn(30, 4)
+    x = np.abs(3 + (attributes @ random.randn(4, 16))[:, None] + 0.3 * random.randn(30, 20, 16))
+    names = [f"[b]class {k}" for k in range(30)]
+    np.savez(tmp_path / "data.npz", features=x.reshape(-1, 16), labels=np.repeat(names, 20))
+    (tmp_path / "attributes.json").write_text(
+        json.dumps(dict(zip(names, attributes.tolist(), strict=True)))
+    )
+    return tmp_path / "data.npz"
+
+
+def results_of(tmp_path, *arguments):
+    assert hdfa(*arguments, *QUICK, "--json", tmp_path / "out.json") == 0
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert "torch" in document["versions"]
+    assert document["settings"]["seed"] == 0
+    return {result["method"]: result for result in document["results"]}
+
+
+def test_cil_runs_every_method(features, tmp_path, capsys):
+    results = results_of(
+        tmp_path, "cil", features, "--base", 20, "--steps", 2, "--report", tmp_path / "r.html"
+    )
+    assert set(results) >= {
+        "hdfa",
+        "hfa",
+        "no-aug",
+        "replay",
+        "er-ace",
+        "icarl",
+        "ncm",
+        "fecam",
+        "gaussian",
+    }
+    for result in results.values():
+        assert len(result["accuracies"]) == 3
+        assert result["final_accuracy"] == result["accuracies"][-1]
+        assert result["average_accuracy"] == pytest.approx(np.mean(result["accuracies"]))
+    assert min(results[name]["final_accuracy"] for name in ("hdfa", "gaussian", "ncm")) > 85
+    assert results["ncm"]["bytes_per_class"] == 16 * 4
+    assert f"{results['hdfa']['final_accuracy']:.2f}" in capsys.readouterr().out
+    assert "er-ace" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize(("command", "key"), [("fewshot", "accuracy"), ("openset", "auroc")])
+def test_episodes(features, tmp_path, command, key):
+    options = ["--ways", 2, "--queries", 3, "--episodes", 20, "--methods", "HDFA, whitened"]
+    results = results_of(tmp_path, command, features, *options)
+    assert list(results) == ["hdfa", "whitened"]
+    assert results["hdfa"][key] > 85
+    assert results["hdfa"]["ci95"] >= 0
+
+
+def test_zeroshot(features, tmp_path):
+    results = results_of(
+        tmp_path,
+        "zeroshot",
+        features,
+        "--attributes",
+        tmp_path / "attributes.json",
+        "--methods",
+        "hdfa,ridge",
+    )
+    assert results["hdfa"].keys() >= {"t1", "unseen", "seen", "harmonic", "seconds"}
+    assert results["hdfa"]["t1"] > 50
+
+
+@pytest.mark.filterwarnings("ignore:HDFA meta-trains")
+def test_from_a_folder_of_images_to_predictions(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        extraction, "extract_features", partial(extraction.extract_features, pretrained=False)
+    )
+    monkeypatch.setattr("timm.create_model", partial(seeded_model, timm.create_model))
+    for folder, name, colour in [
+        ("a", "red", (200, 0, 0)),
+        ("a", "=green", (0, 200, 0)),
+        ("b", "blue", (0, 0, 200)),
+    ]:
+        (tmp_path / folder / name).mkdir(parents=True)
+        for k in range(3):
+            Image.new("RGB", (20, 20), tuple(c + 9 * k for c in colour)).save(
+                tmp_path / folder / name / f"{k}.PNG"
+            )
+    model, small = tmp_path / "model.safetensors", ["--backbone", "test_vit", "--size", 160]
+    assert hdfa("features", tmp_path / "a", *small, "--out", tmp_path / "a.npz") == 0
+    assert hdfa("fit", tmp_path / "a", *small, "--out", model) == 0
+    assert hdfa("fit", tmp_path / "b", "--add-to", model, "--out", model) == 0
+    for data, expected in [("b/blue", ["blue"] * 3), ("a.npz", ["'=green"] * 3 + ["red"] * 3)]:
+        assert hdfa("predict", model, tmp_path / data, "--out", tmp_path / "out.csv") == 0
+        with (tmp_path / "out.csv").open() as file:
+            assert [row["class"] for row in csv.DictReader(file)] == expected
+
+
+def seeded_model(create, *arguments, **options):
+    """Random weights that are the same each time, as pretrained ones are."""
+    torch.manual_seed(0)
+    return create(*arguments, **options)
+
+
+def test_plot(features, tmp_path):
+    assert (
+        hdfa(
+            "plot",
+            features,
+            "--projection",
+            "mds",
+            "--class",
+            "[b]class 1",
+            "--class",
+            "[b]class 2",
+            "--out",
+            tmp_path / "d.png",
+        )
+        == 0
+    )
+    assert Image.open(tmp_path / "d.png").width > 300
+
+
+def test_demo(tmp_path, capsys):
+    assert hdfa("demo", "--out", tmp_path / "curves.png") == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    final = {
+        row[0]: float(row[1])
+        for row in rows
+        if row and row[0] in ("naive", "replay", "no-aug", "hdfa")
+    }
+    assert len(final) == 4
+    assert final["hdfa"] > 90 > final["naive"]
+    assert Image.open(tmp_path / "curves.png").width > 300
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["cil", "nowhere.npz"], "does not exist"),
+        (["cil", "DATA", "--methods", "hdfa,magic"], "Unknown method magic"),
+        (["cil", "DATA", "--base", 30], "30 classes cannot make"),
+        (["cil", "DATA", "--set", "curvature=1"], "curvature must be negative"),
+        (["cil", "DATA", "--set", "colour=1"], "no setting 'colour'"),
+        (["cil", "DATA", "--device", "abacus"], "device abacus"),
+        (["cil", "DATA", "--json", "."], "cannot be written"),
+        (["fewshot", "DATA", "--shots", 19], "20"),
+        (["zeroshot", "DATA"], "--attributes"),
+        (["features", "DATA"], "features already"),
+        (["predict", "DATA", "DATA"], "not a safetensors file"),
+    ],
+)
+def test_bad_input_gets_a_message(features, arguments, message):
+    assert message in hdfa(
+        *(features if argument == "DATA" else argument for argument in arguments)
+    )

@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from avalanche.models import FeCAMClassifier
+from torch import nn
+from torch.distributions import MultivariateNormal
+
+from hdfa_plugins.experiments.incremental import run_incremental
+from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier, RowwiseFeCAM
+from hdfa_plugins.experiments.incremental_recipes import RECIPES
+from hdfa_plugins.experiments.streams import experience_sizes, make_stream
+from hdfa_plugins.experiments.training import Schedule, train
+
+
+def test_class_order_and_validation_split():
+    labels = torch.arange(10).repeat(30)
+    is_train = torch.arange(300) < 200
+    stream = make_stream(
+        labels[:, None], labels, is_train, experience_sizes(10, 5, 2), validate=True
+    )
+    assert stream.sizes == (5, 3, 2)
+    arrival = [int(stream.inputs[stream.labels == k][0]) for k in range(10)]
+    assert arrival == np.random.RandomState(1993).permutation(10).tolist()
+    assert (stream.test.sum(), stream.train.sum()) == (20, 180)
+    assert torch.equal(stream.test ^ stream.train, is_train)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fecam_scores_are_avalanches():
+    x, scores = torch.rand(3, 40, 6), []
+    for classifier in (FeCAMClassifier(), RowwiseFeCAM()):
+        classifier.update_class_means_dict({k: x[k].mean(0) for k in range(3)})
+        classifier.update_class_cov_dict(
+            classifier.apply_cov_transforms({k: x[k].T.cov() for k in range(3)})
+        )
+        scores.append(classifier(x[0]))
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=1e-4)
+
+
+def test_the_gaussian_baseline_is_a_gaussian():
+    x, classifier = torch.randn(2, 50, 4), GaussianClassifier(2, own=1.0, ridge=0.0, log_det=1.0)
+    classifier.learn(x.flatten(0, 1), torch.arange(2).repeat_interleave(50))
+    unit = nn.functional.normalize(x - x.mean((0, 1)), dim=-1)
+    densities = [MultivariateNormal(u.mean(0), u.T.cov()).log_prob(unit[0]) for u in unit]
+    torch.testing.assert_close(
+        classifier(x[0]), torch.stack(densities, 1).log_softmax(1), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_killed_training_resumes_to_the_same_weights(tmp_path):
+    pixels, labels = torch.randint(256, (8, 3, 8, 8), dtype=torch.uint8), torch.arange(8) % 2
+
+    def run(checkpoint, fail_at=None):
+        torch.manual_seed(0)
+        network, calls = nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(192, 2)), []
+
+        def loss(x, y):
+            calls.append(1)
+            if len(calls) == fail_at:
+                raise KeyboardInterrupt
+            return nn.functional.cross_entropy(network(x), y)
+
+        train(network, loss, pixels, labels, Schedule(3, 0.01, batch_size=4), 0, checkpoint)
+        return network.state_dict(), len(calls)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "checkpoint", fail_at=4)
+    resumed, steps = run(tmp_path / "checkpoint")
+    assert steps == 4
+    torch.testing.assert_close(resumed, run(None)[0], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:HDFA meta-trains")
+def test_methods_on_pixels_share_one_base_network(tmp_path):
+    labels = torch.arange(3).repeat(24)
+    pixels = torch.randint(60, (72, 3, 16, 16), dtype=torch.uint8)
+    pixels[torch.arange(72), labels] += 150
+    stream = make_stream(pixels, labels, torch.arange(72) < 60, (2, 1), validate=False)
+    recipe = replace(RECIPES["small"], base=Schedule(4, 0.01, 8), step=Schedule(1, 1e-3, 8))
+    results = run_incremental(
+        stream, recipe, ["hdfa", "icarl", "fecam"], cache=tmp_path, changes={"exemplars": 4}
+    )
+    assert len(list(tmp_path.iterdir())) == 1
+    assert all(result.scores["final_accuracy"] > 80 for result in results)
