@@ -99,7 +99,7 @@ def main() -> None:
     write_page(
         RESULTS / "cil.md",
         "Class-incremental CIFAR-100 on ResNet18 features",
-        f"50 base classes + 5 steps, 20 exemplars a class. Mean ± deviation of {options.seeds} seeds.",
+        f"50 base classes + 5 steps, 20 exemplars a class. Mean ± SD of {options.seeds} seeds.",
         markdown(["Method", "Final", "Average", "Bytes per class", "Seconds"], rows),
         markdown(["hdfa", "Target", "Measured", "Met"], targets),
     )

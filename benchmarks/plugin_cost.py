@@ -61,7 +61,7 @@ class _Ready(Exception):
 
 
 class _Pause(SupervisedPlugin):
-    """Breaks off once the experience is set up, so that steps of several strategies can alternate."""
+    """Breaks off once the experience is set up, so that the strategies' steps can alternate."""
 
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         if strategy.clock.train_exp_counter:
@@ -129,8 +129,8 @@ def main() -> None:
     write_page(
         RESULTS / "plugin_cost.md",
         "The plugin's cost",
-        f"One step on {DEVICE.type}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 classes. "
-        f"Medians of {ROUNDS} alternating rounds. The second row is the plugin with augment=False.",
+        f"One step on {DEVICE.type}: ResNet18 at 32 px, 64 new and 64 remembered images, "
+        f"100 classes. Medians of {ROUNDS} alternating rounds. The second row has augment=False.",
         markdown(["Step", "Milliseconds", "The plugin's step, as a multiple", "Target"], steps),
         "1,000 synthetic classes in two experiences, on frozen features, one epoch in batches of "
         "1,000. Peak memory is the process's, up to and including that row. The target is 1,000 MB "

@@ -61,10 +61,10 @@ def main() -> None:
     write_page(
         RESULTS / "strategies.md",
         "Avalanche strategies without and with the plugin",
-        f"Final accuracy on the file's first {sum(SIZES)} classes (10 + 5 + 5), {PER_CLASS} training "
-        "samples each, with a trainable hidden layer of 128 units and 3 epochs. Strategies with a "
+        f"Final accuracy on the file's first {sum(SIZES)} classes (10 + 5 + 5), {PER_CLASS} "
+        "training samples each, a trainable hidden layer of 128 units, 3 epochs. Strategies with a "
         "buffer hold 400 samples; to the others the plugin adds 20 a class. No strategy is tuned, "
-        f"so this shows that the plugin works and is no ranking. Mean ± deviation of {SEEDS} seeds.",
+        f"so this shows that the plugin works and is no ranking. Mean ± SD of {SEEDS} seeds.",
         markdown(
             ["Strategy", "Without", "With"],
             [[name, cell(name, False), cell(name, True)] for name in STRATEGIES],

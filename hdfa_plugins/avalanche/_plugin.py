@@ -52,7 +52,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):
         self._iterations = self._steps = 0
 
     def predictor(self) -> nn.Module:
-        """A copy of the model with HDFA's classifier, in eval mode: inputs to logits by class id."""
+        """A copy of the model with HDFA's classifier, in eval mode: inputs to logits."""
         if self._state is None or not (self._pending or len(self._state.learner.statistics)):
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
         network, classifier = copy.deepcopy((self._state.network, self._current_classifier()))

@@ -81,7 +81,7 @@ class Stepper:
         for name, (_, value) in {"strategy's own": (1.0, strategy.loss), **terms}.items():
             if not value.isfinite().all():
                 raise FloatingPointError(
-                    f"The {name} loss is not finite at iteration {strategy.clock.train_iterations}. "
+                    f"The {name} loss is not finite at step {strategy.clock.train_iterations}. "
                     "No weight has been updated with it. Lower the learning rate."
                 )
         strategy.loss = strategy.loss + sum(weight * value for weight, value in terms.values())

@@ -123,7 +123,7 @@ class HyperbolicClassifier(GrowingModule):
 
     @torch.no_grad()
     def _install(self, ids: Tensor, result: fitted.Readout, basis: Tensor, weights: bool) -> None:
-        """Take a fit that was made on the axes `basis`; `weights` says whether to take those too."""
+        """Take a fit that was made on the axes `basis`, with or without its weights."""
         self.add_classes(ids.tolist())
         rows = self._rows_of(ids)
         scale = result.scale if weights else self.geometry[1]

@@ -123,7 +123,7 @@ class IncrementalLearner(nn.Module):
 
     @torch.no_grad()
     def refit(self, classifier: HyperbolicClassifier, weights: bool = True) -> None:
-        """Estimate every class, and give the classifier its densities and, if asked, its weights."""
+        """Estimate every class, and give the classifier its densities and perhaps its weights."""
         moments = self.statistics.moments()
         assert moments.basis is not None
         with seeded(self.settings.seed, moments.mean.device):

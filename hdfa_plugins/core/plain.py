@@ -122,7 +122,8 @@ def _group(labels: Any, count: int) -> tuple[list[int | str], Sequence[Tensor]]:
     values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
     if values.shape not in {(count,), (count, 1)}:
         raise ValueError(
-            f"There are {count} samples but the labels have shape {values.shape}. Give one label a sample."
+            f"There are {count} samples but the labels have shape {values.shape}. "
+            "Give one label a sample."
         )
     values = np.array(values.ravel().tolist())
     if values.dtype.kind == "f" and np.isfinite(values).all() and (values == values.round()).all():

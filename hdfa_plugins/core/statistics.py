@@ -168,7 +168,7 @@ class ClassStatistics(GrowingModule):
 
 
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
-    """Variances, largest first, and axes as columns. No spread at all counts as a small, round one."""
+    """Variances, largest first, and axes as columns. No variance falls below a small floor."""
     values, vectors = torch.linalg.eigh(covariance.double())
     spectrum = values.flip(0).clamp_min(0) + 1e-4 / len(values)
     return spectrum.to(covariance), vectors.flip(1).to(covariance)

@@ -39,7 +39,7 @@ def make_strategy(
     transform: Callable[[Tensor], Tensor] | None,
     **common: Any,
 ) -> Any:
-    """`network` has a `backbone` and a `head`. Every replay method keeps `settings.exemplars` a class."""
+    """`network` has a `backbone` and a `head`. All replay keeps `settings.exemplars` a class."""
     classes, size = network.head.out_features, settings.exemplars * network.head.out_features
     common |= {
         "optimizer": schedule.optimizer(network),

@@ -15,7 +15,7 @@ from hdfa_plugins.experiments.training import Schedule, fingerprint, train
 
 @dataclass(frozen=True)
 class Recipe:
-    """`base` trains a network once, for every method to start from; `step` is for the experiences."""
+    """`base` trains one network for every method to start from; `step` is for experiences."""
 
     backbone: str
     base: Schedule | None

@@ -19,7 +19,7 @@ _KIND = "training checkpoint"
 
 @dataclass(frozen=True)
 class Schedule:
-    """SGD with Nesterov momentum. The rate warms up and follows a cosine, or else falls in steps."""
+    """SGD with Nesterov momentum. The rate warms up and follows a cosine, or falls in steps."""
 
     epochs: int
     lr: float
