@@ -37,7 +37,8 @@ def read_moments(path: Path, rank: int) -> Moments:
         labels = torch.from_numpy(np.unique(file["labels"].ravel()[rows], return_inverse=True)[1])
     embedding, statistics = Embedding(features.shape[1]), ClassStatistics(features.shape[1], rank)
     embedding.observe(features)
-    statistics.update(embedding(features), labels)
+    for label in labels.unique().tolist():
+        statistics.add(label, embedding(features[labels == label]))
     return statistics.moments()
 
 
@@ -60,9 +61,10 @@ def against_sampling(classes: Classes, kappa: Tensor) -> Iterator[list[str]]:
         )
         values, gradients = (torch.stack(parts) for parts in zip(*draws, strict=True))
         truth = values.mean(), gradients.mean(0)
+        agreement = cosine_similarity(gradients[::2].sum(0), gradients[1::2].sum(0), 0)
         yield [
             str(scale),
-            f"{truth[0]:.3f} ± {values.std() / BATCHES**0.5:.3f}",
+            f"{truth[0]:.3f} ± {values.std() / BATCHES**0.5:.3f}, {agreement:.3f}",
             *(
                 error(evaluate(augmentation_loss(kind, classes, kappa, scale), weights), truth)
                 for kind in ("geodesic", "paper")
@@ -116,7 +118,8 @@ def main() -> None:
         "start at the class means, scaled to unit norm. A cell gives the relative error of the "
         "mean loss, then the cosine between the two gradients for the weights.\n",
         "## Against Monte Carlo\n",
-        f"The sampled loss takes {BATCHES * DRAWS} draws a class; ± is its standard error. The "
+        f"The sampled loss takes {BATCHES * DRAWS} draws a class; ± is its standard error, "
+        "and its cosine is between two halves of the draws, which shows the noise. The "
         "paper's loss has other logits than the distance, so it is not an estimate of it.\n",
         table(["c", "Scale", "Sampled", "Geodesic", "Paper"], sampling),
         "## The rivals shortcut\n",

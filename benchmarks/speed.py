@@ -86,7 +86,9 @@ def faster(work: str, ours: Cost, name: str, theirs: Cost, target: int | None, n
     """A row for a speed-up; our side does `n` times the baseline's work."""
     ratio = n * theirs.seconds / ours.seconds
     verdict = "none" if target is None else f"{target}×: {'met' if ratio >= target else 'missed'}"
-    return line(work, ours, f"{name}: {theirs}", f"{ratio:.1f}× faster", verdict)
+    return line(
+        work, ours, f"{name}: {theirs}", f"{ratio:.{0 if ratio > 20 else 2}f}× faster", verdict
+    )
 
 
 def at_most(work: str, ours: Cost, name: str, theirs: Cost, target: float) -> str:
