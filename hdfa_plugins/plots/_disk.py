@@ -20,7 +20,7 @@ from hdfa_plugins.plots._style import colour, legend
 
 _DEFAULT_CLASSES, _MAX_CLASSES = 5, 10
 _POINTS = 30  # of each kind, a class
-_MAX_PAIRS = 3
+_MAX_PAIRS, _PAIR_POINTS = 3, 15
 _FIT_CLASSES, _FIT_SAMPLES = 20, 200
 _TITLES = {
     "co-sne": "Poincaré disk by CO-SNE",
@@ -61,7 +61,7 @@ def disk(
     }
     drawn = augment(model or _fit(x, rows, names, seed), names, draws=_POINTS, seed=seed)
     real = [drawn.embed(x[rows[name][:_POINTS]].to(drawn.augmented)) for name in names]
-    parts = [*real, *drawn.augmented, *drawn.synthetic[:_MAX_PAIRS]]
+    parts = [*real, *drawn.augmented, *drawn.synthetic[:_MAX_PAIRS, :_PAIR_POINTS]]
     points = PROJECTIONS[projection](torch.cat(parts).cpu(), drawn.curvature, seed)
 
     figure = Figure((7.4, 5.0), layout="constrained")
