@@ -55,7 +55,7 @@ class Stepper:
             )
         known = state.learner.statistics.classes
         # Strategies such as ER_ACE and AGEM keep their buffer out of the main batch.
-        apart = len(state.exemplars) and not torch.isin(labels, known).any()
+        apart = len(known) and len(state.exemplars) and not torch.isin(labels, known).any()
         if apart:
             old_x, old_labels, *_ = self._draw(strategy)
             features = torch.cat([features, state.features(old_x)])

@@ -21,6 +21,8 @@ _MAX_QUERIES = 100  # a class
 _MAX_META_CLASSES = 100
 _WAYS = 20
 _EPISODE_QUERIES = 30  # a class
+# Starting values, chosen on held-out training data of CIFAR-100.
+_READOUT = {"evidence": 0.22, "log_det_weight": 0.1, "ridge": 0.12}
 
 
 class IncrementalLearner(nn.Module):
@@ -32,7 +34,7 @@ class IncrementalLearner(nn.Module):
         super().__init__()
         self.settings, self.history = settings, History()
         self.statistics = ClassStatistics(dim, settings.rank)
-        self.estimator = Estimator(dim, settings)
+        self.estimator = Estimator(dim, settings, **_READOUT)
         self.register_buffer("meta_trained", torch.tensor(False))
 
     def new_statistics(self) -> ClassStatistics:
@@ -117,7 +119,11 @@ class IncrementalLearner(nn.Module):
         with seeded(self.settings.seed, moments.mean.device):
             episodes = _Episodes(self.estimator, moments, [queries[k] @ moments.basis for k in ids])
             self.history = meta_train(
-                self.estimator, episodes.loss, episodes.validate, self.settings
+                self.estimator,
+                episodes.loss,
+                episodes.validate,
+                self.settings,
+                next_inputs=episodes.draw,
             )
         self.meta_trained.fill_(True)
 
@@ -152,14 +158,18 @@ class _Episodes:
         self.held_queries = torch.cat([queries[k] for k in order[:held]])
         self.held_labels = order[:held].repeat_interleave(self.counts[order[:held]])
 
-    def loss(self) -> Tensor:
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """The episodes' classes (episodes, ways), and queries (episodes, ways, queries, d)."""
         settings, device = self.estimator.settings, self.training.device
         draw = torch.rand(settings.meta_batch, len(self.training), device=device)
         rows = self.training[draw.topk(min(_WAYS, len(self.training))).indices]
         picks = torch.rand(*rows.shape, _EPISODE_QUERIES, device=device) * self.counts[rows, None]
+        return rows, self.queries[rows[..., None], picks.long()]
+
+    def loss(self, rows: Tensor, queries: Tensor) -> Tensor:
         readout, estimate = self.estimator(self.moments.select(rows))
-        logits = readout.all_logits(self.queries[rows[..., None], picks.long()].flatten(1, 2))
-        labels = torch.arange(rows.shape[1], device=device).repeat_interleave(_EPISODE_QUERIES)
+        logits, settings = readout.all_logits(queries.flatten(1, 2)), self.estimator.settings
+        labels = torch.arange(logits.shape[1], device=rows.device) // _EPISODE_QUERIES
         entropy = nn.functional.cross_entropy(logits.flatten(0, 1), labels.repeat(len(rows)))
         return entropy + settings.hierarchy_weight * estimate.penalty.mean()
 

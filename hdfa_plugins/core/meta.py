@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from hdfa_plugins.core import distributed
+from hdfa_plugins.core.graphs import GraphedGradients
 from hdfa_plugins.core.progress import progress
 from hdfa_plugins.core.settings import Settings
 
@@ -32,10 +33,11 @@ class History:
 
 def meta_train(
     learner: nn.Module,
-    next_loss: Callable[[], Tensor],
+    loss: Callable[..., Tensor],
     validate: Callable[[], float] | None,
     settings: Settings,
     *,
+    next_inputs: Callable[[], Sequence[Tensor]] | None = None,
     backbone: nn.Module | None = None,
     backbone_lr: float = 0.0,
     show_progress: bool = True,
@@ -43,7 +45,9 @@ def meta_train(
     """Train `learner`, and leave it at the check with the highest `validate()`.
 
     The untrained state is a candidate too, so meta-training never validates worse than none.
-    Under `torch.distributed`, gradients and scores are averaged over the ranks.
+    Under `torch.distributed`, gradients and scores are averaged over the ranks. Each step takes
+    `loss(*next_inputs())`, which `settings.cuda_graph` may replay; a loss with no `next_inputs`
+    may do anything, and always runs eagerly.
     """
     steps, history = settings.meta_steps, History()
     named = [(name, p) for name, p in learner.named_parameters() if p.requires_grad]
@@ -59,6 +63,8 @@ def meta_train(
     if not parameters or not steps:
         return history
     optimizer = torch.optim.Adam([{"params": group, "lr": lr} for group, lr in groups])
+    capture = settings.cuda_graph and next_inputs is not None
+    differentiate = GraphedGradients(loss, parameters, capture)
     best, interval = copy.deepcopy(trained.state_dict()), math.ceil(steps / _CHECKS)
 
     def check(step: int) -> None:
@@ -74,7 +80,8 @@ def meta_train(
     try:
         check(0)
         for step in progress(range(1, steps + 1), "Meta-training", show=show_progress):
-            history.losses.append(_update(optimizer, parameters, next_loss, step))
+            value, gradients = differentiate(*(next_inputs() if next_inputs else ()))
+            history.losses.append(_update(optimizer, parameters, value, gradients, step))
             if step % interval == 0 or step == steps:
                 check(step)
                 if step - history.best_step >= _PATIENCE * interval:
@@ -88,12 +95,10 @@ def meta_train(
 def _update(
     optimizer: torch.optim.Optimizer,
     parameters: list[nn.Parameter],
-    next_loss: Callable[[], Tensor],
+    loss: Tensor,
+    gradients: Sequence[Tensor],
     step: int,
 ) -> float:
-    with torch.enable_grad():
-        loss = next_loss()
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient.contiguous()
     distributed.average(p.grad for p in parameters if p.grad is not None)

@@ -39,6 +39,7 @@ class Settings:
     meta_steps: int = 40
     meta_batch: int = 1
     meta_lr: float = 1e-4
+    cuda_graph: bool = False
     flow_width: int = 32
     flow_steps: int = 1
     hierarchy_weight: float = 0.01

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hdfa_plugins.core.limits import require_covariance_memory
 from hdfa_plugins.core.modules import GrowingModule
 
 # A class's factor holds at most this many numbers: 1,000 classes then take 262 MB.
@@ -62,6 +63,7 @@ class ClassStatistics(GrowingModule):
 
     def __init__(self, dim: int, rank: int) -> None:
         super().__init__()
+        require_covariance_memory(dim)
         rank = max(1, min(rank, dim, _FACTOR_BUDGET // dim))
         self.register_buffer("classes", torch.zeros(0, dtype=torch.long))
         self.register_buffer("count", torch.zeros(0, dtype=torch.long))

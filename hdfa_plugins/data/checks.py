@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 StrPath = str | os.PathLike[str]
 
 
@@ -32,13 +30,3 @@ def some(items: Iterable[object], limit: int = 5) -> str:
 
 def repeated(names: Sequence[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def require_memory(size: int, what: str, remedy: str) -> None:
-    """Refuse to allocate `size` bytes when less than that is free."""
-    limit = psutil.virtual_memory().available
-    if size > limit:
-        raise ValueError(
-            f"{what} would take {size / 1e9:,.1f} GB, and {limit / 1e9:,.1f} GB of memory is "
-            f"available. {remedy}"
-        )

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.core.atomic import atomic_path
-from hdfa_plugins.data.checks import StrPath, reading, repeated, require_memory, some
+from hdfa_plugins.core.limits import require_memory
+from hdfa_plugins.data.checks import StrPath, reading, repeated, some
 from hdfa_plugins.data.splits import ClassSplit, resolve_split
 from hdfa_plugins.data.tables import ClassIndex
 

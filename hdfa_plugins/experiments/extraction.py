@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins.core.limits import require_memory
 from hdfa_plugins.core.progress import progress
 from hdfa_plugins.data import FeatureSet, ImageSet
-from hdfa_plugins.data.checks import require_memory
 
 
 def extract_features(

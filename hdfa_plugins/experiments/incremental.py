@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.core import presets
+from hdfa_plugins.core.limits import require_memory
 from hdfa_plugins.core.modules import seeded
 from hdfa_plugins.core.progress import progress
 from hdfa_plugins.core.settings import Settings
@@ -52,6 +53,12 @@ def run_incremental(
     check_methods(methods, METHODS)
     settings, device = hdfa_settings(recipe, seed, changes or {}), torch.device(device)
     network, base_seconds = base_network(stream, recipe, seed, device, cache)
+    if {"fecam", "gaussian"} & set(methods):
+        # FeCAM holds each covariance twice, and a third time while it adds classes.
+        size = 12 * network.head.out_features * network.head.in_features**2
+        require_memory(
+            size, "A full covariance for each class", "Leave fecam and gaussian out of --methods."
+        )
     results = []
     for method in methods:
         with seeded(seed, device), without_avalanche_warnings():

@@ -34,7 +34,7 @@ class GaussianClassifier(nn.Module):
     """
 
     def __init__(
-        self, classes: int, own: float = 0.2, ridge: float = 0.2, log_det: float = 0.5
+        self, classes: int, own: float = 0.2, ridge: float = 0.2, log_det: float = 0.0
     ) -> None:
         super().__init__()
         self.classes, self.own, self.ridge, self.log_det = classes, own, ridge, log_det

@@ -143,3 +143,8 @@ def test_fitting_is_repeatable_and_leaves_the_generator_alone():
     assert torch.equal(torch.get_rng_state(), state)
     with pytest.raises(ValueError, match="Call fit"):
         HDFA().predict(data()[0])
+
+
+def test_features_too_wide_for_memory_are_refused_at_once():
+    with pytest.raises(ValueError, match=r"1,000,000 dimensions would take 40,000\.0 GB.*PCA"):
+        HDFA().fit(np.ones((2, 10**6)), [0, 1])

@@ -1,0 +1,22 @@
+"""Refusing work that cannot fit in memory, before it starts."""
+
+import psutil
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    """Refuse to allocate `size` bytes when less than that is free."""
+    limit = psutil.virtual_memory().available
+    if size > limit:
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.1f} GB, and {limit / 1e9:,.1f} GB of memory is "
+            f"available. {remedy}"
+        )
+
+
+def require_covariance_memory(dim: int) -> None:
+    """Finding a covariance's principal axes takes about five matrices of doubles."""
+    require_memory(
+        40 * dim**2,
+        f"The shared covariance of {dim:,} dimensions",
+        "Pool the features, or reduce them by PCA first.",
+    )
