@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu
 
 install: .venv/.installed
 
@@ -23,3 +23,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu: install
+	$(BIN)/pytest -q -m gpu tests/gpu
+	$(BIN)/python -m benchmarks.speed
