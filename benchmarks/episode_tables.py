@@ -53,7 +53,7 @@ def section(title: str, results: Sequence[Result]) -> str:
     def cell(result: Result, key: str, interval: str) -> str:
         value, width = result.scores[key], result.scores.get(interval)
         text = "" if value is None else f"{value:+.2f}" if "difference" in key else f"{value:.2f}"
-        return "" if width == 0 else f"{text} ± {width:.2f}" if width else text
+        return f"{text} ± {width:.2f}" if width else text
 
     rows = [["Method", *columns, "Seconds"], ["---", *["---:"] * (len(columns) + 1)]]
     for r in results:

@@ -21,7 +21,7 @@ from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline, scores_o
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import Episode, FewShotLearner, FewShotTasks
 
-WAYS, QUERIES, PRETRAINING, TUNING, TUNING_RATE = 20, 3, 600, 60, 3e-4
+WAYS, QUERIES, PRETRAINING, TUNING, TUNING_RATE = 20, 3, 400, 48, 3e-4
 
 
 def read(archive: Path) -> tuple[Tensor, list[str]]:
@@ -29,7 +29,7 @@ def read(archive: Path) -> tuple[Tensor, list[str]]:
     images = {}
     with tarfile.open(archive) as tar:
         for member in tar:
-            if member.name.endswith((".png", ".webp")) and (file := tar.extractfile(member)):
+            if member.name.endswith(".png") and (file := tar.extractfile(member)):
                 image = Image.open(file).convert("L").resize((28, 28), Image.Resampling.LANCZOS)
                 images[member.name] = np.asarray(image)
     names = sorted(images)
@@ -45,7 +45,7 @@ def make_tasks(archive: Path, episodes: int, seed: int) -> SplitTasks:
     background = sum("images_background" in name for name in names)
     edges = [0, background - 100, background, len(names)]
     tasks = []
-    for part, length in enumerate((None, 60, episodes)):
+    for part, length in enumerate((None, 40, episodes)):
         classes = list(range(edges[part], edges[part + 1]))
         steps = [FusedNWaysKShots(dataset, WAYS, 1 + QUERIES, False, classes), LoadData(dataset)]
         taskset = l2l.data.Taskset(dataset, steps)
@@ -65,7 +65,7 @@ def train_protonet(backbone: nn.Module, episodes: Iterable[Episode], rate: float
 
 
 def main() -> None:
-    args = options(__doc__, episodes=300)
+    args = options(__doc__, episodes=200)
     torch.manual_seed(args.seed)
     tasks = make_tasks(args.data / "omniglot.tar.xz", args.episodes, args.seed)
     settings = Settings.episodic(meta_steps=TUNING, meta_batch=1, seed=args.seed)

@@ -52,7 +52,8 @@ class Encoder:
         through = self.tuning and torch.is_grad_enabled()
         # Eval mode even when fine-tuning: batch statistics would differ from those of the base.
         with evaluating(self.backbone), torch.set_grad_enabled(through):
-            parts = [self.backbone(part.to(self.device)) for part in samples.split(_CHUNK)]
+            chunks = torch.as_tensor(samples).split(_CHUNK)
+            parts = [self.backbone(chunk.to(self.device)) for chunk in chunks]
             features = (torch.cat(parts) if parts[1:] else parts[0]).flatten(1).float()
         if not features.detach().sum().isfinite():
             check_finite(features, "The features", "Check the data and the backbone.")

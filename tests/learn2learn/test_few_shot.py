@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import learn2learn as l2l
 import pytest
@@ -200,3 +201,10 @@ def test_maml_differentiates_twice_through_the_head(learner, tasks, trained):
         gradients.append(torch.autograd.grad(after, maml.module.backbone.weight)[0])
     assert gradients[0].isfinite().all()
     assert not torch.allclose(*gradients)
+
+
+def test_a_file_of_format_version_1_still_loads(tasks):
+    stored = Path(__file__).parents[1] / "stored" / "few-shot-learner-v1.safetensors"
+    result = FewShotLearner.load(stored).evaluate(tasks[2])
+    assert result.accuracy > 75
+    assert result.detection > 2 * result.false_rejection

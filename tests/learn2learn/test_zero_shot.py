@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -64,3 +66,8 @@ def test_mistakes_are_named(learner, tasks):
         learner.predict(torch.ones(1, DIM), {"new": [0.0, 1.0]})
     with pytest.raises(ValueError, match="as a dict"):
         learner.predict(torch.ones(1, DIM), ATTRIBUTES)
+
+
+def test_a_file_of_format_version_1_still_loads(tasks):
+    stored = Path(__file__).parents[1] / "stored" / "zero-shot-learner-v1.safetensors"
+    assert ZeroShotLearner.load(stored).evaluate(tasks[2]).t1 > 70
