@@ -59,9 +59,9 @@ def compare(parts: list[list[Tensor]], shots: int, episodes: int, meta_steps: in
     first.metric.fit(torch.cat(base), rows)
     first.choose_metric(validation)
     learners = {}
-    for name, own in progress(LOSSES.items(), f"{shots}-shot"):
+    for name, changes in progress(LOSSES.items(), f"{shots}-shot"):
         with seeded(1):
-            settings = Settings.episodic(**common, **own)
+            settings = Settings.episodic(**common, **changes)
             learners[name] = trained(settings, first.metric, base, validation)
 
     # The losses take turns on each batch, so that a change in the machine's load meets them all.

@@ -12,7 +12,7 @@ _COLOURS = [colormaps["tab10"](index) for index in range(10)]
 _MAX_LABEL = 40
 
 
-def colour(index: int) -> tuple[float, ...]:
+def colour(index: int) -> tuple[float, float, float, float]:
     return _COLOURS[index % len(_COLOURS)]
 
 

@@ -34,7 +34,8 @@ def test_images_come_back_as_their_class_and_the_generator_is_untouched(world):
 
 def test_start_images_set_what_the_features_leave_open(world):
     _, drawn, backbone = world
-    start = torch.tensor([1.0, 0, 0, 0, 0.5, -0.5]).expand(4, -1)
+    parent = torch.eye(4)[drawn.pairs[0][0]]
+    start = torch.cat([parent, torch.tensor([0.5, -0.5])]).expand(4, -1)
     arguments = drawn.synthetic[0], drawn, backbone, nn.Identity(), torch.zeros(4, 6)
     found = plots.reverse_map(*arguments, start_images=start, prior_weight=0)
     torch.testing.assert_close(found.images[:, 4:], start[:, 4:], atol=0.02, rtol=0)
