@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.supplement import RESULTS, markdown, write_page
+from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.core.presets import METHODS
 from hdfa_plugins.data import read_features

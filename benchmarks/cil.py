@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from benchmarks.supplement import RESULTS, markdown, write_page
+from benchmarks.pages import RESULTS, markdown, write_page
 
 BASELINES = "replay,er-ace,icarl,ncm,fecam,gaussian"
 RUNS = {"likelihood": f"hdfa,hfa,no-aug,{BASELINES}", "distance": "hdfa,no-aug"}

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.supplement import RESULTS, markdown, write_page
+from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.incremental import open_stream, run_incremental
 from hdfa_plugins.experiments.incremental_recipes import RECIPES

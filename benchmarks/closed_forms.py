@@ -1,12 +1,11 @@
 """The closed-form losses' error against Monte Carlo, and the error of the rivals shortcut.
 
-python benchmarks/closed_forms.py [FEATURES.npz] [--out FILE]
+python -m benchmarks.closed_forms [FEATURES.npz]
 
 Classes are a feature file's training classes, centred and of about unit norm, or else synthetic.
 """
 
 import argparse
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,10 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
+from benchmarks.pages import RESULTS, markdown, write_page
 from benchmarks.workloads import DIM, random_classes
-from hdfa_plugins.core.atomic import atomic_path
 from hdfa_plugins.core.distributions import Classes, wrap
 from hdfa_plugins.core.embedding import Embedding
 from hdfa_plugins.core.fitting import fit_weights
@@ -85,16 +82,9 @@ def against_all_rivals(classes: Classes, kappa: Tensor) -> Iterator[list[str]]:
             yield [str(scale), name, *(error(evaluate(loss, weights), truth) for loss in losses)]
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("features", type=Path, nargs="?")
-    parser.add_argument(
-        "--out", type=Path, default=Path(__file__).parent / "results/closed_forms.md"
-    )
     options, rank = parser.parse_args(), Settings().rank
     if options.features and not options.features.is_file():
         parser.error(f"{options.features} is not a file. Leave it out for synthetic classes.")
@@ -110,26 +100,23 @@ def main() -> None:
         sampling += [[f"{c:g}", *row] for row in against_sampling(classes, kappa)]
         shortcut += [[f"{c:g}", *row] for row in against_all_rivals(classes, kappa)]
     count, rank, dim = classes.factor.shape
-    source = f" {options.features.name}" if options.features else ""
-    parts = [
-        "# Error of the closed forms\n",
-        f"Written by `python benchmarks/closed_forms.py{source}`: {count} "
-        f"{'real' if source else 'synthetic'} classes, {dim} dimensions, rank {rank}. Weights "
+    write_page(
+        RESULTS / "closed_forms.md",
+        "Error of the closed forms",
+        f"{count} {'real' if options.features else 'synthetic'} classes, {dim} dimensions, "
+        f"rank {rank}. Weights "
         "start at the class means, scaled to unit norm. A cell gives the relative error of the "
-        "mean loss, then the cosine between the two gradients for the weights.\n",
-        "## Against Monte Carlo\n",
+        "mean loss, then the cosine between the two gradients for the weights.",
+        "## Against Monte Carlo",
         f"The sampled loss takes {BATCHES * DRAWS} draws a class; ± is its standard error, "
         "and its cosine is between two halves of the draws, which shows the noise. The "
-        "paper's loss has other logits than the distance, so it is not an estimate of it.\n",
-        table(["c", "Scale", "Sampled", "Geodesic", "Paper"], sampling),
-        "## The rivals shortcut\n",
+        "paper's loss has other logits than the distance, so it is not an estimate of it.",
+        markdown(["c", "Scale", "Sampled", "Geodesic", "Paper"], sampling),
+        "## The rivals shortcut",
         "The geodesic loss when a class's factor meets only its nearest rivals, against the same "
-        "loss when it meets every weight. Fitted weights have taken 10 steps on the latter.\n",
-        table(["c", "Scale", "Weights", *(f"{k} rivals" for k in (0, *RIVALS))], shortcut),
-    ]
-    print(text := "\n".join(parts))
-    with atomic_path(options.out) as path:
-        path.write_text(text, encoding="utf-8")
+        "loss when it meets every weight. Fitted weights have taken 10 steps on the latter.",
+        markdown(["c", "Scale", "Weights", *(f"{k} rivals" for k in (0, *RIVALS))], shortcut),
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.supplement import RESULTS, markdown, write_page
+from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins.core.episodic import Batch, EpisodicLearner, measure
 from hdfa_plugins.core.meta import meta_train
 from hdfa_plugins.core.metric import BaseMetric

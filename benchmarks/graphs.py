@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from scipy import stats
 
-from benchmarks.supplement import RESULTS, markdown, write_page
+from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins.core.progress import progress
 from hdfa_plugins.experiments.graph_data import GRAPHS, Graph, read_graph
 from hdfa_plugins.experiments.graphs import DIM, Training, f1, refit, train

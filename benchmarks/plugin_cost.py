@@ -14,7 +14,7 @@ from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from benchmarks.supplement import RESULTS, markdown, write_page
+from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings

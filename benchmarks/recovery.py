@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.supplement import RESULTS, markdown, write_page
+from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins.experiments.recovery import DIM, LEAST_CURVED, MOST_CURVED, SHOTS, run_recovery
 
 

@@ -1,29 +1,22 @@
-"""Time the core against its baselines, and write benchmarks/results/speed.md. Needs no data.
-
-python benchmarks/speed.py [--threads N] [--out FILE]
-"""
+"""Time the core against its baselines. Needs no data."""
 
 import argparse
-import platform
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 from benchmarks import straightforward
+from benchmarks.pages import RESULTS, write_page
 from benchmarks.workloads import DIM, Episodes, Step, both_ways, loss_step
-from hdfa_plugins.core.atomic import atomic_path
 from hdfa_plugins.core.graphs import GraphedGradients
+from hdfa_plugins.core.progress import progress
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
 
@@ -177,45 +170,24 @@ def gpu_rows() -> Iterator[str]:
         yield faster(f"{meta}, {name}", ours, "eager PyTorch", eager, 5)
 
 
-def hardware() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [text.partition(": ")[2] for text in lines if text.startswith("model name")]
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    return (
-        f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} of "
-        f"{psutil.cpu_count()} threads, {psutil.virtual_memory().total / 2**30:.0f} GiB, {gpu}; "
-        f"Python {platform.python_version()}, PyTorch {torch.__version__}; "
-        f"load average {psutil.getloadavg()[0]:.1f} at the start"
-    )
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "speed.md")
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
+    argparse.ArgumentParser(description=__doc__).parse_args()
     torch.manual_seed(0)
-    settings = Settings()
-    text = [
-        "# Speed\n",
-        f"Written by `python benchmarks/speed.py` on: {hardware()}.\n",
+    settings, load = Settings(), psutil.getloadavg()[0]
+    rows = [line("Work", "Ours", "Baseline", "Result", "Target"), line(*["---"] * 5)]
+    for section in progress((distance_rows, episode_rows, loss_rows, gpu_rows), "Timing"):
+        rows += section()
+    write_page(
+        RESULTS / "speed.md",
+        "Speed",
         "Forward and backward, in float32 and 512 dimensions. A cell gives the median "
         f"{'CPU' if uses_cpu_time() else 'elapsed'} time, its "
         "range, and the peak memory of the step's own tensors. The losses have rank "
         f"{settings.rank} and {settings.rivals} rivals, and bind their classes anew in each step. "
-        "[docs/speed.md](../../docs/speed.md) describes the baselines.\n",
-        line("Work", "Ours", "Baseline", "Result", "Target"),
-        line(*["---"] * 5),
-    ]
-    print(*text, sep="\n")
-    for rows in (distance_rows, episode_rows, loss_rows, gpu_rows):
-        for row in rows():
-            print(row, flush=True)
-            text.append(row)
-    with atomic_path(options.out) as path:
-        path.write_text("\n".join(text) + "\n", encoding="utf-8")
+        f"The load average was {load:.1f} at the start. "
+        "[docs/speed.md](../../docs/speed.md) describes the baselines.",
+        "\n".join(rows),
+    )
 
 
 if __name__ == "__main__":

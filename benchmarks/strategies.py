@@ -9,8 +9,8 @@ from avalanche.evaluation.metrics import StreamAccuracy
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
+from benchmarks.pages import RESULTS, markdown, write_page
 from benchmarks.strategy_zoo import STRATEGIES, build
-from benchmarks.supplement import RESULTS, markdown, write_page
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.core.modules import seeded
 from hdfa_plugins.data import read_features

@@ -1,0 +1,32 @@
+"""The pages that benchmarks write to `results/`."""
+
+import platform
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from hdfa_plugins.core.atomic import atomic_path
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def markdown(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [heading, ["---"] + ["---:"] * (len(heading) - 1), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def write_page(path: Path, title: str, *paragraphs: str) -> None:
+    """Print the page and write it, with the command that is running and the hardware."""
+    command = shlex.join(["python", "-m", f"benchmarks.{Path(sys.argv[0]).stem}", *sys.argv[1:]])
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    machine = (
+        f"{torch.cpu.get_capabilities()['cpu_name']} ({platform.machine()}){gpu}, "
+        f"threads: {torch.get_num_threads()}, PyTorch {torch.__version__}."
+    )
+    page = "\n\n".join([f"# {title}", f"    {command}", machine, *paragraphs]) + "\n"
+    print(page)
+    with atomic_path(path) as scratch:
+        scratch.write_text(page, encoding="utf-8")
