@@ -8,10 +8,7 @@ from hdfa_plugins.experiments.zero_shot import run_zero_shot
 def main() -> None:
     args = options(__doc__)
     data = read_xlsa17(args.data / "cub100-resnet50")
-    sections = [
-        section(f"Seed {seed}", run_zero_shot(data, seed=seed))
-        for seed in range(args.seed, args.seed + 3)
-    ]
+    sections = [section(f"CUB, seed {args.seed}", run_zero_shot(data, seed=args.seed))]
     summary = (
         "ImageNet ResNet50 features of 73 seen and 27 unseen CUB species, with 312 attributes. "
         "Scores are per-class means. Δ is the paired difference to `whitened`, in T1 or H, with "
