@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,9 +85,10 @@ def test_episodes(table, only, figure, plan, write):
     assert published(compare(table, plan, only.split(), ["hdfa"]))["hdfa", "accuracy"] == figure
 
 
-def test_few_shot_ablation_shares_one_network(plan, write):
+@pytest.mark.parametrize("recipe", ["small", "paper"])
+def test_few_shot_ablation_shares_one_network(recipe, plan, write):
     write("mini-imagenet", classes=3)
-    rows = compare("ablation", plan, ["mini-imagenet", "1-shot"])
+    rows = compare("ablation", replace(plan, recipe=recipe), ["mini-imagenet", "1-shot"])
     assert list(published(rows).values()) == [64.75, 65.12, 65.54, 66.87, 67.12]
     assert len(list(plan.cache.glob("*.safetensors"))) == 1
 
@@ -105,7 +107,7 @@ def test_zero_shot(plan, write, monkeypatch):
     rows, folder = np.arange(1, 28).reshape(9, 3), plan.root / XLSA17
     folder.mkdir(parents=True)
     names = np.array([[f"/elsewhere/{path.parent.name}/{path.name}"] for path in files], object)
-    samples = {"features": np.ones((2, 27)), "labels": np.arange(1, 10).repeat(3)}
+    samples = {"features": np.random.rand(16, 27), "labels": np.arange(1, 10).repeat(3)}
     savemat(folder / "res101.mat", samples | {"image_files": names})
     parts = {"trainval": rows[:7, :2], "train": rows[:5, :2], "val": rows[5:7, :2]}
     parts |= {"test_seen": rows[:7, 2], "test_unseen": rows[7:]}
@@ -123,6 +125,7 @@ def test_zero_shot(plan, write, monkeypatch):
 
     monkeypatch.setattr(timm, "create_model", untrained)
     assert published(compare("zeroshot", plan, [], ["hdfa"]))["hdfa", "harmonic"] == 72.07
+    assert len(published(compare("zeroshot", replace(plan, recipe="small")))) == 8
     assert asked == [("resnet101.tv_in1k", True)]
 
 
