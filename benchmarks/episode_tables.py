@@ -1,15 +1,10 @@
 """What the episodic benchmarks share: their options, their data, and the page that they write."""
 
 import argparse
-import platform
-import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from hdfa_plugins.core.atomic import atomic_path
+from benchmarks import pages
 from hdfa_plugins.data import ClassSplit, FeatureSet, read_features, read_split
 from hdfa_plugins.experiments.results import Result
 
@@ -47,7 +42,7 @@ def cifar(folder: Path, name: str) -> tuple[FeatureSet, ClassSplit]:
 
 
 def section(title: str, results: Sequence[Result]) -> str:
-    """A Markdown table, which is printed as well."""
+    """A heading and its Markdown table."""
     columns = {name: keys for name, keys in _COLUMNS.items() if keys[0] in results[0].scores}
 
     def cell(result: Result, key: str, interval: str) -> str:
@@ -55,22 +50,13 @@ def section(title: str, results: Sequence[Result]) -> str:
         text = "" if value is None else f"{value:+.2f}" if "difference" in key else f"{value:.2f}"
         return f"{text} ± {width:.2f}" if width else text
 
-    rows = [["Method", *columns, "Seconds"], ["---", *["---:"] * (len(columns) + 1)]]
-    for r in results:
-        rows.append([r.method, *(cell(r, *keys) for keys in columns.values()), f"{r.seconds:.0f}"])
-    text = f"## {title}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    print(text, end="\n\n", flush=True)
-    return text
+    rows = [
+        [r.method, *(cell(r, *keys) for keys in columns.values()), f"{r.seconds:.0f}"]
+        for r in results
+    ]
+    return f"## {title}\n\n" + pages.markdown(["Method", *columns, "Seconds"], rows)
 
 
 def write_page(name: str, title: str, summary: str, sections: Sequence[str]) -> None:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    source = (
-        f"`python -m benchmarks.{name} {' '.join(sys.argv[1:])}` on "
-        f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} thread(s), "
-        f"torch {torch.__version__}. Scores are percent, and ± is a 95% interval."
-    )
-    with atomic_path(Path(__file__).parent / "results" / f"{name}.md") as path:
-        text = "\n\n".join([f"# {title}", source, summary, *sections])
-        path.write_text(text + "\n", encoding="utf-8")
+    summary += " Scores are percent, and ± is a 95% interval."
+    pages.write_page(pages.RESULTS / f"{name}.md", title, summary, *sections)

@@ -108,6 +108,10 @@ class Density(NamedTuple):
 @contextmanager
 def installed() -> Iterator[None]:
     """Inside the block, an `Estimator` takes the same steps through the functions above."""
-    parts = {"augmentation_loss": augmentation_loss, "fit_weights": fit_weights, "Density": Density}
+    parts: dict[str, Any] = {
+        "augmentation_loss": augmentation_loss,
+        "fit_weights": fit_weights,
+        "Density": Density,
+    }
     with patch.multiple(estimator, **parts), patch.object(readout, "gram_distance", distances):
         yield

@@ -26,7 +26,7 @@ from hdfa_plugins.core.settings import Settings
 _ONLINE_SAMPLES = 1000
 
 
-class HDFAPlugin(SupervisedPlugin, supports_distributed=True):
+class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
     """Adds HDFA to a strategy: `plugins=[HDFAPlugin()]`.
 
     The feature is the input of the model's last linear or incremental classifier, or of the
@@ -161,7 +161,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):
         self._tap = None if self._state is None else Tap(self._state.network, self._state.heads)
 
     def _close_tap(self, strategy: Any) -> Tensor:
-        features, self._tap = self._tap and self._tap.close(), None
+        features, self._tap = self._tap.close() if self._tap else None, None
         if features is None:
             # A graph that was compiled without hooks runs without them.
             assert self._state is not None

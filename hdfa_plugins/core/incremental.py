@@ -113,11 +113,11 @@ class IncrementalLearner(nn.Module):
                 )
             return
         moments = statistics.moments()
-        assert moments.basis is not None
-        ids = sorted(queries)
+        basis, ids = moments.basis, sorted(queries)
+        assert basis is not None
         moments = moments.select(statistics.rows_of(statistics.classes.new_tensor(ids)))
         with seeded(self.settings.seed, moments.mean.device):
-            episodes = _Episodes(self.estimator, moments, [queries[k] @ moments.basis for k in ids])
+            episodes = _Episodes(self.estimator, moments, [queries[k] @ basis for k in ids])
             self.history = meta_train(
                 self.estimator,
                 episodes.loss,

@@ -46,8 +46,8 @@ def meta_train(
 
     The untrained state is a candidate too, so meta-training never validates worse than none.
     Under `torch.distributed`, gradients and scores are averaged over the ranks. Each step takes
-    `loss(*next_inputs())`, which `settings.cuda_graph` may replay; a loss with no `next_inputs`
-    may do anything, and always runs eagerly.
+    `loss(*next_inputs())`, which `settings.cuda_graph` may replay. It runs eagerly if it has no
+    `next_inputs`, or if they come through a backbone that is being tuned.
     """
     steps, history = settings.meta_steps, History()
     named = [(name, p) for name, p in learner.named_parameters() if p.requires_grad]
@@ -63,7 +63,7 @@ def meta_train(
     if not parameters or not steps:
         return history
     optimizer = torch.optim.Adam([{"params": group, "lr": lr} for group, lr in groups])
-    capture = settings.cuda_graph and next_inputs is not None
+    capture = settings.cuda_graph and next_inputs is not None and not backbone_lr
     differentiate = GraphedGradients(loss, parameters, capture)
     best, interval = copy.deepcopy(trained.state_dict()), math.ceil(steps / _CHECKS)
 
@@ -80,7 +80,8 @@ def meta_train(
     try:
         check(0)
         for step in progress(range(1, steps + 1), "Meta-training", show=show_progress):
-            value, gradients = differentiate(*(next_inputs() if next_inputs else ()))
+            with torch.enable_grad():
+                value, gradients = differentiate(*(next_inputs() if next_inputs else ()))
             history.losses.append(_update(optimizer, parameters, value, gradients, step))
             if step % interval == 0 or step == steps:
                 check(step)

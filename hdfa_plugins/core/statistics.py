@@ -20,7 +20,7 @@ class Moments(NamedTuple):
     A class's own sample covariance is about factorᵀ factor + diag(residual).
     """
 
-    count: Tensor  # (..., C, 1)
+    count: Tensor  # type: ignore[assignment]  # (..., C, 1)
     mean: Tensor  # (..., C, d)
     factor: Tensor  # (..., C, r, d), leading directions first
     residual: Tensor  # (..., C, d)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from hdfa_plugins.core import distributed
@@ -29,7 +29,8 @@ def write_state(
     header = {"kind": kind, "version": str(FORMAT_VERSION), "metadata": json.dumps(dict(metadata))}
     with atomic_path(path) as scratch:
         copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
-        save_file(copies, scratch, header)
+        # safetensors' own writer would ignore the umask, and leave the file private.
+        scratch.write_bytes(save(copies, header))
 
 
 def read_state(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -68,8 +68,8 @@ class Synthesiser(nn.Module):
             share_i * first.diagonal + share_j * second.diagonal,
             torch.cat(factors, -2),
         )
-        prototypes = (c.prototype for c in (synthetic, first, second))
-        return synthetic, hierarchy_penalty(*prototypes, settings=self.settings)
+        prototypes = synthetic.prototype, first.prototype, second.prototype
+        return synthetic, hierarchy_penalty(*prototypes, self.settings)
 
 
 def _take(classes: Classes, index: Tensor) -> Classes:

@@ -36,7 +36,8 @@ def open_stream(
 
 
 def hdfa_settings(recipe: Recipe, seed: int, changes: dict[str, Any]) -> Settings:
-    return (Settings.paper if recipe.paper_settings else Settings)(**{"seed": seed} | changes)
+    preset = Settings.paper(seed=seed) if recipe.paper_settings else Settings(seed=seed)
+    return replace(preset, **changes)
 
 
 def run_incremental(
@@ -55,7 +56,7 @@ def run_incremental(
     network, base_seconds = base_network(stream, recipe, seed, device, cache)
     if {"fecam", "gaussian"} & set(methods):
         # FeCAM holds each covariance twice, and a third time while it adds classes.
-        size = 12 * network.head.out_features * network.head.in_features**2
+        size = 12 * sum(stream.sizes) * network.get_parameter("head.weight").shape[1] ** 2
         require_memory(
             size, "A full covariance for each class", "Leave fecam and gaussian out of --methods."
         )

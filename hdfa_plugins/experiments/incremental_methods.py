@@ -90,6 +90,7 @@ def bytes_per_class(method: str, strategy: Any, width: int, exemplar_bytes: int)
     """What a class costs to remember: exemplars, weights, and statistics as they are stored."""
     if method in presets.METHODS:
         state = next(p for p in strategy.plugins if isinstance(p, HDFAPlugin))._state
+        assert state is not None
         held = nn.ModuleList([state.learner, state.classifier]).state_dict().values()
         return exemplar_bytes + sum(t.nbytes for t in held) // len(state.learner.statistics)
     floats = {

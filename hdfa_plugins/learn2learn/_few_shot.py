@@ -72,10 +72,15 @@ class FewShotLearner(Learner[EpisodicLearner]):
                 kept = torch.tensor(~np.isin(base, episode.query_classes), device=encoder.device)
                 return encoder.encode(episode)._replace(kept=kept)
 
-            def next_loss() -> Tensor:
+            def next_inputs() -> list[Tensor]:
                 nonlocal moved
                 moved, episodes = encoder.tuning, [encode(episode) for episode in next(steps)]
-                return sum(core.loss(b) * len(b.query) for b in stack(episodes)) / len(episodes)  # type: ignore[return-value]
+                return [part for batch in stack(episodes) for part in batch if part is not None]
+
+            def loss(*parts: Tensor) -> Tensor:
+                stacks = [Batch(*parts[start : start + 4]) for start in range(0, len(parts), 4)]
+                total = torch.stack([core.loss(batch) * len(batch.query) for batch in stacks])
+                return total.sum() / sum(len(batch.query) for batch in stacks)
 
             def validate() -> float:
                 if moved:
@@ -85,9 +90,10 @@ class FewShotLearner(Learner[EpisodicLearner]):
 
             self.history = meta_train(
                 core,
-                next_loss,
+                loss,
                 validate,
                 settings,
+                next_inputs=next_inputs,
                 backbone=encoder.backbone,
                 backbone_lr=backbone_lr,
                 show_progress=encoder.show_progress,

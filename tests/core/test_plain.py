@@ -7,7 +7,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from hdfa_plugins import HDFA, Settings
-from hdfa_plugins.core import storage
 
 QUICK = Settings(meta_steps=2, flow_width=4, inner_steps=10)
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "<hen>"])
@@ -87,14 +86,14 @@ def test_bad_files_are_named(model, tmp_path):
 
 
 def test_an_interrupted_save_keeps_the_old_file(model, tmp_path, monkeypatch):
-    def interrupted(tensors, path, header):
-        path.write_bytes(b"half")
+    def interrupted(path, content):
+        path.write_text("half")
         raise KeyboardInterrupt
 
     path = tmp_path / "model.safetensors"
     model.save(path)
     before = path.read_bytes()
-    monkeypatch.setattr(storage, "save_file", interrupted)
+    monkeypatch.setattr(Path, "write_bytes", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.save(path)
     assert path.read_bytes() == before
