@@ -84,7 +84,8 @@ class Stepper:
                     f"The {name} loss is not finite at step {strategy.clock.train_iterations}. "
                     "No weight has been updated with it. Lower the learning rate."
                 )
-        strategy.loss = strategy.loss + sum(weight * value for weight, value in terms.values())
+        total = sum(weight * value for weight, value in terms.values())
+        strategy.loss = strategy.loss + (self.rehearsal.gentleness() if state.owned else 1) * total
         self._acted = True
         return {name: value.item() for name, (_, value) in terms.items()}
 

@@ -46,4 +46,6 @@ class Embedding(nn.Module):
                 f"Features have {features.shape[-1]} dimensions, but this classifier was made for "
                 f"{len(self.centre)}. Use the backbone that it was fitted with."
             )
+        # Until two features differ there is no scale, and so no finite gradient.
+        features = features.where(self.typical2 > 0, features.detach())
         return bound(features.to(self.centre.dtype) - self.centre, self.typical2)

@@ -30,7 +30,6 @@ PAPER: dict[str, Any] = {
     "hierarchy_weight": 10.0,
     "hierarchy_hinge": 1.0,
     "augmentation_weight": 10.0,
-    "distillation_weight": 10.0,
     "estimate_from": 5,
     "refit": False,
 }

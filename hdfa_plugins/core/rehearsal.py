@@ -13,6 +13,7 @@ from hdfa_plugins.geometry._numerics import full_precision
 # The refit after the experience uses every class at full rank; a single step need not.
 _RANK = 16
 _CLASSES = 48
+_SPREAD = 8.0  # About that of a batch-normalised network's features.
 
 
 class Rehearsal:
@@ -39,6 +40,13 @@ class Rehearsal:
             with seeded(estimator.settings.seed, moments.mean.device):
                 weights = estimator.fit(moments, estimate)[len(moments.mean) :] @ moments.basis.mT
             self.synthetic = nn.Parameter(self.classifier._stored(weights))
+
+    def gentleness(self) -> Tensor:
+        """A weight for all terms, at most 1, that suits them to a rate chosen for a linear head.
+
+        The embedding divides by the features' spread, so a small spread magnifies the gradient.
+        """
+        return (self.classifier.embedding.typical2.sqrt() / _SPREAD).clamp(1e-4, 1)
 
     def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
         """Over real and synthetic classes."""

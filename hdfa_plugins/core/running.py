@@ -74,8 +74,6 @@ class HDFALoss(nn.Module):
         with full_precision(features.device):
             features = features.to(head.weight.dtype)
             head._observe(features)
-            # Until two features differ there is no scale, and so no finite gradient.
-            features = features.where(head.embedding.typical2 > 0, features.detach())
             stored = (head.weight,) if self.pair_weight is None else (head.weight, self.pair_weight)
             weights = head._tangent(torch.cat(stored))
             losses = [self._augmented(head.embedding(features), labels, weights)]

@@ -48,7 +48,7 @@ class Settings:
     # Training a network, experience by experience
     exemplars: int = 20
     augmentation_weight: float = 1.0
-    distillation_weight: float = 2.0
+    distillation_weight: float = 10.0
     estimate_from: int = 0
     refit: bool = True
     seed: int = 0

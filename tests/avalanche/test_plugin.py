@@ -162,3 +162,23 @@ def test_bad_settings():
         HDFAPlugin(curvature=1.0)
     with pytest.raises(TypeError, match="curvatur"):
         HDFAPlugin(curvatur=-1.0)
+
+
+def test_batches_of_one_sample():
+    assert run(naive(mlp(), quick(), train_mb_size=1), classic(per_class=8)) > 0.9
+
+
+def test_small_features_do_not_magnify_the_gradient():
+    steps = []
+    for size in (1.0, 0.01):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(DIM, 16, bias=False), nn.Linear(16, 10))
+        model[0].weight.data *= size
+        start = model[0].weight.detach().clone()
+        optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+        strategy = naive(
+            model, quick(meta_steps=0), optimizer=optimizer, criterion=lambda out, y: 0 * out.sum()
+        )
+        strategy.train(classic().train_stream[0])
+        steps.append(float((model[0].weight.detach() - start).norm()))
+    assert 0 < steps[1] < 3 * steps[0]
