@@ -75,7 +75,7 @@ class Readout(NamedTuple):
         return self.all_logits(x)[..., : self.real]
 
     def all_logits(self, x: Tensor) -> Tensor:
-        """(..., N, d) -> (..., N, C + P). Synthetic classes count as likely as the best real one."""
+        """(..., N, d) -> (..., N, C + P). Synthetic classes are as likely as the best real one."""
         logits = -self.scale * gram_distance(x, self.weights, self.kappa)
         if self.density is None:
             return logits
