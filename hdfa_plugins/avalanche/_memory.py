@@ -48,7 +48,7 @@ class OwnExemplars:
     def keep(self, dataset: Any, chosen: dict[int, Sequence[int]]) -> None:
         indices = [index for part in chosen.values() for index in part]
         if indices:
-            self.counts.update({label: len(part) for label, part in chosen.items()})
+            self.counts = self.counts + Counter({k: len(part) for k, part in chosen.items()})
             # Joined to an empty data set, they would lose their task labels.
             kept = dataset.subset(indices).train()
             self.dataset = self.dataset.concat(kept) if len(self.dataset) else kept

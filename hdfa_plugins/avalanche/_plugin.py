@@ -118,9 +118,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             )
         self._pending.append(data)
         if not _is_online(strategy) or sum(map(len, self._pending)) >= _ONLINE_SAMPLES:
-            self._stepper = None
-            self._state.finish(concat_datasets(self._pending))
-            self._pending = []
+            data, self._pending, self._stepper = concat_datasets(self._pending), [], None
+            self._state.finish(data)
             self._publish(strategy)
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:

@@ -18,6 +18,7 @@ from hdfa_plugins.core.incremental import IncrementalLearner
 from hdfa_plugins.core.modules import seeded
 from hdfa_plugins.core.predictor import features_of
 from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.geometry._numerics import full_precision
 
 _WARM_START_SAMPLES = 1024
 
@@ -103,39 +104,33 @@ class State:
         classifier.density.clear()
 
     def finish(self, data: Any) -> None:
+        """Take in the experience's data. If that fails, nothing here has changed."""
         distributed.broadcast(self.network.buffers())
-        self._consolidate(self.learner, self.classifier, data, follow=True, final=True)
+        self.learner, classifier, own = self._consolidated(data, follow=True, final=True)
+        self.classifier.load_state_dict(classifier.state_dict())
         for module in (self.learner, self.classifier):
             distributed.broadcast(module.state_dict().values())
-        self.exemplars = ()
+        self.own, self.exemplars = own, ()
         self._remember_network()
 
     def preview(self, data: Any, follow: bool) -> HyperbolicClassifier:
-        """The classifier as it would be after `data`, with nothing here changed."""
-        learner, classifier = copy.deepcopy((self.learner, self.classifier))
-        self._consolidate(learner, classifier, data, follow, final=False)
-        return classifier
+        """The classifier as it would be after `data`."""
+        return self._consolidated(data, follow, final=False)[1]
 
-    def _consolidate(
-        self,
-        learner: IncrementalLearner,
-        classifier: HyperbolicClassifier,
-        data: Any,
-        follow: bool,
-        final: bool,
-    ) -> None:
-        reader = self.reader(self.network)
-        with (
-            seeded(self.settings.seed, self.device),
-            torch.autocast(self.device.type, enabled=False),
-        ):
+    def _consolidated(
+        self, data: Any, follow: bool, final: bool
+    ) -> tuple[IncrementalLearner, HyperbolicClassifier, OwnExemplars | None]:
+        """Copies that have taken in `data`. Only `final` ones meta-train and keep exemplars."""
+        learner, classifier = copy.deepcopy((self.learner, self.classifier))
+        reader, own = self.reader(self.network), copy.copy(self.own) if final else None
+        with seeded(self.settings.seed, self.device), full_precision(self.device):
             settle(classifier, reader, data)
             if follow and self.previous is not None:
-                follow_drift(
-                    learner, classifier, (self.reader(self.previous), reader), self.exemplars, data
-                )
-            gather(learner, classifier, reader, data, self.own if final else None, meta=final)
+                readers = self.reader(self.previous), reader
+                follow_drift(learner, classifier, readers, self.exemplars, data)
+            gather(learner, classifier, reader, data, own, meta=final)
             learner.refit(classifier, self.settings.refit)
+        return learner, classifier, own
 
     def _remember_network(self) -> None:
         self.previous = None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins.core import readout as fitted
 from hdfa_plugins.core.embedding import Embedding
-from hdfa_plugins.core.modules import GrowingModule
+from hdfa_plugins.core.modules import GrowingModule, check_finite
 from hdfa_plugins.core.settings import Readout, Settings
 from hdfa_plugins.geometry._hyperboloid import gram_distance
 from hdfa_plugins.geometry._numerics import full_precision
@@ -99,6 +99,7 @@ class HyperbolicClassifier(GrowingModule):
 
     def _observe(self, features: Tensor) -> None:
         if not self.settled:
+            check_finite(features, "The features", "Check the inputs, or lower the learning rate.")
             self.embedding.observe(features.reshape(-1, features.shape[-1]), _RUNNING_SAMPLES)
 
     def _kappa(self) -> Tensor:

@@ -182,3 +182,18 @@ def test_small_features_do_not_magnify_the_gradient():
         strategy.train(classic().train_stream[0])
         steps.append(float((model[0].weight.detach() - start).norm()))
     assert 0 < steps[1] < 3 * steps[0]
+
+
+def test_a_diverging_flow_leaves_statistics_and_exemplars_as_they_were(monkeypatch):
+    plugin, benchmark = quick(), classic()
+    strategy = naive(mlp(), plugin)
+    strategy.train(benchmark.train_stream[0])
+    saved = copy.deepcopy((plugin._state.learner.statistics, plugin._state.classifier.embedding))
+    bias = plugin._state.learner.estimator.mean_flow.write.bias
+    monkeypatch.setattr(plugin, "after_training_epoch", lambda *_, **__: bias.data.fill_(torch.nan))
+    with pytest.raises(FloatingPointError, match="flow diverged"):
+        strategy.train(benchmark.train_stream[1])
+    assert same_state(plugin._state.learner.statistics, saved[0])
+    assert same_state(plugin._state.classifier.embedding, saved[1])
+    assert len(plugin._state.own.dataset) == plugin._state.own.counts.total() == 30
+    assert plugin.predictor()(torch.randn(3, DIM)).isfinite().all()

@@ -67,3 +67,10 @@ def test_any_feature_size_gives_finite_gradients(size):
 def test_impossible_settings_are_named(change):
     with pytest.raises(ValueError, match=f"setting {next(iter(change))} must be"):
         Settings(**change)
+
+
+def test_nan_features_do_not_reach_the_centre():
+    layer = classifier()
+    with pytest.raises(ValueError, match="NaN"):
+        layer(torch.full((2, 5), torch.nan))
+    assert layer(torch.randn(2, 5)).isfinite().all()
