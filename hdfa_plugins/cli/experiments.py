@@ -24,7 +24,7 @@ def demo(
     o.check_outputs(out)
     check_figure_path(out)
     results = run_demo(seed)
-    Console().print(table("Digits: 6 base classes + 2 steps, 20 exemplars a class", results))
+    Console().print(table("Digits: 6 base classes + 2 steps", results))
     save_figure(figures(results)["accuracy"], out)
     print(f"The accuracy curves are in {out}")
 
