@@ -106,7 +106,7 @@ def run(plan: Plan, cell: Cell, method: str) -> Result:
             data = replace(data, features=_imagenet_features(plan, cell).features)
         return run_zero_shot(data, methods=methods, **common)[0]
     features = _features(plan, cell._replace(setting=""))
-    common |= plan.episodes(cell) | {"open_set": cell.task == "openset"}
+    common |= plan.episodes(cell) | {"open_set": cell.task == "openset", "cache": plan.cache}
     return run_episodes(features, class_split(plan, cell), methods=methods, **common)[0]
 
 

@@ -112,6 +112,7 @@ def _episode_command(open_set: bool, summary: str) -> Any:
             false_rejection=false_rejection,
             device=target,
             changes=preset | overrides,
+            cache=cache / "runs",
         )
         title = f"{Path(data).name}: {ways}-way {shots}-shot, {episodes:,} episodes"
         _report(context, title, results, {"device": target})

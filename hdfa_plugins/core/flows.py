@@ -69,13 +69,10 @@ def flow_vector(flow: Flow, start: Tensor, context: Tensor, basis: Tensor | None
     """Flow a vector that is given on the principal axes."""
     fixed = to_fixed_axes(start, basis)
     # Each entry of a unit vector is about 1/√d, and the move is measured on that scale.
-    move = (flow(fixed, context) - fixed) * (_VECTOR_GAIN / start.shape[-1] ** 0.5)
+    move = (flow(fixed, context) - fixed) * (1 / start.shape[-1] ** 0.5)
     return start + (move if basis is None else move @ basis)
 
 
 def bounded_exp(log_gain: Tensor, limit: float = 4.0) -> Tensor:
     """A gain that is exp near 1, and that no flow can push beyond e^±limit."""
     return (limit * torch.tanh(log_gain / limit)).exp()
-
-
-_VECTOR_GAIN = 1.0

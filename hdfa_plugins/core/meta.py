@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,9 @@ from hdfa_plugins.core import distributed
 from hdfa_plugins.core.graphs import GraphedGradients
 from hdfa_plugins.core.progress import progress
 from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.core.storage import read_state, write_state
 
+_KIND = "meta-training checkpoint"
 _CHECKS = 12
 _PATIENCE = 4
 # The few calibrated numbers must be able to change severalfold; the flows' weights must not.
@@ -41,6 +44,7 @@ def meta_train(
     backbone: nn.Module | None = None,
     backbone_lr: float = 0.0,
     show_progress: bool = True,
+    checkpoint: Path | None = None,
 ) -> History:
     """Train `learner`, and leave it at the check with the highest `validate()`.
 
@@ -48,6 +52,8 @@ def meta_train(
     Under `torch.distributed`, gradients and scores are averaged over the ranks. Each step takes
     `loss(*next_inputs())`, which `settings.cuda_graph` may replay. It runs eagerly if it has no
     `next_inputs`, or if they come through a backbone that is being tuned.
+
+    A killed run goes on from its last check in `checkpoint`, which a finished run removes.
     """
     steps, history = settings.meta_steps, History()
     named = [(name, p) for name, p in learner.named_parameters() if p.requires_grad]
@@ -78,8 +84,12 @@ def meta_train(
             best = copy.deepcopy(trained.state_dict())
 
     try:
-        check(0)
-        for step in progress(range(1, steps + 1), "Meta-training", show=show_progress):
+        if checkpoint and checkpoint.exists():
+            best, history = _resume(checkpoint, trained, optimizer, next_inputs)
+        else:
+            check(0)
+        remaining = range(len(history.losses) + 1, steps + 1)
+        for step in progress(remaining, "Meta-training", show=show_progress):
             with torch.enable_grad():
                 value, gradients = differentiate(*(next_inputs() if next_inputs else ()))
             history.losses.append(_update(optimizer, parameters, value, gradients, step))
@@ -87,10 +97,49 @@ def meta_train(
                 check(step)
                 if step - history.best_step >= _PATIENCE * interval:
                     break
+                if checkpoint:
+                    _save(checkpoint, trained, optimizer, best, history)
     finally:
         trained.load_state_dict(best)
         optimizer.zero_grad()
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
     return history
+
+
+def _save(
+    path: Path,
+    trained: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    best: dict[str, Tensor],
+    history: History,
+) -> None:
+    parts = {"now": trained.state_dict(), "best": best, "generator": {"cpu": torch.get_rng_state()}}
+    parts |= optimizer.state_dict()["state"]
+    tensors = {f"{part}/{key}": t for part, state in parts.items() for key, t in state.items()}
+    write_state(path, _KIND, tensors, {"losses": history.losses, "scores": history.scores})
+
+
+def _resume(
+    path: Path,
+    trained: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    next_inputs: Callable[[], object] | None,
+) -> tuple[dict[str, Tensor], History]:
+    """The best state so far and the history. The inputs of the steps that are done are skipped."""
+    tensors, saved = read_state(path, _KIND)
+    parts: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        part, key = name.split("/")
+        parts.setdefault(part, {})[key] = tensor
+    for _ in saved["losses"]:
+        if next_inputs:
+            next_inputs()
+    torch.set_rng_state(parts["generator"]["cpu"])
+    trained.load_state_dict(parts["now"])
+    moments = {int(part): state for part, state in parts.items() if part.isdigit()}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    return parts["best"], History(saved["losses"], {int(k): v for k, v in saved["scores"].items()})
 
 
 def _update(

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from hdfa_plugins.data import ClassSplit, FeatureSet
 from hdfa_plugins.experiments.episode_baselines import BASELINES, make_baseline
 from hdfa_plugins.experiments.results import Result, check_methods
 from hdfa_plugins.experiments.tasksets import make_taskset
+from hdfa_plugins.experiments.training import fingerprint
 from hdfa_plugins.learn2learn import Evaluation, FewShotLearner, FewShotTasks, OpenSetTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._evaluation import evaluate
@@ -25,6 +27,7 @@ from hdfa_plugins.learn2learn._tasks import check_counts
 
 METHODS = (*presets.METHODS, *BASELINES)
 REFERENCE = "whitened"
+_LONG = 1000  # steps of meta-training
 
 
 class SplitTasks(NamedTuple):
@@ -47,8 +50,12 @@ def run_episodes(
     false_rejection: float = 0.05,
     device: torch.device | str = "cpu",
     changes: Mapping[str, Any] | None = None,
+    cache: Path | None = None,
 ) -> list[Result]:
-    """Run each method on the same episodes. Differences are to `whitened`, if it is among them."""
+    """Run each method on the same episodes. Differences are to `whitened`, if it is among them.
+
+    With a `cache`, long meta-training goes on from its last check.
+    """
     check_methods(methods, METHODS)
     check_rate(false_rejection)
     settings = method_settings(Settings.episodic, seed, changes)
@@ -60,6 +67,10 @@ def run_episodes(
             evaluation = run_baseline(method, tasks, false_rejection, device)
         else:
             learner = FewShotLearner(settings=settings[method], device=device)
+            if cache and learner.settings.meta_steps >= _LONG:
+                shape = (open_set, ways, shots, queries, seed)
+                name = fingerprint(data.features, data.labels, split, shape, learner.settings)
+                learner._checkpoint = cache / f"running-{name}.safetensors"
             learner.fit(tasks.train, tasks.val, false_rejection=false_rejection)
             evaluation, extras = learner.evaluate(tasks.test), _inner_workings(learner, tasks.test)
         if open_set:

@@ -19,9 +19,10 @@ from hdfa_plugins.core.progress import progress
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.data import FeatureSet, ImageSet, train_test_mask
 from hdfa_plugins.experiments.incremental_recipes import Recipe, base_network
-from hdfa_plugins.experiments.results import Result, check_methods
+from hdfa_plugins.experiments.results import Result, check_methods, versions
+from hdfa_plugins.experiments.resuming import Run
 from hdfa_plugins.experiments.streams import Stream, experience_sizes, make_stream
-from hdfa_plugins.experiments.training import augment, mixed_precision, to_float
+from hdfa_plugins.experiments.training import augment, fingerprint, mixed_precision, to_float
 
 METHODS = (*presets.METHODS, "naive", "replay", "er-ace", "icarl", "ncm", "fecam", "gaussian")
 
@@ -50,7 +51,10 @@ def run_incremental(
     changes: dict[str, Any] | None = None,
     cache: Path | None = None,
 ) -> list[Result]:
-    """`changes` override HDFA's settings. Seconds include the shared base network's training."""
+    """`changes` override HDFA's settings. Seconds include the shared base network's training.
+
+    With a `cache`, a run from pixels goes on from its last finished epoch or experience.
+    """
     check_methods(methods, METHODS)
     settings, device = hdfa_settings(recipe, seed, changes or {}), torch.device(device)
     network, base_seconds = base_network(stream, recipe, seed, device, cache)
@@ -62,8 +66,13 @@ def run_incremental(
         )
     results = []
     for method in methods:
+        checkpoint = None
+        if cache and recipe.base:
+            what = (method, recipe, settings, device, versions(), *vars(stream).values())
+            checkpoint = cache / f"running-{fingerprint(*what)}.pickle"
         with seeded(seed, device), without_avalanche_warnings():
-            result = _run(method, stream, recipe, copy.deepcopy(network), settings, device)
+            own = copy.deepcopy(network)
+            result = _run(method, stream, recipe, own, settings, device, checkpoint)
         results.append(replace(result, seconds=result.seconds + base_seconds))
     return results
 
@@ -75,6 +84,7 @@ def _run(
     network: Any,
     settings: Settings,
     device: torch.device,
+    checkpoint: Path | None,
 ) -> Result:
     from avalanche.evaluation.metrics import StreamAccuracy
 
@@ -82,43 +92,55 @@ def _run(
 
     images = stream.inputs.dtype == torch.uint8
     benchmark = stream.benchmark(augment, to_float) if images else stream.benchmark()
-    start, accuracy, accuracies = time.perf_counter(), StreamAccuracy(), []
-    strategy = make_strategy(
-        method,
-        network,
-        recipe.step,
-        settings,
-        non_negative=recipe.backbone != "none" or bool(stream.inputs.min() >= 0),
-        transform=_augment_again if images else None,
-        device=device,
-        eval_mb_size=250 if images else 2000,
-    )
-    strategy.evaluator.metrics.append(accuracy)
+    if checkpoint and checkpoint.exists():
+        run = Run.load(checkpoint, stream.inputs)
+    else:
+        strategy = make_strategy(
+            method,
+            network,
+            recipe.step,
+            settings,
+            non_negative=_never_negative(stream, recipe),
+            transform=_augment_again if images else None,
+            device=device,
+            eval_mb_size=250 if images else 2000,
+        )
+        strategy.evaluator.metrics.append(StreamAccuracy())
+        run = Run(strategy)
+    strategy, start = run.strategy, time.perf_counter() - run.seconds
     # The base network is already trained, or the frozen methods have no network to train.
     base_done = recipe.base is not None or (method in FROZEN and recipe.backbone == "none")
-    for index, experience in enumerate(progress(benchmark.train_stream, method, len(stream.sizes))):
+    for index in progress(range(len(run.accuracies), len(stream.sizes)), method):
         skip = base_done if index == 0 else method in FROZEN
         strategy.train_epochs = 0 if skip else recipe.step.epochs
         # iCaRL's binary cross-entropy refuses autocast.
         with mixed_precision(device if method != "icarl" else torch.device("cpu")):
-            strategy.train(experience)
+            strategy.train(benchmark.train_stream[index])
         strategy.eval(benchmark.test_stream[: index + 1])
-        accuracies.append(100 * float(accuracy.result()))
+        run.accuracies.append(100 * float(strategy.evaluator.metrics[-1].result()))
+        run.seconds = time.perf_counter() - start
+        if checkpoint:
+            run.save(checkpoint, stream.inputs)
+    if checkpoint:
+        checkpoint.unlink()
     exemplar_bytes = settings.exemplars * stream.inputs[0].nbytes
     scores = {
-        "final_accuracy": accuracies[-1],
-        "average_accuracy": sum(accuracies) / len(accuracies),
-        "accuracies": accuracies,
+        "final_accuracy": run.accuracies[-1],
+        "average_accuracy": sum(run.accuracies) / len(run.accuracies),
+        "accuracies": run.accuracies,
         "bytes_per_class": bytes_per_class(
             method, strategy, network.head.in_features, exemplar_bytes
         ),
     }
-    return Result(
-        method,
-        time.perf_counter() - start,
-        scores,
-        {"classes": torch.tensor(stream.sizes).cumsum(0).tolist()},
-    )
+    classes = torch.tensor(stream.sizes).cumsum(0).tolist()
+    return Result(method, run.seconds, scores, {"classes": classes})
+
+
+def _never_negative(stream: Stream, recipe: Recipe) -> bool:
+    """Whether FeCAM can take the features' root. The multiscale backbone has taken it already."""
+    if recipe.backbone == "none":
+        return bool(stream.inputs.min() >= 0)
+    return recipe.backbone != "multiscale"
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Meta-training and evaluation on few-shot and open-set tasks."""
 
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -33,6 +34,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
     """HDFA for few-shot and open-set episodes. Once fitted, it serves any ways and shots."""
 
     _kind = "few-shot learner"
+    _checkpoint: Path | None = None  # Set by the experiments, which name it by all their inputs.
 
     def fit(
         self,
@@ -97,6 +99,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
                 backbone=encoder.backbone,
                 backbone_lr=backbone_lr,
                 show_progress=encoder.show_progress,
+                checkpoint=self._checkpoint,
             )
             follow_first_rank(core)
         self._trained, self._notes = core, {}

@@ -4,6 +4,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
+from hdfa_plugins.core import meta
 from hdfa_plugins.data import ClassSplit, FeatureSet, zero_shot_set
 from hdfa_plugins.experiments import episodes, zero_shot
 from tests.learn2learn.support import ATTRIBUTES, TEST, TRAIN, VAL, Blobs
@@ -81,3 +82,28 @@ def test_zero_shot_methods_are_paired_and_never_read_test_samples_to_fit(data):
     (again,) = zero_shot.run_zero_shot(zero_shot_data, methods=["hdfa"], changes=SMALL["changes"])
     assert (again.scores["t1"], again.scores["unseen"]) == (hdfa["t1"], hdfa["unseen"])
     assert again.scores["seen"] < hdfa["seen"] - 20
+
+
+def test_killed_meta_training_goes_on_from_its_last_check(data, tmp_path, monkeypatch):
+    update, losses = meta._update, []
+
+    def watch(*arguments):
+        if len(losses) == 6:
+            losses.append(None)
+            raise KeyboardInterrupt
+        losses.append(update(*arguments))
+        return losses[-1]
+
+    def scores():
+        changes = {"meta_steps": 4, "flow_width": 8, "loss": "sampled"}
+        options = SMALL | {"methods": ["hdfa"], "changes": changes, "cache": tmp_path}
+        return episodes.run_episodes(data, SPLIT, **options)[0].scores
+
+    monkeypatch.setattr(episodes, "_LONG", 4)
+    monkeypatch.setattr(meta, "_update", watch)
+    unbroken = scores()
+    with pytest.raises(KeyboardInterrupt):
+        scores()
+    assert scores() == unbroken
+    assert losses[7:] == losses[2:4]
+    assert not list(tmp_path.iterdir())
