@@ -5,13 +5,14 @@ With frozen features the plugin's final classifier is the plain entry's, so this
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.core.presets import METHODS
+from hdfa_plugins.core.settings import Readout
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.incremental import open_stream
 from hdfa_plugins.experiments.streams import Stream
@@ -38,12 +39,10 @@ def hits(stream: Stream, changes: dict[str, Any]) -> list[np.ndarray]:
     model, later = HDFA(Settings(**changes)), stream.train & ~stream.base
     model.fit(stream.inputs[stream.base], stream.labels[stream.base])
     model.add_classes(stream.inputs[later], stream.labels[later])
-    results = []
-    for model._fitted().classifier.readout in ("likelihood", "distance"):
-        results.append(
-            100.0
-            * (model.predict(stream.inputs[stream.test]) == stream.labels[stream.test].numpy())
-        )
+    results, truth = [], stream.labels[stream.test].numpy()
+    for readout in get_args(Readout):
+        model._fitted().classifier.readout = readout
+        results.append(100.0 * (model.predict(stream.inputs[stream.test]) == truth))
     return results
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins.core import readout as fitted
 from hdfa_plugins.core.embedding import Embedding
-from hdfa_plugins.core.modules import GrowingModule, check_finite
+from hdfa_plugins.core.modules import GrowingModule, check_finite, rows_of
 from hdfa_plugins.core.settings import Readout, Settings
 from hdfa_plugins.geometry._hyperboloid import gram_distance
 from hdfa_plugins.geometry._numerics import full_precision
@@ -118,15 +118,11 @@ class HyperbolicClassifier(GrowingModule):
         from_origin = 2 * x.norm(dim=-1, keepdim=True)
         return self.geometry[1] * (from_origin - distances.view(*x.shape[:-1], len(weights)))
 
-    def _rows_of(self, ids: Tensor) -> Tensor:
-        known, order = self.classes.sort()
-        return order[torch.searchsorted(known, ids.contiguous())]
-
     @torch.no_grad()
     def _install(self, ids: Tensor, result: fitted.Readout, basis: Tensor, weights: bool) -> None:
         """Take a fit that was made on the axes `basis`, with or without its weights."""
         self.add_classes(ids.tolist())
-        rows = self._rows_of(ids)
+        rows = rows_of(self.classes, ids)
         scale = result.scale if weights else self.geometry[1]
         self.geometry = torch.stack([result.kappa.squeeze() ** 2, scale]).to(self.geometry)
         if weights:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 T = TypeVar("T")
 
@@ -46,3 +46,10 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
         packed = tensor.contiguous()
         dist.broadcast(packed, 0)
         tensor.copy_(packed)
+
+
+def follow_first_rank(module: nn.Module) -> None:
+    """Give every rank the state of rank 0, whatever seeds and hardware they started from."""
+    if world_size() > 1:
+        state = None if rank() else {k: t.cpu() for k, t in module.state_dict().items()}
+        module.load_state_dict(gather(state)[0] or {})

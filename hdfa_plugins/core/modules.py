@@ -23,6 +23,12 @@ class GrowingModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
+def rows_of(classes: Tensor, ids: Tensor) -> Tensor:
+    """Where each of `ids` stands in `classes`, which holds them all."""
+    known, order = classes.sort()
+    return order[torch.searchsorted(known, ids.contiguous())]
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch's global generators inside the block, and put them back afterwards."""

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from hdfa_plugins.core.classifier import HyperbolicClassifier
 from hdfa_plugins.core.distributions import Classes
 from hdfa_plugins.core.incremental import IncrementalLearner
-from hdfa_plugins.core.modules import seeded
+from hdfa_plugins.core.modules import rows_of, seeded
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.geometry._numerics import full_precision
 
@@ -55,7 +55,7 @@ class Rehearsal:
         with full_precision(features.device):
             weights = head._tangent(torch.cat([head.weight, self.synthetic]))
             logits = head._logits(head.embedding(features), weights)
-            return nn.functional.cross_entropy(logits, head._rows_of(labels))
+            return nn.functional.cross_entropy(logits, rows_of(head.classes, labels))
 
     def augmentation(self) -> Tensor | None:
         """The infinite-augmentation loss of some remembered and synthetic classes, at random."""
@@ -63,7 +63,7 @@ class Rehearsal:
             return None
         head, known = self.classifier, self.learner.statistics.classes
         others = head.weight[~torch.isin(head.classes, known)]
-        weights = torch.cat([head.weight[head._rows_of(known)], self.synthetic])
+        weights = torch.cat([head.weight[rows_of(head.classes, known)], self.synthetic])
         order = torch.randperm(len(weights), device=weights.device)
         classes = self._classes.select(order[:_CLASSES])
         with full_precision(weights.device):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.core.limits import require_covariance_memory
-from hdfa_plugins.core.modules import GrowingModule
+from hdfa_plugins.core.modules import GrowingModule, rows_of
 
 # A class's factor holds at most this many numbers: 1,000 classes then take 262 MB.
 _FACTOR_BUDGET = 2**16
@@ -86,8 +86,7 @@ class ClassStatistics(GrowingModule):
                 setattr(self, name, torch.cat([old, old.new_zeros(len(new), *old.shape[1:])]))
 
     def rows_of(self, labels: Tensor) -> Tensor:
-        ids, order = self.classes.sort()
-        return order[torch.searchsorted(ids, labels.contiguous())]
+        return rows_of(self.classes, labels)
 
     @torch.no_grad()
     def add(self, label: int, features: Tensor) -> None:

@@ -16,7 +16,8 @@ from hdfa_plugins.learn2learn._encoder import stack
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
-from hdfa_plugins.learn2learn._learner import Learner, follow_first_rank, refuse_overlap, require
+from hdfa_plugins.core.distributed import follow_first_rank
+from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
 
 VALIDATION_EPISODES = 240

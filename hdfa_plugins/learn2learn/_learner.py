@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import nn
 
-from hdfa_plugins.core import distributed
 from hdfa_plugins.core.meta import History
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.core.storage import read_state, write_state
@@ -76,13 +75,6 @@ class Learner(Generic[Core]):
 
     def _with_backbone(self, core: Core) -> nn.Module:
         return nn.ModuleDict({"core": core, "backbone": self._encoder.backbone})
-
-
-def follow_first_rank(module: nn.Module) -> None:
-    """Give every rank the state of rank 0, whatever seeds and hardware they started from."""
-    if distributed.world_size() > 1:
-        state = None if distributed.rank() else {k: t.cpu() for k, t in module.state_dict().items()}
-        module.load_state_dict(distributed.gather(state)[0] or {})
 
 
 def require(tasks: object, kind: type, name: str) -> None:

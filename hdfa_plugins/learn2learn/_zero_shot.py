@@ -20,7 +20,8 @@ from hdfa_plugins.core.zero_shot import (
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode
 from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
-from hdfa_plugins.learn2learn._learner import Learner, follow_first_rank, refuse_overlap, require
+from hdfa_plugins.core.distributed import follow_first_rank
+from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
 
 
