@@ -42,6 +42,10 @@ class State:
         else:
             self.owned = HyperbolicClassifier(dim).to(self.device, dtype).eval()
             _agree(self.owned, settings)
+        if features_can_move(self.network, self.heads):
+            # Meta-training's queries are samples that the network has been trained on. Shrinkage
+            # and scales that suit those cost a point on unseen images and classes.
+            settings = replace(settings, calibrate=False)
         self.settings = settings
         self.learner = IncrementalLearner(dim, settings).to(self.device, dtype)
         self.own = OwnExemplars(settings.exemplars) if shared_buffer(strategy) is None else None

@@ -136,6 +136,9 @@ class IncrementalLearner(nn.Module):
             estimate = self.estimator.estimate(moments)
             fitted = self.estimator.fit(moments, estimate) if weights else estimate.real.prototype
             result = self.estimator.readout(moments, estimate, fitted)
+        if result.density is not None:
+            log_det = result.density.log_det - self._few_sample_allowance(moments)
+            result = result._replace(density=result.density._replace(log_det=log_det))
         if not all(
             t.isfinite().all() for t in (result.weights, result.kappa, *(result.density or ()))
         ):
@@ -144,6 +147,17 @@ class IncrementalLearner(nn.Module):
                 "its last state. Lower `meta_lr`, or pass flows=False."
             )
         classifier._install(self.statistics.classes, result, moments.basis, weights)
+
+    def _few_sample_allowance(self, moments: Moments) -> Tensor:
+        """What to take off each class's squared Mahalanobis distances, (C, 1).
+
+        A mean of n samples is off by enough to add about dimensions / n to each, so without this
+        a class of few samples loses to any class of many. The constants were chosen on held-out
+        training data: 1 / n itself favours classes of one sample too much, and of twenty too little.
+        """
+        ridge = self.estimator.knobs().ridge * moments.spectrum.mean()
+        dimensions = (moments.spectrum / (moments.spectrum + ridge)).sum()
+        return 2 * dimensions / (moments.count + 3)
 
 
 class _Episodes:
