@@ -39,7 +39,9 @@ class Plan:
         return _load(self, cell.dataset, cell.task == "zeroshot")
 
     def backbone(self, cell: Cell) -> str:
-        return cell.backbone if self.recipe == "paper" else "small"
+        if self.recipe == "paper":
+            return cell.backbone
+        return self.training(cell).backbone if cell.task == "incremental" else "small"
 
     def size(self, cell: Cell) -> int:
         if self.trial:

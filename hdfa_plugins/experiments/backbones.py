@@ -21,6 +21,27 @@ class Backbone(nn.Module):
         return nn.functional.adaptive_avg_pool2d(maps, 1).flatten(1)
 
 
+class Multiscale(Backbone):
+    """Pools each of six convolutions but the first, where other backbones pool the last alone.
+
+    The last layer keeps what tells the training classes apart. Classes that arrive later need what
+    the earlier layers saw too.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_convolutions(256), 1024)
+
+    def forward(self, images: Tensor) -> Tensor:
+        first, *blocks = self.layers.children()
+        maps, levels = first(images.contiguous(memory_format=torch.channels_last)), []
+        for block, bands in zip(blocks, (2, 1, 2, 1, 1), strict=True):
+            maps = block(maps)
+            pooled = nn.functional.adaptive_avg_pool2d(maps, (bands, 1)).flatten(1)
+            # The root is Tukey's transform, and the norm gives the levels one scale.
+            levels.append(nn.functional.layer_norm((pooled + 0.01).sqrt(), pooled.shape[1:]))
+        return torch.cat(levels, 1) / 2
+
+
 def make_backbone(name: str, *, size: int = 32, pretrained: bool = False) -> Backbone:
     """Build a backbone for images of `size` px, with ImageNet-1k weights if `pretrained`.
 
@@ -36,16 +57,20 @@ def make_backbone(name: str, *, size: int = 32, pretrained: bool = False) -> Bac
     return _FROM_SCRATCH[name]()
 
 
-def _small() -> Backbone:
-    layers: list[nn.Module] = []
-    channels = 3
-    for width, pool in ((32, 1), (64, 1), (128, 0), (128, 1), (256, 0), (512, 0)):
-        layers.append(nn.Conv2d(channels, width, 3, padding=1, bias=False))
+def _convolutions(last_width: int) -> nn.Sequential:
+    blocks, channels = nn.Sequential(), 3
+    for width, pool in ((32, 1), (64, 1), (128, 0), (128, 1), (256, 0), (last_width, 0)):
+        layers: list[nn.Module] = [nn.Conv2d(channels, width, 3, padding=1, bias=False)]
         # Pooling first leaves the normalisation and the activation a quarter of the work.
         layers += [nn.MaxPool2d(2)] if pool else []
-        layers += [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+        blocks.append(nn.Sequential(*layers, nn.BatchNorm2d(width), nn.ReLU(inplace=True)))
         channels = width
-    return Backbone(nn.Sequential(*layers), channels)
+    return blocks
+
+
+def _small() -> Backbone:
+    layers = [layer for block in _convolutions(512) for layer in block.children()]
+    return Backbone(nn.Sequential(*layers), 512)
 
 
 def _resnet(name: str, size: int, pretrained: bool) -> Backbone:
@@ -75,6 +100,7 @@ def _wide_resnet() -> Backbone:
 
 _FROM_SCRATCH: dict[str, Callable[[], Backbone]] = {
     "small": _small,
+    "multiscale": Multiscale,
     "resnet12": _resnet12,
     "wrn-28-10": _wide_resnet,
 }

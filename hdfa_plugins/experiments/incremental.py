@@ -100,10 +100,10 @@ def _run(
             network,
             recipe.step,
             settings,
-            non_negative=_never_negative(stream, recipe),
+            non_negative=recipe.backbone != "none" or bool(stream.inputs.min() >= 0),
             transform=_augment_again if images else None,
             device=device,
-            eval_mb_size=250 if images else 2000,
+            eval_mb_size=250 if images and method not in FROZEN else 2000,
         )
         strategy.evaluator.metrics.append(StreamAccuracy())
         run = Run(strategy)
@@ -134,13 +134,6 @@ def _run(
     }
     classes = torch.tensor(stream.sizes).cumsum(0).tolist()
     return Result(method, run.seconds, scores, {"classes": classes})
-
-
-def _never_negative(stream: Stream, recipe: Recipe) -> bool:
-    """Whether FeCAM can take the features' root. The multiscale backbone has taken it already."""
-    if recipe.backbone == "none":
-        return bool(stream.inputs.min() >= 0)
-    return recipe.backbone != "multiscale"
 
 
 @contextmanager

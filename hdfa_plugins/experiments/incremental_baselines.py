@@ -14,10 +14,20 @@ from hdfa_plugins.core.modules import evaluating
 
 
 class RowwiseFeCAM(FeCAMClassifier):
-    """Avalanche's FeCAM with the same scores, without its samples × samples matrix."""
+    """Avalanche's FeCAM with the same scores, without its samples × samples matrix.
+
+    `centred` features sum to zero. FeCAM's off-diagonal shrinkage makes their covariance singular,
+    and its unit norm moves their means far, so both are left out for them.
+    """
+
+    def __init__(self, tukey: bool = True, centred: bool = False) -> None:
+        super().__init__(tukey=tukey, shrink2=0.0 if centred else 1.0)
+        self.centred = centred
 
     def _mahalanobis(self, vectors: Tensor, class_means: Tensor, cov: Tensor) -> Tensor:
-        offsets = normalize(vectors, dim=-1) - normalize(class_means, dim=-1)
+        if not self.centred:
+            vectors, class_means = normalize(vectors, dim=-1), normalize(class_means, dim=-1)
+        offsets = vectors - class_means
         # A feature that is constant, or a class of one sample, leaves NaN where Avalanche divides.
         cov = torch.where(cov.isfinite(), cov, torch.eye(len(cov), device=cov.device))
         return (offsets @ torch.linalg.inv(cov) * offsets).sum(1).cpu()

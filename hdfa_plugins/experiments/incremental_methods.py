@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.core import presets
 from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.experiments.backbones import Multiscale
 from hdfa_plugins.experiments.incremental_baselines import (
     GaussianClassifier,
     GaussianUpdate,
@@ -72,9 +73,10 @@ def make_strategy(
         strategy.storage_policy = buffer
         return strategy
     if method in FROZEN:
+        centred = isinstance(network.backbone, Multiscale)
         classifier, update = {
             "ncm": (NCMClassifier(), CurrentDataNCMUpdate()),
-            "fecam": (RowwiseFeCAM(tukey=non_negative), CurrentDataFeCAMUpdate()),
+            "fecam": (RowwiseFeCAM(non_negative and not centred, centred), CurrentDataFeCAMUpdate()),
             "gaussian": (GaussianClassifier(classes), GaussianUpdate()),
         }[method]
         network = TrainEvalModel(network.backbone, network.head, classifier)

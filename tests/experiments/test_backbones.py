@@ -8,6 +8,7 @@ from hdfa_plugins.experiments.backbones import make_backbone
     ("name", "size", "width", "millions"),
     [
         ("small", 32, 512, 1.7),
+        ("multiscale", 32, 1024, 1.1),
         ("resnet12", 32, 640, 12.4),
         ("resnet12", 84, 640, 12.4),
         ("resnet18", 32, 512, 11.2),
@@ -31,7 +32,7 @@ def test_resnet18_keeps_the_detail_of_small_images(size, side):
 
 
 def test_impossible_requests_name_the_choices():
-    with pytest.raises(ValueError, match="small, resnet12"):
+    with pytest.raises(ValueError, match="small, multiscale, resnet12"):
         make_backbone("vgg")
     with pytest.raises(ValueError, match="no pretrained weights"):
         make_backbone("small", pretrained=True)

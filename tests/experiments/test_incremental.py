@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch.distributions import MultivariateNormal
 
 from hdfa_plugins.experiments.incremental import run_incremental
 from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier, RowwiseFeCAM
-from hdfa_plugins.experiments.incremental_recipes import RECIPES
+from hdfa_plugins.experiments.incremental_recipes import RECIPES, Recipe
+from hdfa_plugins.experiments.resuming import Run
 from hdfa_plugins.experiments.streams import experience_sizes, make_stream
 from hdfa_plugins.experiments.training import Schedule, train
 
@@ -72,15 +74,44 @@ def test_killed_training_resumes_to_the_same_weights(tmp_path):
     torch.testing.assert_close(resumed, run(None)[0], rtol=0, atol=0)
 
 
+def colours(sizes):
+    labels = torch.arange(sum(sizes)).repeat(24)
+    pixels = torch.randint(60, (len(labels), 3, 16, 16), dtype=torch.uint8)
+    pixels[torch.arange(len(labels)), labels % 3] += (150 - 70 * (labels // 3)).byte()[:, None, None]
+    is_train = torch.arange(len(labels)) < 20 * sum(sizes)
+    return make_stream(pixels, labels, is_train, sizes, validate=False)
+
+
 @pytest.mark.filterwarnings("ignore:HDFA meta-trains")
 def test_methods_on_pixels_share_one_base_network(tmp_path):
-    labels = torch.arange(3).repeat(24)
-    pixels = torch.randint(60, (72, 3, 16, 16), dtype=torch.uint8)
-    pixels[torch.arange(72), labels] += 150
-    stream = make_stream(pixels, labels, torch.arange(72) < 60, (2, 1), validate=False)
     recipe = replace(RECIPES["small"], base=Schedule(4, 0.01, 8), step=Schedule(1, 1e-3, 8))
     results = run_incremental(
-        stream, recipe, ["hdfa", "icarl", "fecam"], cache=tmp_path, changes={"exemplars": 4}
+        colours((2, 1)), recipe, ["hdfa", "icarl", "fecam"], cache=tmp_path, changes={"exemplars": 4}
     )
     assert len(list(tmp_path.iterdir())) == 1
     assert all(result.scores["final_accuracy"] > 80 for result in results)
+
+
+@pytest.mark.filterwarnings("ignore:HDFA meta-trains")
+@pytest.mark.parametrize("method", ["hdfa", "replay", "er-ace", "icarl", "ncm", "gaussian"])
+def test_a_killed_run_goes_on_from_its_last_experience(method, tmp_path, monkeypatch):
+    stream, save, saved = colours((2, 1, 1)), Run.save, []
+    recipe = Recipe("small", Schedule(1, 0.01, 8), Schedule(1, 0.01, 8))
+
+    def watch(run, *arguments):
+        save(run, *arguments)
+        saved.append(copy.deepcopy(run.strategy.model.state_dict()))
+        if len(saved) == 5:
+            raise KeyboardInterrupt
+
+    def scores():
+        options = {"cache": tmp_path, "changes": {"exemplars": 4}}
+        return run_incremental(stream, recipe, [method], **options)[0].scores
+
+    monkeypatch.setattr(Run, "save", watch)
+    unbroken = scores()
+    with pytest.raises(KeyboardInterrupt):
+        scores()
+    assert scores() == unbroken
+    assert len(saved) == 6
+    torch.testing.assert_close(saved[5], saved[2], rtol=0, atol=0)
