@@ -13,7 +13,7 @@ from hdfa_plugins.core.modules import check_finite
 from hdfa_plugins.geometry._numerics import full_precision
 
 _WINDOW = 32
-_MOST_SYNTHETIC = 200  # classes, whose 19,900 pairs each need a weight
+_MOST_SYNTHETIC = 200  # classes, whose 19,900 pairs each need a logit
 _PATIENCE = 100
 
 
@@ -23,7 +23,9 @@ class HDFALoss(nn.Module):
     Each feature x of class y counts as infinitely many samples x ⊕ exp₀(v), with
     v ~ N(0, strength · Σ_y), through the geodesic closed form. Σ_y is the covariance of the class's
     wrapped normal, from its latest 32 features. With `synthetic`, each pair of classes has a class
-    of its own, which is trained on the midpoints of their features and is never predicted.
+    of its own, which is never predicted. Its samples are the midpoints of its parents' features,
+    and its weight is the midpoint of their weights: a free weight would leave the parents out of
+    the lesson, and cost accuracy.
 
     The loss has parameters: give them to the optimiser. `classifier` gives the logits. In eval
     mode the loss is plain cross-entropy, and the statistics stay as they are.
@@ -52,15 +54,13 @@ class HDFALoss(nn.Module):
             raise ValueError(f"strength must be zero or more, but it is {strength}.")
         if synthetic and num_classes > _MOST_SYNTHETIC:
             raise ValueError(
-                f"Each pair of classes gets a weight, so synthetic=True takes at most "
+                f"Each pair of classes gets a logit, so synthetic=True takes at most "
                 f"{_MOST_SYNTHETIC} classes, not {num_classes}. Set synthetic=False."
             )
-        self.strength, self._calls = strength, 0
+        self.strength, self._synthetic, self._calls = strength, synthetic, 0
         self.classifier = HyperbolicClassifier(
             in_features, num_classes, curvature=curvature, scale=scale, readout="distance"
         )
-        pairs = math.comb(num_classes, 2)
-        self.pair_weight = nn.Parameter(torch.zeros(pairs, in_features)) if synthetic else None
         self.register_buffer("recent", torch.zeros(num_classes, _WINDOW, in_features))
         self.register_buffer("seen", torch.zeros(num_classes, dtype=torch.long))
 
@@ -74,10 +74,12 @@ class HDFALoss(nn.Module):
         with full_precision(features.device):
             features = features.to(head.weight.dtype)
             head._observe(features)
-            stored = (head.weight,) if self.pair_weight is None else (head.weight, self.pair_weight)
-            weights = head._tangent(torch.cat(stored))
+            weights = head._tangent(head.weight)
+            if self._synthetic:
+                pairs = torch.tril_indices(len(weights), len(weights), -1, device=weights.device)
+                weights = torch.cat([weights, weights[pairs].mean(0)])
             losses = [self._augmented(head.embedding(features), labels, weights)]
-            if self.pair_weight is not None:
+            if self._synthetic:
                 losses.append(self._midpoints(features, labels, weights))
             return torch.cat(losses).mean()
 

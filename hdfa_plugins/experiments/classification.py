@@ -31,12 +31,13 @@ RECIPES = {
 
 
 class CrossEntropy(nn.Module):
-    def __init__(self, dim: int, classes: int) -> None:
+    def __init__(self, dim: int, classes: int, smoothing: float = 0.0) -> None:
         super().__init__()
-        self.classifier = nn.Linear(dim, classes)
+        self.classifier, self.smoothing = nn.Linear(dim, classes), smoothing
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(self.classifier(features), labels)
+        logits = self.classifier(features)
+        return nn.functional.cross_entropy(logits, labels, label_smoothing=self.smoothing)
 
 
 class ISDA(CrossEntropy):

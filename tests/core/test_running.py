@@ -62,15 +62,25 @@ def test_statistics_hold_each_class_s_latest_features():
         torch.testing.assert_close(loss.recent[label].sum(0), latest.sum(0))
 
 
-def test_midpoints_belong_to_their_pair_s_class_which_is_never_predicted():
+def test_midpoints_of_features_belong_to_the_midpoints_of_weights():
+    loss, (features, labels) = random_loss(synthetic=True, strength=0.0, scale=2.0), batch()
+    ours, head = loss(features, labels), loss.classifier
+    pairs = [{j, k} for j in range(5) for k in range(j + 1)]
+    weights = torch.stack([head.weight[list(pair)].mean(0) for pair in pairs])
+    groups = [[n] for n in range(40)] + [[n - 1, n] for n in range(40) if labels[n - 1] != labels[n]]
+    x = head.embedding(torch.stack([features[rows].mean(0) for rows in groups]))
+    targets = torch.tensor([pairs.index(set(labels[rows].tolist())) for rows in groups])
+    expected = cross_entropy(-2.0 * pairwise_distance(x, weights, c=head.curvature), targets)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_synthetic_classes_are_never_predicted():
     loss, (features, labels) = HDFALoss(DIM, 4, synthetic=True), batch(300, (0, 1, 2, 3))
     optimizer = torch.optim.SGD(loss.parameters(), 0.5, momentum=0.9)
     for _ in range(30):
         optimizer.zero_grad()
         loss(features, labels).backward()
         optimizer.step()
-    parents = loss.pair_weight[:, :4].topk(2).indices.sort().values.tolist()
-    assert parents == [[0, 1], [0, 2], [1, 2], [0, 3], [1, 3], [2, 3]]
     logits = loss.eval().classifier(features)
     assert logits.shape == (300, 4)
     assert (logits.argmax(1) == labels).float().mean() > 0.9
@@ -84,7 +94,7 @@ def test_odd_batches_under_autocast(count, classes):
         value = loss(features, labels.int())
     value.backward()
     assert value.dtype == torch.float32
-    assert all(t.isfinite().all() for t in (value, features.grad, loss.pair_weight.grad))
+    assert all(t.isfinite().all() for t in (value, features.grad, loss.classifier.weight.grad))
 
 
 def test_evaluation_and_refused_batches_change_nothing():

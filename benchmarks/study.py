@@ -1,0 +1,74 @@
+"""Choosing each method's settings on validation data, then comparing them over paired seeds."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from benchmarks.pages import markdown
+from benchmarks.published.finished import once
+from hdfa_plugins.experiments.results import Result
+
+SEEDS, TUNING_SEED = range(6), 100
+FLAT = -1e-8
+CACHE = Path(".cache/studies")
+
+
+@dataclass(frozen=True)
+class Choice:
+    method: str
+    lr: float
+    options: dict[str, Any]
+
+    def but(self, method: str, **options: Any) -> "Choice":
+        return replace(self, method=method, options=self.options | options)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{k} {v:g}" for k, v in ({"lr": self.lr} | self.options).items())
+
+
+@dataclass
+class Study:
+    """`run(choice, seed, final)` scores test data if `final`. `name` identifies its data."""
+
+    run: Callable[[Choice, int, bool], Result]
+    name: str
+    tried: list[list[str]] = field(default_factory=list)
+
+    def accuracy(self, choice: Choice, seed: int, final: bool) -> float:
+        key = choice, seed, final
+        score = once(CACHE, (self.name, *key), lambda: self.run(*key))["accuracy"]
+        print(f"{choice.method} ({choice}), seed {seed}: {score:.2f}", flush=True)
+        return score
+
+    def best(self, choices: Iterable[Choice]) -> Choice:
+        scored = [(choice, self.accuracy(choice, TUNING_SEED, False)) for choice in choices]
+        self.tried += [[c.method, str(c), f"{score:.2f}"] for c, score in scored]
+        return max(scored, key=lambda pair: pair[1])[0]
+
+    def report(
+        self, chosen: Mapping[str, Choice], comparisons: Iterable[tuple[str, str, str]]
+    ) -> list[str]:
+        """Paragraphs of a page. A comparison is a title and two names of `chosen`."""
+        scores = {
+            name: np.array([self.accuracy(choice, seed, True) for seed in SEEDS])
+            for name, choice in chosen.items()
+        }
+        means = [
+            [name, str(chosen[name]), f"{own.mean():.2f} ± {own.std(ddof=1):.2f}"]
+            for name, own in scores.items()
+        ]
+        gains = []
+        for part, first, second in comparisons:
+            gain = scores[first] - scores[second]
+            half = stats.t.ppf(0.975, len(gain) - 1) * stats.sem(gain)
+            gains.append([part, f"{first} − {second}", f"{gain.mean():+.2f} ± {half:.2f}"])
+        return [
+            markdown(["Method", "Settings", f"Accuracy, mean ± SD of {len(SEEDS)} seeds"], means),
+            markdown(["Part", "Comparison", "Paired difference, 95% interval"], gains),
+            "## Every setting tried",
+            markdown(["Method", "Settings", "Validation, one seed"], self.tried),
+        ]
