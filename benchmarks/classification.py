@@ -20,6 +20,7 @@ COMPARISONS = (
     ("The hyperbolic head", "no-aug", "cross-entropy"),
     ("Augmentation", "hfa", "no-aug"),
     ("Synthetic classes", "hdfa", "hfa"),
+    ("Synthetic classes", "synthetic alone", "no-aug"),
     ("Curvature", "hdfa", "flat"),
     ("All of it", "hdfa", "cross-entropy"),
     ("All of it", "hdfa", "label smoothing"),
@@ -39,6 +40,7 @@ def tune(study: Study) -> dict[str, Choice]:
         "no-aug": head,
         "hfa": hfa,
         "hdfa": hfa.but("hdfa"),
+        "synthetic alone": hfa.but("hdfa", strength=0),
         "flat": hfa.but("hdfa", curvature=FLAT),
     }
 

@@ -153,7 +153,7 @@ class IncrementalLearner(nn.Module):
 
         A mean of n samples is off by enough to add about dimensions / n to each, so without this
         a class of few samples loses to any class of many. The constants were chosen on held-out
-        training data: 1 / n itself favours classes of one sample too much, and of twenty too little.
+        training data, where 1 / n was too much for one sample and too little for twenty.
         """
         ridge = self.estimator.knobs().ridge * moments.spectrum.mean()
         dimensions = (moments.spectrum / (moments.spectrum + ridge)).sum()

@@ -76,7 +76,10 @@ def make_strategy(
         centred = isinstance(network.backbone, Multiscale)
         classifier, update = {
             "ncm": (NCMClassifier(), CurrentDataNCMUpdate()),
-            "fecam": (RowwiseFeCAM(non_negative and not centred, centred), CurrentDataFeCAMUpdate()),
+            "fecam": (
+                RowwiseFeCAM(non_negative and not centred, centred),
+                CurrentDataFeCAMUpdate(),
+            ),
             "gaussian": (GaussianClassifier(classes), GaussianUpdate()),
         }[method]
         network = TrainEvalModel(network.backbone, network.head, classifier)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hdfa_plugins.core.distributed import follow_first_rank
 from hdfa_plugins.core.episodic import BOOSTS, Batch, EpisodicLearner
 from hdfa_plugins.core.meta import meta_train
 from hdfa_plugins.core.modules import seeded
@@ -16,7 +17,6 @@ from hdfa_plugins.learn2learn._encoder import stack
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
-from hdfa_plugins.core.distributed import follow_first_rank
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
 

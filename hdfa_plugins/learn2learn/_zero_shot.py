@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hdfa_plugins.core.distributed import follow_first_rank
 from hdfa_plugins.core.meta import meta_train
 from hdfa_plugins.core.modules import seeded
 from hdfa_plugins.core.settings import Settings
@@ -20,7 +21,6 @@ from hdfa_plugins.core.zero_shot import (
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode
 from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
-from hdfa_plugins.core.distributed import follow_first_rank
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
 

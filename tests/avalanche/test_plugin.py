@@ -52,6 +52,14 @@ def test_frozen_features_are_not_distilled():
     assert "HDFA/distillation" not in strategy.evaluator.get_all_metrics()
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+def test_only_frozen_features_are_calibrated_on(frozen):
+    model, plugin = mlp(), quick()
+    model[0].requires_grad_(not frozen)
+    naive(model, plugin).train(classic().train_stream[0])
+    assert plugin._state.learner.estimator.log_knobs.requires_grad == frozen
+
+
 def test_frozen_batch_norm_still_drifts():
     model, plugin = (
         nn.Sequential(nn.BatchNorm1d(DIM, affine=False, momentum=0.5), nn.Linear(DIM, 10)),

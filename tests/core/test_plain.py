@@ -49,6 +49,18 @@ def test_augmentation_learns_what_class_means_cannot():
     assert scores[1] > 0.9
 
 
+def test_a_class_of_few_samples_holds_its_own_against_classes_of_many():
+    random = np.random.RandomState(0)
+    x = 0.35 * random.randn(16, 1, 128) + random.randn(16, 300, 128)
+    y = np.arange(16).repeat(300).reshape(16, 300)
+    model = HDFA(Settings(meta_steps=0, pairs=0))
+    model.fit(x[:8, :200].reshape(-1, 128), y[:8, :200].ravel())
+    model.add_classes(x[8:, :3].reshape(-1, 128), y[8:, :3].ravel())
+    hits = model.predict(x[:, 200:].reshape(-1, 128)).reshape(16, 100) == y[:, 200:]
+    assert hits[:8].mean() > 0.8
+    assert hits[8:].mean() > 0.4
+
+
 def test_a_loaded_model_predicts_and_learns_alike(model, tmp_path):
     x, y = data()
     model.notes["backbone"] = "mine"

@@ -67,7 +67,9 @@ def test_midpoints_of_features_belong_to_the_midpoints_of_weights():
     ours, head = loss(features, labels), loss.classifier
     pairs = [{j, k} for j in range(5) for k in range(j + 1)]
     weights = torch.stack([head.weight[list(pair)].mean(0) for pair in pairs])
-    groups = [[n] for n in range(40)] + [[n - 1, n] for n in range(40) if labels[n - 1] != labels[n]]
+    groups = [[n] for n in range(40)] + [
+        [n - 1, n] for n in range(40) if labels[n - 1] != labels[n]
+    ]
     x = head.embedding(torch.stack([features[rows].mean(0) for rows in groups]))
     targets = torch.tensor([pairs.index(set(labels[rows].tolist())) for rows in groups])
     expected = cross_entropy(-2.0 * pairwise_distance(x, weights, c=head.curvature), targets)

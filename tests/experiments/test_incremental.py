@@ -77,7 +77,9 @@ def test_killed_training_resumes_to_the_same_weights(tmp_path):
 def colours(sizes):
     labels = torch.arange(sum(sizes)).repeat(24)
     pixels = torch.randint(60, (len(labels), 3, 16, 16), dtype=torch.uint8)
-    pixels[torch.arange(len(labels)), labels % 3] += (150 - 70 * (labels // 3)).byte()[:, None, None]
+    pixels[torch.arange(len(labels)), labels % 3] += (150 - 70 * (labels // 3)).byte()[
+        :, None, None
+    ]
     is_train = torch.arange(len(labels)) < 20 * sum(sizes)
     return make_stream(pixels, labels, is_train, sizes, validate=False)
 
@@ -86,7 +88,11 @@ def colours(sizes):
 def test_methods_on_pixels_share_one_base_network(tmp_path):
     recipe = replace(RECIPES["small"], base=Schedule(4, 0.01, 8), step=Schedule(1, 1e-3, 8))
     results = run_incremental(
-        colours((2, 1)), recipe, ["hdfa", "icarl", "fecam"], cache=tmp_path, changes={"exemplars": 4}
+        colours((2, 1)),
+        recipe,
+        ["hdfa", "icarl", "fecam"],
+        cache=tmp_path,
+        changes={"exemplars": 4},
     )
     assert len(list(tmp_path.iterdir())) == 1
     assert all(result.scores["final_accuracy"] > 80 for result in results)
