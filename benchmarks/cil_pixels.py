@@ -1,37 +1,80 @@
 """CIFAR-100, 50 base classes + 5 steps, from pixels with the small recipe and no pretraining."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.study import Choice, Study
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.incremental import open_stream, run_incremental
 from hdfa_plugins.experiments.incremental_recipes import RECIPES
-from hdfa_plugins.experiments.results import cells
+from hdfa_plugins.experiments.results import Result
+from hdfa_plugins.experiments.training import fingerprint
 
+RECIPE, CACHE, SEED = RECIPES["small"], Path(".cache/runs"), 0
 MARGINS = {"replay": 8, "icarl": 4, "fecam": 1}
+RATES = {"hdfa": (0.005, 0.02), "replay": (0.005, 0.02), "icarl": (0.1, 1.0)}
+EPOCHS = {"hdfa": (2,), "replay": (2, 6), "icarl": (0, 2, 6)}
+TUNING_EXPERIENCES = 3
+
+
+def tune(study: Study) -> dict[str, Choice]:
+    """For each method that trains, the rate of a step and then its epochs."""
+    chosen = {}
+    for method, rates in RATES.items():
+        rate = study.best(Choice(method, lr, {"epochs": 2}) for lr in rates)
+        chosen[method] = study.best(rate.but(method, epochs=n) for n in EPOCHS[method])
+    frozen = {"fecam": "fecam", "gaussian": "gaussian", "hdfa, frozen network": "hdfa"}
+    return chosen | {name: Choice(method, 0, {"epochs": 0}) for name, method in frozen.items()}
+
+
+def targets(scores: dict[str, dict[str, float]]) -> list[list[str]]:
+    ours, minutes = scores["hdfa"]["final_accuracy"], scores["hdfa"]["seconds"] / 60
+    floors = [("Final accuracy", ours, 58)]
+    floors += [(f"Over {m}", ours - scores[m]["final_accuracy"], n) for m, n in MARGINS.items()]
+    rows = [(name, f"≥ {goal}", value, value >= goal) for name, value, goal in floors]
+    rows.append(("Minutes", "< 45", minutes, minutes < 45))
+    return [[name, goal, f"{value:.2f}", "yes" if met else "no"] for name, goal, value, met in rows]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds train/ and test/")
     stream = open_stream(read_images(parser.parse_args().data), 50, 5)
-    results = run_incremental(
-        stream, RECIPES["small"], ["hdfa", *MARGINS, "gaussian"], cache=Path(".cache/runs")
-    )
-    final = {result.method: result.scores["final_accuracy"] for result in results}
-    goals = [("Final accuracy", final["hdfa"], 58)]
-    goals += [(f"Over {name}", final["hdfa"] - final[name], goal) for name, goal in MARGINS.items()]
+    validation = replace(stream, train=stream.train & ~stream.held_out, test=stream.held_out)
+
+    def run(choice: Choice, seed: int, final: bool) -> Result:
+        recipe = replace(RECIPE, step=replace(RECIPE.step, lr=choice.lr, **choice.options))
+        data, stop = (stream, None) if final else (validation, TUNING_EXPERIENCES)
+        methods = [choice.method]
+        return run_incremental(data, recipe, methods, seed=seed, cache=CACHE, experiences=stop)[0]
+
+    name = fingerprint(*vars(stream).values(), RECIPE.backbone, RECIPE.base)
+    study = Study(run, name, tuning_seed=SEED, measure="final_accuracy")
+    chosen = tune(study)
+    scores = {name: study.scores(choice, SEED, True) for name, choice in chosen.items()}
+    rows = [
+        [
+            name,
+            str(chosen[name]) if chosen[name].options["epochs"] else "no training",
+            f"{own['final_accuracy']:.2f}",
+            f"{own['average_accuracy']:.2f}",
+            f"{own['bytes_per_class']:,}",
+            f"{own['seconds'] / 60:.0f}",
+        ]
+        for name, own in scores.items()
+    ]
     write_page(
         RESULTS / "cil_pixels.md",
         "Class-incremental CIFAR-100 from pixels",
-        "One seed and one base network, whose training is in every method's seconds. With 10,000 "
-        "test images, an accuracy's 95% interval is about ± 1.0.",
-        markdown(*cells(results)),
-        markdown(
-            ["hdfa", "Target", "Measured", "Met"],
-            [[n, f"≥ {g}", f"{v:.2f}", "yes" if v >= g else "no"] for n, v, g in goals],
-        ),
+        "50 base classes + 5 steps, 20 exemplars a class, no pretrained weights. One seed and one "
+        "base network, whose training is in every method's minutes. With 10,000 test images, an "
+        "accuracy's 95% interval is about ± 1.0. Each method's steps are tuned on held-out "
+        f"training images, over the first {TUNING_EXPERIENCES} experiences.",
+        markdown(["Method", "A step", "Final", "Average", "Bytes per class", "Minutes"], rows),
+        markdown(["hdfa", "Target", "Measured", "Met"], targets(scores)),
+        study.settings_tried(),
     )
 
 

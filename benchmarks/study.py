@@ -12,7 +12,7 @@ from benchmarks.pages import markdown
 from benchmarks.published.finished import once
 from hdfa_plugins.experiments.results import Result
 
-SEEDS, TUNING_SEED = range(6), 100
+SEEDS = range(6)
 FLAT = -1e-8
 CACHE = Path(".cache/studies")
 
@@ -36,17 +36,23 @@ class Study:
 
     run: Callable[[Choice, int, bool], Result]
     name: str
+    tuning_seed: int = 100
+    measure: str = "accuracy"
     tried: list[list[str]] = field(default_factory=list)
 
-    def accuracy(self, choice: Choice, seed: int, final: bool) -> float:
+    def scores(self, choice: Choice, seed: int, final: bool) -> dict[str, float]:
         key = choice, seed, final
-        score = once(CACHE, (self.name, *key), lambda: self.run(*key))["accuracy"]
+        return once(CACHE, (self.name, *key), lambda: self.run(*key))
+
+    def accuracy(self, choice: Choice, seed: int, final: bool) -> float:
+        score = self.scores(choice, seed, final)[self.measure]
         print(f"{choice.method} ({choice}), seed {seed}: {score:.2f}", flush=True)
         return score
 
     def best(self, choices: Iterable[Choice]) -> Choice:
-        scored = [(choice, self.accuracy(choice, TUNING_SEED, False)) for choice in choices]
-        self.tried += [[c.method, str(c), f"{score:.2f}"] for c, score in scored]
+        scored = [(choice, self.accuracy(choice, self.tuning_seed, False)) for choice in choices]
+        rows = [[c.method, str(c), f"{score:.2f}"] for c, score in scored]
+        self.tried += [row for row in rows if row not in self.tried]
         return max(scored, key=lambda pair: pair[1])[0]
 
     def report(
@@ -69,6 +75,9 @@ class Study:
         return [
             markdown(["Method", "Settings", f"Accuracy, mean ± SD of {len(SEEDS)} seeds"], means),
             markdown(["Part", "Comparison", "Paired difference, 95% interval"], gains),
-            "## Every setting tried",
-            markdown(["Method", "Settings", "Validation, one seed"], self.tried),
+            self.settings_tried(),
         ]
+
+    def settings_tried(self) -> str:
+        heading = ["Method", "Settings", "Validation, one seed"]
+        return f"## Every setting tried\n\n{markdown(heading, self.tried)}"

@@ -50,14 +50,17 @@ def run_incremental(
     device: str | torch.device = "cpu",
     changes: dict[str, Any] | None = None,
     cache: Path | None = None,
+    experiences: int | None = None,
 ) -> list[Result]:
     """`changes` override HDFA's settings. Seconds include the shared base network's training.
 
     With a `cache`, a run from pixels goes on from its last finished epoch or experience.
+    `experiences` stops it after so many, which is enough for choosing settings.
     """
     check_methods(methods, METHODS)
     settings, device = hdfa_settings(recipe, seed, changes or {}), torch.device(device)
     network, base_seconds = base_network(stream, recipe, seed, device, cache)
+    stream = stream.first(experiences)
     if {"fecam", "gaussian"} & set(methods):
         # FeCAM holds each covariance twice, and a third time while it adds classes.
         size = 12 * sum(stream.sizes) * network.get_parameter("head.weight").shape[1] ** 2

@@ -1,7 +1,7 @@
 """A data set cut into base classes and steps, as an Avalanche benchmark."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,12 @@ class Stream:
     @property
     def base(self) -> Tensor:
         return self.train & (self.labels < self.sizes[0])
+
+    def first(self, experiences: int | None) -> "Stream":
+        """The same stream without its later experiences."""
+        sizes = self.sizes[:experiences]
+        kept = self.labels < sum(sizes)
+        return replace(self, train=self.train & kept, test=self.test & kept, sizes=sizes)
 
     def benchmark(
         self, train_transform: Callable | None = None, eval_transform: Callable | None = None
