@@ -121,3 +121,10 @@ def test_a_killed_run_goes_on_from_its_last_experience(method, tmp_path, monkeyp
     assert scores() == unbroken
     assert len(saved) == 6
     torch.testing.assert_close(saved[5], saved[2], rtol=0, atol=0)
+
+
+def test_a_run_that_stops_early_scores_as_the_whole_one_did_there():
+    stream, recipe = colours((2, 1, 1)), Recipe("small", Schedule(1, 0.01, 8), Schedule(1, 0.01, 8))
+    whole, part = (run_incremental(stream, recipe, ["ncm"], experiences=n)[0] for n in (None, 2))
+    assert part.scores["accuracies"] == whole.scores["accuracies"][:2]
+    assert part.extras["classes"] == [2, 3]
