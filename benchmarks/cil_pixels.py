@@ -17,6 +17,12 @@ MARGINS = {"replay": 8, "icarl": 4, "fecam": 1}
 RATES = {"hdfa": (0.005, 0.02), "replay": (0.005, 0.02), "icarl": (0.1, 1.0)}
 EPOCHS = {"hdfa": (2,), "replay": (2, 6), "icarl": (0, 2, 6)}
 TUNING_EXPERIENCES = 3
+TUNED = {  # What `tune` chose.
+    "hdfa": Choice("hdfa", 0.005, {"epochs": 2}),
+    "replay": Choice("replay", 0.02, {"epochs": 2}),
+    "icarl": Choice("icarl", 1.0, {"epochs": 0}),
+}
+FROZEN = {"fecam": "fecam", "gaussian": "gaussian", "hdfa, frozen network": "hdfa"}
 
 
 def tune(study: Study) -> dict[str, Choice]:
@@ -25,8 +31,7 @@ def tune(study: Study) -> dict[str, Choice]:
     for method, rates in RATES.items():
         rate = study.best(Choice(method, lr, {"epochs": 2}) for lr in rates)
         chosen[method] = study.best(rate.but(method, epochs=n) for n in EPOCHS[method])
-    frozen = {"fecam": "fecam", "gaussian": "gaussian", "hdfa, frozen network": "hdfa"}
-    return chosen | {name: Choice(method, 0, {"epochs": 0}) for name, method in frozen.items()}
+    return chosen
 
 
 def targets(scores: dict[str, dict[str, float]]) -> list[list[str]]:
@@ -41,7 +46,9 @@ def targets(scores: dict[str, dict[str, float]]) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds train/ and test/")
-    stream = open_stream(read_images(parser.parse_args().data), 50, 5)
+    parser.add_argument("--tune", action="store_true", help="choose the settings again")
+    options = parser.parse_args()
+    stream = open_stream(read_images(options.data), 50, 5)
     validation = replace(stream, train=stream.train & ~stream.held_out, test=stream.held_out)
 
     def run(choice: Choice, seed: int, final: bool) -> Result:
@@ -52,7 +59,8 @@ def main() -> None:
 
     name = fingerprint(*vars(stream).values(), RECIPE.backbone, RECIPE.base)
     study = Study(run, name, tuning_seed=SEED, measure="final_accuracy")
-    chosen = tune(study)
+    frozen = {name: Choice(method, 0, {"epochs": 0}) for name, method in FROZEN.items()}
+    chosen = (tune(study) if options.tune else TUNED) | frozen
     scores = {name: study.scores(choice, SEED, True) for name, choice in chosen.items()}
     rows = [
         [

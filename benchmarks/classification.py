@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.pages import RESULTS, write_page
-from benchmarks.study import FLAT, Choice, Study
+from benchmarks.study import Choice, Study
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.classification import Recipe, run_classification
 from hdfa_plugins.experiments.results import Result
@@ -15,15 +15,19 @@ from hdfa_plugins.experiments.training import Schedule, fingerprint
 SIZE, EPOCHS, BATCH = 16, 25, 50
 EVERY = 4  # Every fourth class is used.
 TRAIN, VALIDATION = 100, 200  # images of each class; its other images test
-RATES = (0.01, 0.03, 0.09)
+SEEDS, RATES = 4, (0.01, 0.03, 0.09)
+TUNED = {  # What `tune` chose.
+    "cross-entropy": Choice("cross-entropy", 0.03, {}),
+    "isda": Choice("isda", 0.03, {"strength": 5.0}),
+    "no-aug": Choice("no-aug", 0.01, {}),
+    "hfa": Choice("hfa", 0.01, {"strength": 0.5}),
+    "hdfa": Choice("hdfa", 0.01, {"strength": 0.5}),
+}
 COMPARISONS = (
     ("The hyperbolic head", "no-aug", "cross-entropy"),
     ("Augmentation", "hfa", "no-aug"),
     ("Synthetic classes", "hdfa", "hfa"),
-    ("Synthetic classes", "synthetic alone", "no-aug"),
-    ("Curvature", "hdfa", "flat"),
     ("All of it", "hdfa", "cross-entropy"),
-    ("All of it", "hdfa", "label smoothing"),
     ("All of it", "hdfa", "isda"),
 )
 
@@ -35,20 +39,19 @@ def tune(study: Study) -> dict[str, Choice]:
     hfa = study.best(head.but("hfa", strength=s) for s in (0.5, 2.0))
     return {
         "cross-entropy": plain,
-        "label smoothing": study.best(plain.but("cross-entropy", smoothing=s) for s in (0.1, 0.3)),
         "isda": study.best(plain.but("isda", strength=s) for s in (0.5, 5.0)),
         "no-aug": head,
         "hfa": hfa,
         "hdfa": hfa.but("hdfa"),
-        "synthetic alone": hfa.but("hdfa", strength=0),
-        "flat": hfa.but("hdfa", curvature=FLAT),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds train/ and test/")
-    images = read_images(parser.parse_args().data)
+    parser.add_argument("--tune", action="store_true", help="choose the settings again")
+    options = parser.parse_args()
+    images = read_images(options.data)
     if images.is_train is None:
         parser.error("The data has no test images. Give CIFAR-100 with train/ and test/.")
     rows = (images.labels % EVERY == 0).nonzero()[:, 0]
@@ -77,7 +80,7 @@ def main() -> None:
         f"backbone, {EPOCHS} epochs. Settings are chosen on {int(validation.sum()):,} held-out "
         f"training images, and the other {int(test.sum()):,} images of those classes test. Within "
         "a seed, all methods share the backbone's first weights and the batches.",
-        *study.report(tune(study), COMPARISONS),
+        *study.report(tune(study) if options.tune else TUNED, COMPARISONS, SEEDS),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.pages import RESULTS, write_page
-from benchmarks.study import FLAT, Choice, Study
+from benchmarks.study import Choice, Study
 from hdfa_plugins import HDFALoss
 from hdfa_plugins.core.modules import seeded
 from hdfa_plugins.data import read_features
@@ -18,7 +18,7 @@ from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.streams import Stream
 from hdfa_plugins.experiments.training import Schedule, fingerprint
 
-DIMENSIONS = (4, 8, 32)
+DIMENSIONS, SEEDS = (4, 8, 32), 6
 EPOCHS, BATCH, HIDDEN = 8, 250, 256
 RATES = (0.1, 0.3)
 SCALES = (3.0, 6.0, 12.0, 24.0)
@@ -51,7 +51,7 @@ def tune(study: Study, dim: int) -> dict[str, Choice]:
     """Flat space and the ball each choose among as many settings."""
     size = {"dimensions": dim}
     chosen = {"linear": study.best(Choice("linear", lr, size) for lr in (0.03, *RATES, 1.0))}
-    for name, curvature in (("flat", FLAT), ("ball", -1.0)):
+    for name, curvature in (("flat", -1e-8), ("ball", -1.0)):
         start = Choice(name, RATES[0], size | {"curvature": curvature})
         scaled = study.best(start.but(name, scale=scale) for scale in SCALES)
         chosen[name] = study.best(Choice(name, lr, scaled.options) for lr in RATES)
@@ -78,7 +78,7 @@ def main() -> None:
         f"trained for {EPOCHS} epochs under `HDFALoss`, in flat space and in the ball, or under a "
         "linear head and cross-entropy. Settings are chosen on a held-out tenth of the training "
         "data. Within a seed, all methods share the first weights and the batches.",
-        *study.report(chosen, comparisons),
+        *study.report(chosen, comparisons, SEEDS),
     )
 
 

@@ -12,8 +12,6 @@ from benchmarks.pages import markdown
 from benchmarks.published.finished import once
 from hdfa_plugins.experiments.results import Result
 
-SEEDS = range(6)
-FLAT = -1e-8
 CACHE = Path(".cache/studies")
 
 
@@ -56,13 +54,11 @@ class Study:
         return max(scored, key=lambda pair: pair[1])[0]
 
     def report(
-        self, chosen: Mapping[str, Choice], comparisons: Iterable[tuple[str, str, str]]
+        self, chosen: Mapping[str, Choice], comparisons: Iterable[tuple[str, str, str]], seeds: int
     ) -> list[str]:
         """Paragraphs of a page. A comparison is a title and two names of `chosen`."""
-        scores = {
-            name: np.array([self.accuracy(choice, seed, True) for seed in SEEDS])
-            for name, choice in chosen.items()
-        }
+        runs = [[self.accuracy(c, seed, True) for c in chosen.values()] for seed in range(seeds)]
+        scores = dict(zip(chosen, np.array(runs).T, strict=True))
         means = [
             [name, str(chosen[name]), f"{own.mean():.2f} ± {own.std(ddof=1):.2f}"]
             for name, own in scores.items()
@@ -73,11 +69,13 @@ class Study:
             half = stats.t.ppf(0.975, len(gain) - 1) * stats.sem(gain)
             gains.append([part, f"{first} − {second}", f"{gain.mean():+.2f} ± {half:.2f}"])
         return [
-            markdown(["Method", "Settings", f"Accuracy, mean ± SD of {len(SEEDS)} seeds"], means),
+            markdown(["Method", "Settings", f"Accuracy, mean ± SD of {seeds} seeds"], means),
             markdown(["Part", "Comparison", "Paired difference, 95% interval"], gains),
             self.settings_tried(),
         ]
 
     def settings_tried(self) -> str:
+        if not self.tried:
+            return "The settings are from a run with `--tune`, which lists every one that it tries."
         heading = ["Method", "Settings", "Validation, one seed"]
         return f"## Every setting tried\n\n{markdown(heading, self.tried)}"

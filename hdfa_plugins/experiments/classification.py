@@ -31,13 +31,12 @@ RECIPES = {
 
 
 class CrossEntropy(nn.Module):
-    def __init__(self, dim: int, classes: int, smoothing: float = 0.0) -> None:
+    def __init__(self, dim: int, classes: int) -> None:
         super().__init__()
-        self.classifier, self.smoothing = nn.Linear(dim, classes), smoothing
+        self.classifier = nn.Linear(dim, classes)
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        logits = self.classifier(features)
-        return nn.functional.cross_entropy(logits, labels, label_smoothing=self.smoothing)
+        return nn.functional.cross_entropy(self.classifier(features), labels)
 
 
 class ISDA(CrossEntropy):
