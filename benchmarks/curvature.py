@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,8 +21,8 @@ from hdfa_plugins.experiments.training import Schedule, fingerprint
 
 DIMENSIONS, SEEDS = (4, 8, 32), 6
 EPOCHS, BATCH, HIDDEN = 8, 250, 256
-RATES = (0.1, 0.3)
-SCALES = (3.0, 6.0, 12.0, 24.0)
+RATES = (0.1, 0.3, 1.0, 3.0)
+SCALES = (1.5, 3.0, 6.0, 12.0)
 
 
 def train_and_score(stream: Stream, choice: Choice, seed: int, final: bool) -> Result:
@@ -34,7 +35,8 @@ def train_and_score(stream: Stream, choice: Choice, seed: int, final: bool) -> R
             nn.Linear(x.shape[1], HIDDEN), nn.BatchNorm1d(HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, dim)
         )
         batches = torch.cat([rows[torch.randperm(len(rows))] for _ in range(EPOCHS)]).split(BATCH)
-        loss = (CrossEntropy if choice.method == "linear" else HDFALoss)(dim, classes, **options)
+        head = CrossEntropy if choice.method == "linear" else partial(HDFALoss, strength=0.0)
+        loss = head(dim, classes, **options)
     optimizer = schedule.optimizer(nn.ModuleList([network, loss]))
     for step, batch in enumerate(batches):
         optimizer.param_groups[0]["lr"] = schedule.rate(EPOCHS * step / len(batches))
@@ -50,11 +52,11 @@ def train_and_score(stream: Stream, choice: Choice, seed: int, final: bool) -> R
 def tune(study: Study, dim: int) -> dict[str, Choice]:
     """Flat space and the ball each choose among as many settings."""
     size = {"dimensions": dim}
-    chosen = {"linear": study.best(Choice("linear", lr, size) for lr in (0.03, *RATES, 1.0))}
+    chosen = {"linear": study.best(Choice("linear", lr, size) for lr in RATES)}
     for name, curvature in (("flat", -1e-8), ("ball", -1.0)):
-        start = Choice(name, RATES[0], size | {"curvature": curvature})
+        start = Choice(name, RATES[1], size | {"curvature": curvature})
         scaled = study.best(start.but(name, scale=scale) for scale in SCALES)
-        chosen[name] = study.best(Choice(name, lr, scaled.options) for lr in RATES)
+        chosen[name] = study.best(Choice(name, lr, scaled.options) for lr in RATES[:3])
     return {f"{name}, {dim}": choice for name, choice in chosen.items()}
 
 
@@ -75,9 +77,9 @@ def main() -> None:
         RESULTS / "curvature.md",
         "Curvature in few dimensions",
         f"A perceptron of {HIDDEN} hidden units maps cached features to a few dimensions, and is "
-        f"trained for {EPOCHS} epochs under `HDFALoss`, in flat space and in the ball, or under a "
-        "linear head and cross-entropy. Settings are chosen on a held-out tenth of the training "
-        "data. Within a seed, all methods share the first weights and the batches.",
+        f"trained for {EPOCHS} epochs under `HDFALoss(strength=0)`, in flat space and in the ball, "
+        "or under a linear head and cross-entropy. Settings are chosen on a held-out tenth of the "
+        "training data. Within a seed, all methods share the first weights and the batches.",
         *study.report(chosen, comparisons, SEEDS),
     )
 

@@ -92,10 +92,12 @@ class HDFALoss(nn.Module):
         present, column, counts = labels.unique(return_inverse=True, return_counts=True)
         layer = nn.functional.one_hot(column).cumsum(0).gather(1, column[:, None])[:, 0] - 1
         self._remember(x, labels, layer, counts[column])
+        head = self.classifier
+        if not self.strength:
+            return nn.functional.cross_entropy(head._logits(x, weights), labels, reduction="none")
         grid = labels.new_zeros(int(counts.max()), len(present))  # Gaps repeat sample 0, unused.
         grid[layer, column] = torch.arange(len(x), device=x.device)
         absent = labels.new_ones(len(weights)).index_fill(0, present, 0)
-        head = self.classifier
         classes = self._spread(present)._replace(prototype=x[grid])
         loss = augmentation_loss("geodesic", classes, head._kappa(), head.geometry[1])
         return loss(weights[absent.argsort(stable=True)])[layer, column]

@@ -24,8 +24,9 @@ def random_loss(**options):
 
 
 @pytest.mark.parametrize("curvature", [-1e-8, -1.0])
-def test_without_strength_it_is_cross_entropy(curvature):
-    loss, (features, labels) = random_loss(strength=0.0, curvature=curvature), batch()
+@pytest.mark.parametrize("strength", [0.0, 1e-12])
+def test_without_strength_it_is_cross_entropy(curvature, strength):
+    loss, (features, labels) = random_loss(strength=strength, curvature=curvature), batch()
     features.requires_grad_()
     ours = loss(features, labels)
     plain = cross_entropy(loss.eval().classifier(features), labels)
