@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.models import NCMClassifier, TrainEvalModel
 from avalanche.training import ER_ACE, ICaRL, Naive
@@ -60,10 +61,10 @@ def make_strategy(
             plugins=plugins,
             **common,
         )
-        # iCaRL measures this in its first training step, which a trained base network skips.
-        next(
-            p for p in strategy.plugins if hasattr(p, "embedding_size")
-        ).embedding_size = network.head.in_features
+        # Given no means, iCaRL puts every class yet to come at the origin, where it takes any
+        # sample whose cosine to its own class is below a half. These are far from all samples.
+        icarl = next(p for p in strategy.plugins if hasattr(p, "class_means"))
+        icarl.class_means = dict(enumerate(torch.full_like(network.head.weight, 10)))
         return strategy
     if method == "er-ace":
         batch = min(schedule.batch_size, max(1, size // 2))

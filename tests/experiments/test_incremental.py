@@ -10,7 +10,7 @@ from torch.distributions import MultivariateNormal
 
 from hdfa_plugins.experiments.incremental import run_incremental
 from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier, RowwiseFeCAM
-from hdfa_plugins.experiments.incremental_recipes import RECIPES, Recipe
+from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, Recipe
 from hdfa_plugins.experiments.resuming import Run
 from hdfa_plugins.experiments.streams import experience_sizes, make_stream
 from hdfa_plugins.experiments.training import Schedule, train
@@ -39,6 +39,16 @@ def test_fecam_scores_are_avalanches():
         )
         scores.append(classifier(x[0]))
     torch.testing.assert_close(*scores, atol=1e-4, rtol=1e-4)
+
+
+def test_icarl_predicts_no_class_that_has_yet_to_arrive():
+    labels = torch.arange(4).repeat(40)
+    # Classes are far apart, yet each sample is nearer to the origin than to its class's direction.
+    x = torch.randn(160, 256, generator=torch.Generator().manual_seed(0))
+    x += 7 * torch.eye(4, 256)[labels]
+    stream = make_stream(x, labels, torch.arange(160) < 120, (2, 2), False)
+    (result,) = run_incremental(stream, FEATURES, ["icarl"])
+    assert min(result.scores["accuracies"]) > 90
 
 
 def test_the_gaussian_baseline_is_a_gaussian():
