@@ -24,8 +24,7 @@ class HDFALoss(nn.Module):
     v ~ N(0, strength · Σ_y), through the geodesic closed form. Σ_y is the covariance of the class's
     wrapped normal, from its latest 32 features. With `synthetic`, each pair of classes has a class
     of its own, which is never predicted. Its samples are the midpoints of its parents' features,
-    and its weight is the midpoint of their weights: a free weight would leave the parents out of
-    the lesson, and cost accuracy.
+    and its weight is the midpoint of their weights, so that the parents learn from them.
 
     The loss has parameters: give them to the optimiser. `classifier` gives the logits. In eval
     mode the loss is plain cross-entropy, and the statistics stay as they are.
