@@ -4,11 +4,11 @@ import time
 from typing import Any
 
 from benchmarks.episode_tables import cifar, options, section, write_page
-from hdfa_plugins.core.presets import METHODS
-from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.experiments.episodes import run_baseline, scores_of, split_tasks
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import FewShotLearner
+from hdfa_plugins.method.presets import METHODS
+from hdfa_plugins.method.settings import Settings
 
 TASKS = [("FC100", 5, False), ("CIFAR-FS", 1, True)]
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -11,11 +11,11 @@ import numpy as np
 
 from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins import HDFA, Settings
-from hdfa_plugins.core.presets import METHODS
-from hdfa_plugins.core.settings import Readout
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.incremental import open_stream
 from hdfa_plugins.experiments.streams import Stream
+from hdfa_plugins.method.presets import METHODS
+from hdfa_plugins.method.settings import ReadoutName
 
 ROWS: dict[str, dict[str, Any]] = {
     "HDFA": {},
@@ -40,7 +40,7 @@ def hits(stream: Stream, changes: dict[str, Any]) -> list[np.ndarray]:
     model.fit(stream.inputs[stream.base], stream.labels[stream.base])
     model.add_classes(stream.inputs[later], stream.labels[later])
     results, truth = [], stream.labels[stream.test].numpy()
-    for readout in get_args(Readout):
+    for readout in get_args(ReadoutName):
         model._fitted().classifier.readout = readout
         results.append(100.0 * (model.predict(stream.inputs[stream.test]) == truth))
     return results

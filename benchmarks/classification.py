@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.pages import RESULTS, write_page
+from benchmarks.studies.classification import Recipe, run_classification
 from benchmarks.study import Choice, Study
 from hdfa_plugins.data import read_images
-from hdfa_plugins.experiments.classification import Recipe, run_classification
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.training import Schedule, fingerprint
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from benchmarks.pages import RESULTS, write_page
+from benchmarks.studies.classification import CrossEntropy
 from benchmarks.study import Choice, Study
 from hdfa_plugins import HDFALoss
-from hdfa_plugins.core.modules import seeded
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.data import read_features
-from hdfa_plugins.experiments.classification import CrossEntropy
 from hdfa_plugins.experiments.incremental import open_stream
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.streams import Stream

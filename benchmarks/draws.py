@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from benchmarks.pages import RESULTS, markdown, write_page
-from hdfa_plugins.core.episodic import Batch, EpisodicLearner, measure
-from hdfa_plugins.core.meta import meta_train
-from hdfa_plugins.core.metric import BaseMetric
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.progress import progress
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.data import read_features, read_split
 from hdfa_plugins.learn2learn._evaluation import Interval
+from hdfa_plugins.method.meta_training import meta_train
+from hdfa_plugins.method.metric import BaseMetric
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner, measure
 
 WAYS, QUERIES, BATCH, VALIDATION_EPISODES = 5, 15, 25, 100
 REFERENCE = "geodesic closed form"

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins import HDFA
-from hdfa_plugins.core.incremental import IncrementalLearner
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.incremental import open_stream
 from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier
 from hdfa_plugins.experiments.streams import Stream
+from hdfa_plugins.method.model import Model
 
 SHOTS, DRAWS, BASE = (1, 5, 20), range(3), 50
 BASELINES = {
@@ -38,7 +38,7 @@ def draw(stream: Stream, shots: int, seed: int) -> Tensor:
 def predictions(stream: Stream, base: HDFA, rows: Tensor) -> dict[str, np.ndarray]:
     new, queries = (stream.inputs[rows], stream.labels[rows]), stream.inputs[stream.test]
     found = {"hdfa": copy.copy(base).add_classes(*new).predict(queries)}
-    with patch.object(IncrementalLearner, "_few_sample_allowance", return_value=0):
+    with patch.object(Model, "_few_sample_allowance", return_value=0):
         found["hdfa, no allowance"] = copy.copy(base).add_classes(*new).predict(queries)
     for name, options in BASELINES.items():
         baseline = GaussianClassifier(sum(stream.sizes), **options)

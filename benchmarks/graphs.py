@@ -8,9 +8,9 @@ import torch
 from scipy import stats
 
 from benchmarks.pages import RESULTS, markdown, write_page
-from hdfa_plugins.core.progress import progress
-from hdfa_plugins.experiments.graph_data import GRAPHS, Graph, read_graph
-from hdfa_plugins.experiments.graphs import DIM, Training, f1, refit, train
+from benchmarks.studies.graph_data import GRAPHS, Graph, read_graph
+from benchmarks.studies.graph_networks import DIM, Training, f1, refit, train
+from hdfa_plugins._support.progress import progress
 
 BASELINE, AUGMENTED = "HGCN", "HGCN + HDFALoss"
 PLAIN, REFITTED = "HGCN + HDFALoss at strength 0", "HGCN frozen + HFA"

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from benchmarks.episode_tables import options, section, write_page
-from hdfa_plugins.core.progress import progress
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline, scores_of
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import Episode, FewShotLearner, FewShotTasks
+from hdfa_plugins.method.settings import Settings
 
 WAYS, QUERIES, PRETRAINING, TUNING, TUNING_RATE = 20, 3, 400, 48, 3e-4
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins._support.atomic import atomic_path
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -108,9 +108,7 @@ def scale_row(dim: int, per_class: int) -> list[str]:
     )
     seconds, state = time.perf_counter() - start, plugin._state
     assert state is not None and state.own is not None
-    held = sum(
-        t.nbytes for t in nn.ModuleList([state.learner, state.classifier]).state_dict().values()
-    )
+    held = sum(t.nbytes for t in state.model.state_dict().values())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     sizes = (held, len(state.own.dataset) * dim * 4, peak)
     return [

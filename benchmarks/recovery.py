@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.pages import RESULTS, markdown, write_page
-from hdfa_plugins.experiments.recovery import DIM, LEAST_CURVED, MOST_CURVED, SHOTS, run_recovery
+from benchmarks.studies.recovery import DIM, LEAST_CURVED, MOST_CURVED, SHOTS, run_recovery
 
 
 def section(curved: bool, seeds: int, steps: int) -> str:

@@ -15,10 +15,10 @@ import torch
 from benchmarks import straightforward
 from benchmarks.pages import RESULTS, write_page
 from benchmarks.workloads import DIM, Episodes, Step, both_ways, loss_step
-from hdfa_plugins.core.graphs import GraphedGradients
-from hdfa_plugins.core.progress import progress
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins._support.cuda_graphs import GraphedGradients
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
+from hdfa_plugins.method.settings import Settings
 
 
 class Cost(NamedTuple):

@@ -12,10 +12,10 @@ import torch
 from geoopt.manifolds.stereographic import math as ball
 from torch import Tensor
 
-from hdfa_plugins.core import estimator, readout
-from hdfa_plugins.core.distributions import Classes
-from hdfa_plugins.core.fitting import _MOMENTUM
-from hdfa_plugins.core.losses import Objective
+from hdfa_plugins.method import estimator, readout
+from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.inner_loop import _MOMENTUM
+from hdfa_plugins.method.losses import Objective
 
 
 def distances(x: Tensor, w: Tensor, kappa: Tensor) -> Tensor:
@@ -111,7 +111,9 @@ def installed() -> Iterator[None]:
     parts: dict[str, Any] = {
         "augmentation_loss": augmentation_loss,
         "fit_weights": fit_weights,
-        "Density": Density,
     }
-    with patch.multiple(estimator, **parts), patch.object(readout, "gram_distance", distances):
+    with (
+        patch.multiple(estimator, **parts),
+        patch.multiple(readout, gram_distance=distances, Density=Density),
+    ):
         yield

@@ -11,8 +11,8 @@ from torch import nn
 
 from benchmarks.pages import RESULTS, markdown, write_page
 from benchmarks.strategy_zoo import STRATEGIES, build
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.core.modules import seeded
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
 from hdfa_plugins.experiments.streams import Stream, make_stream

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
-from hdfa_plugins.core.distributions import Classes, wrap
-from hdfa_plugins.core.estimator import Estimator
-from hdfa_plugins.core.losses import augmentation_loss
-from hdfa_plugins.core.settings import Loss, Settings
-from hdfa_plugins.core.statistics import Moments
+from hdfa_plugins.method.distributions import Classes, wrap
+from hdfa_plugins.method.estimator import Estimator
+from hdfa_plugins.method.losses import augmentation_loss
+from hdfa_plugins.method.meta_training import outer_loss
+from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
+from hdfa_plugins.method.settings import Loss, Settings
+from hdfa_plugins.method.statistics import Moments
 
 DIM, WAYS, QUERIES = 512, 5, 15
 Step = Callable[[], object]
@@ -59,7 +61,7 @@ class Episodes:
 
     def __init__(self, shots: int, device: str = "cpu", dim: int = DIM, **changes: Any) -> None:
         settings = Settings.episodic(**changes)
-        self.estimator = Estimator(dim, settings).to(device)
+        self.estimator = Estimator(dim, settings, EPISODIC_CONSTANTS).to(device)
         self.parameters = [p for p in self.estimator.parameters() if p.requires_grad]
         self.spectrum = torch.linspace(1.5, 0.1, dim, device=device) / dim
         centres = 0.25 * torch.randn(settings.meta_batch, WAYS, 1, dim, device=device) / dim**0.5
@@ -73,9 +75,7 @@ class Episodes:
         """The outer loss of one episode, or the mean over a batch."""
         readout, estimate = self.estimator(Moments.from_samples(support, self.spectrum))
         logits = readout.all_logits(queries)
-        labels = self.labels.expand(logits.shape[:-1]).flatten()
-        penalty = self.estimator.settings.hierarchy_weight * estimate.penalty.mean()
-        return cross_entropy(logits.flatten(0, -2), labels) + penalty
+        return outer_loss(logits, self.labels, estimate.penalty, self.estimator.settings)
 
     def step(self, episode: int | slice = slice(None)) -> tuple[Tensor, ...]:
         """The loss, then its gradients."""

@@ -4,10 +4,10 @@ The adapters are `hdfa_plugins.avalanche` and `hdfa_plugins.learn2learn`, which 
 frameworks; this module imports neither.
 """
 
-from hdfa_plugins.core.classifier import HyperbolicClassifier
-from hdfa_plugins.core.distributions import WrappedNormal
-from hdfa_plugins.core.plain import HDFA
-from hdfa_plugins.core.running import HDFALoss
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.method.classifier import HyperbolicClassifier
+from hdfa_plugins.method.distributions import WrappedNormal
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.classification import HDFALoss
+from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
 __all__ = ["HDFA", "HDFALoss", "HyperbolicClassifier", "Settings", "WrappedNormal"]

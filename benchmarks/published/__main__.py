@@ -12,7 +12,7 @@ from typer import Option
 from benchmarks.published.comparison import compare, markdown
 from benchmarks.published.runs import Plan
 from benchmarks.published.tables import TABLES
-from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins._support.atomic import atomic_path
 
 TableName = StrEnum("TableName", list(TABLES))  # type: ignore[misc]
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from benchmarks.published import cost, datasets, runs, tables
 from benchmarks.published.finished import once
 from benchmarks.published.tables import Cell
-from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.core.zero_shot import zero_shot_settings
-from hdfa_plugins.experiments import classification, episodes, incremental, zero_shot
+from benchmarks.studies import classification
+from hdfa_plugins.experiments import episodes, incremental, zero_shot
 from hdfa_plugins.experiments.results import check_methods
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.zero_shot.learner import zero_shot_settings
 
 _METHODS = {
     "incremental": (*incremental.METHODS, *tables.RUNGS),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.training import fingerprint
 

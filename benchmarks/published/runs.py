@@ -10,9 +10,10 @@ import torch
 
 from benchmarks.published import datasets
 from benchmarks.published.tables import RUNGS, SIZES, Cell
+from benchmarks.studies import classification
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
 from hdfa_plugins.data.splits import train_test_mask
-from hdfa_plugins.experiments import classification, incremental_recipes, pretraining
+from hdfa_plugins.experiments import incremental_recipes, pretraining
 from hdfa_plugins.experiments.episodes import run_episodes
 from hdfa_plugins.experiments.incremental import open_stream, run_incremental
 from hdfa_plugins.experiments.results import Result

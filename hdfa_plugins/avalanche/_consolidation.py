@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support import distributed
+from hdfa_plugins._support.modules import check_finite, evaluating
 from hdfa_plugins.avalanche._memory import OwnExemplars
 from hdfa_plugins.avalanche._samples import (
     batches,
@@ -15,12 +17,11 @@ from hdfa_plugins.avalanche._samples import (
     spread_over,
     without_augmentation,
 )
-from hdfa_plugins.core import distributed
-from hdfa_plugins.core.classifier import HyperbolicClassifier
-from hdfa_plugins.core.herding import herd
-from hdfa_plugins.core.incremental import IncrementalLearner
-from hdfa_plugins.core.modules import check_finite, evaluating
-from hdfa_plugins.core.predictor import features_of
+from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.statistics import by_label
+from hdfa_plugins.tasks.incremental.herding import herd
+from hdfa_plugins.tasks.incremental.learning import absorb, follow
+from hdfa_plugins.tasks.incremental.predictor import features_of
 
 _SAMPLE = 2048  # Enough to place the centre, or to fit the drift.
 _BLOCK = 2048  # The most features of one class that are held at a time.
@@ -65,24 +66,21 @@ def check_features(features: Tensor) -> None:
     )
 
 
-def settle(classifier: HyperbolicClassifier, reader: Reader, dataset: Any) -> None:
-    """Fix the centre and the scale, from features as evaluation will see them."""
-    if classifier.settled:
-        return
-    features, _ = reader.read(dataset, spread_over(len(dataset), _SAMPLE))
-    classifier.embedding.observe(torch.cat(distributed.gather(features.cpu())), memory=0)
-    classifier.settled.fill_(True)
+def settle(model: Model, reader: Reader, dataset: Any) -> None:
+    """Fix the embedding, from features as evaluation will see them."""
+    if not model.classifier.settled:
+        features, _ = reader.read(dataset, spread_over(len(dataset), _SAMPLE))
+        model.settle(torch.cat(distributed.gather(features.cpu())))
 
 
 def follow_drift(
-    learner: IncrementalLearner,
-    classifier: HyperbolicClassifier,
+    model: Model,
     readers: tuple[Reader, Reader],
     exemplars: Any,
     dataset: Any,
 ) -> None:
     """Compare the previous and the present network on the exemplars and some of the new data."""
-    limit = max(_SAMPLE, _DRIFT_PER_CLASS * len(learner.statistics))
+    limit = max(_SAMPLE, _DRIFT_PER_CLASS * len(model.statistics))
     sources = [
         (exemplars, spread_over(len(exemplars), limit)),
         (dataset, spread_over(len(dataset), _SAMPLE)),
@@ -94,12 +92,11 @@ def follow_drift(
         for x, y, *_ in batches(source, indices, readers[0].batch_size, readers[0].workers)
     ]
     before, after, labels = (torch.cat(column) for column in zip(*rows, strict=True))
-    learner.follow(classifier.embedding, before, after, labels)
+    follow(model, before, after, labels)
 
 
 def gather(
-    learner: IncrementalLearner,
-    classifier: HyperbolicClassifier,
+    model: Model,
     reader: Reader,
     dataset: Any,
     own: OwnExemplars | None,
@@ -107,8 +104,7 @@ def gather(
 ) -> None:
     """One pass over the data, class by class, into the statistics and the plugin's exemplars."""
     labels = labels_of(dataset)
-    ids, sizes = labels.unique(return_counts=True)
-    groups = dict(zip(ids.tolist(), labels.argsort(stable=True).split(sizes.tolist()), strict=True))
+    ids, groups = labels.unique(), by_label(labels)
     split = _ranks_hold_the_same(dataset, labels)
     if split:
         groups = dict(list(groups.items())[distributed.rank() :: distributed.world_size()])
@@ -120,14 +116,14 @@ def gather(
         waiting: list[Tensor] = []
         for label, rows in blocks:
             while sum(map(len, waiting)) < len(rows):
-                waiting.append(classifier.embedding(next(stream)[0]))
+                waiting.append(model.embed(next(stream)[0]))
             x = torch.cat(waiting)
             x, waiting = x[: len(rows)], [x[len(rows) :]]
             if own is not None and label not in chosen:
                 chosen[label] = rows[herd(x, own.room_for(label))].tolist()
             yield label, x
 
-    learner.absorb(ids, embedded_blocks(), meta)
+    absorb(model, ids, embedded_blocks(), meta)
     if own is not None:
         parts = distributed.gather(chosen) if split else [chosen]
         own.keep(dataset, dict(sorted(item for part in parts for item in part.items())))

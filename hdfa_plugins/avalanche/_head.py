@@ -7,19 +7,16 @@ from avalanche.models import IncrementalClassifier, MultiTaskModule, TrainEvalMo
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hdfa_plugins.core.classifier import HyperbolicClassifier
-from hdfa_plugins.core.modules import evaluating
+from hdfa_plugins._support.modules import evaluating
+from hdfa_plugins._support.torch_internals import uncompiled
+from hdfa_plugins.method.classifier import HyperbolicClassifier
 
 _HEAD_TYPES = (nn.Linear, IncrementalClassifier, HyperbolicClassifier)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile` and DistributedDataParallel."""
-    inner = (
-        model.module
-        if isinstance(model, DistributedDataParallel)
-        else getattr(model, "_orig_mod", model)
-    )
+    inner = model.module if isinstance(model, DistributedDataParallel) else uncompiled(model)
     return model if inner is model else unwrap(inner)
 
 

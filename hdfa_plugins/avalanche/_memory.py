@@ -7,7 +7,6 @@ from typing import Any
 from avalanche.benchmarks.utils import concat_datasets
 from avalanche.training import Cumulative, JointTraining
 from avalanche.training.plugins import AGEMPlugin, GEMPlugin
-from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import as_tensor
 from torch.utils.data import ConcatDataset, TensorDataset
 
@@ -21,7 +20,7 @@ def shared_buffer(strategy: Any) -> Any | None:
             return concat_datasets(owner.buffers)
         if isinstance(owner, GEMPlugin):
             return _of_tensors(owner.memory_x.values(), owner.memory_y.values())
-        if isinstance(owner, _ICaRLPlugin):
+        if hasattr(owner, "x_memory"):  # ICaRL's plugin
             return _of_tensors(owner.x_memory, owner.y_memory)
         if isinstance(owner, Cumulative):
             return owner.dataset or ()

@@ -18,9 +18,9 @@ from hdfa_plugins.avalanche._isolation import EvaluationGuard
 from hdfa_plugins.avalanche._samples import labels_of
 from hdfa_plugins.avalanche._state import State
 from hdfa_plugins.avalanche._step import Stepper
-from hdfa_plugins.core.classifier import ABSENT, HyperbolicClassifier
-from hdfa_plugins.core.predictor import Predictor, Tap
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.method.classifier import ABSENT, HyperbolicClassifier
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.incremental.predictor import Predictor, Tap
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000
@@ -34,6 +34,17 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     Avalanche's metrics see HDFA's predictions. `model(x)` does not give them, unless the model
     ends in a `HyperbolicClassifier`; `predictor()` does.
+
+    Args:
+        settings: `Settings()` if left out.
+        head: The name of the submodule whose input is the feature. Found if left out.
+        **changes: Single fields of `settings`.
+
+    Example:
+        >>> from avalanche.training import Naive
+        >>> model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[HDFAPlugin(exemplars=5)])
     """
 
     def __init__(
@@ -53,7 +64,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     def predictor(self) -> nn.Module:
         """A copy of the model with HDFA's classifier, in eval mode: inputs to logits."""
-        if self._state is None or not (self._pending or len(self._state.learner.statistics)):
+        if self._state is None or not (self._pending or len(self._state.model.statistics)):
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
         network, classifier = copy.deepcopy((self._state.network, self._current_classifier()))
         return Predictor(network, self._state.heads, classifier).eval()
@@ -140,7 +151,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         output = strategy.mb_output.new_full((len(strategy.mb_y), width), ABSENT, dtype=dtype)
         if self._scorer is not None:
             seen = sorted(self._seen)
-            output[:, seen] = self._scorer._scores(self._close_tap(strategy))[:, seen].to(dtype)
+            output[:, seen] = self._scorer.scores(self._close_tap(strategy))[:, seen].to(dtype)
         strategy.mb_output = output
 
     def after_eval(self, strategy: Any, **kwargs: Any) -> None:

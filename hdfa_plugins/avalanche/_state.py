@@ -8,23 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from hdfa_plugins._support import distributed
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche._consolidation import Reader, follow_drift, gather, settle
 from hdfa_plugins.avalanche._head import features_can_move, find_heads, unwrap
 from hdfa_plugins.avalanche._memory import OwnExemplars, shared_buffer
 from hdfa_plugins.avalanche._samples import collate, spread_over, without_augmentation
-from hdfa_plugins.core import distributed
-from hdfa_plugins.core.classifier import HyperbolicClassifier
-from hdfa_plugins.core.incremental import IncrementalLearner
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.predictor import features_of
-from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.classifier import HyperbolicClassifier
+from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.incremental.predictor import features_of
 
 _WARM_START_SAMPLES = 1024
 
 
 class State:
-    """The learner, the classifier, the exemplars and the previous network."""
+    """The model, the exemplars and the previous network."""
 
     def __init__(self, strategy: Any, data: Any, settings: Settings, head: str | None) -> None:
         self.network, self.device = unwrap(strategy.model), strategy.device
@@ -36,27 +36,23 @@ class State:
             features = self.reader(self.network).features(sample)
         dim, dtype = features.shape[1], torch.promote_types(features.dtype, torch.float32)
         layer = self.network.get_submodule(self.heads[0])
-        self.owned: HyperbolicClassifier | None = None
-        if isinstance(layer, HyperbolicClassifier):
-            settings = _agree(layer, settings)
-        else:
-            self.owned = HyperbolicClassifier(dim).to(self.device, dtype).eval()
-            _agree(self.owned, settings)
+        self.owned = not isinstance(layer, HyperbolicClassifier)
+        if not isinstance(layer, HyperbolicClassifier):
+            layer = HyperbolicClassifier(dim).to(self.device, dtype).eval()
+        settings = _agree(layer, settings)
         if features_can_move(self.network, self.heads):
             # Meta-training's queries are samples that the network has been trained on. Shrinkage
             # and scales that suit those cost a point on unseen images and classes.
             settings = replace(settings, calibrate=False)
         self.settings = settings
-        self.learner = IncrementalLearner(dim, settings).to(self.device, dtype)
+        self.model = Model(layer, settings)
         self.own = OwnExemplars(settings.exemplars) if shared_buffer(strategy) is None else None
         self.exemplars: Any = ()
         self.previous: nn.Module | None = None
 
     @property
     def classifier(self) -> HyperbolicClassifier:
-        layer = self.owned or self.network.get_submodule(self.heads[0])
-        assert isinstance(layer, HyperbolicClassifier)
-        return layer
+        return self.model.classifier
 
     def reader(self, network: nn.Module) -> Reader:
         return Reader(network, self.heads, self.device, self._batch_size, self._workers)
@@ -72,10 +68,12 @@ class State:
             raise ValueError(
                 "This HDFAPlugin has learned from another model. Give each model a new one."
             )
-        if len(self.learner.statistics) and self.previous is None:
+        if len(self.model.statistics) and self.previous is None:
             self._remember_network()  # It may have been unfrozen since.
-        if network is not self.network and self.owned is None:
-            network.get_submodule(self.heads[0]).load_state_dict(self.classifier.state_dict())
+        if network is not self.network and not self.owned:
+            layer: Any = network.get_submodule(self.heads[0])
+            layer.load_state_dict(self.classifier.state_dict())
+            self.model.classifier = layer
         self.network, self._clock, self._workers = network, strategy.clock, workers
 
     def grow(self, strategy: Any, ids: list[int]) -> None:
@@ -110,31 +108,32 @@ class State:
     def finish(self, data: Any) -> None:
         """Take in the experience's data. If that fails, nothing here has changed."""
         distributed.broadcast(self.network.buffers())
-        self.learner, classifier, own = self._consolidated(data, follow=True, final=True)
-        self.classifier.load_state_dict(classifier.state_dict())
-        for module in (self.learner, self.classifier):
-            distributed.broadcast(module.state_dict().values())
+        model, own = self._consolidated(data, follow=True, final=True)
+        # Loaded in place, because the classifier may be a layer of the user's network.
+        self.model.load_state_dict(model.state_dict())
+        self.model.history = model.history
+        distributed.broadcast(self.model.state_dict().values())
         self.own, self.exemplars = own, ()
         self._remember_network()
 
     def preview(self, data: Any, follow: bool) -> HyperbolicClassifier:
         """The classifier as it would be after `data`."""
-        return self._consolidated(data, follow, final=False)[1]
+        return self._consolidated(data, follow, final=False)[0].classifier
 
     def _consolidated(
         self, data: Any, follow: bool, final: bool
-    ) -> tuple[IncrementalLearner, HyperbolicClassifier, OwnExemplars | None]:
+    ) -> tuple[Model, OwnExemplars | None]:
         """Copies that have taken in `data`. Only `final` ones meta-train and keep exemplars."""
-        learner, classifier = copy.deepcopy((self.learner, self.classifier))
+        model = copy.deepcopy(self.model)
         reader, own = self.reader(self.network), copy.copy(self.own) if final else None
         with seeded(self.settings.seed, self.device), full_precision(self.device):
-            settle(classifier, reader, data)
+            settle(model, reader, data)
             if follow and self.previous is not None:
                 readers = self.reader(self.previous), reader
-                follow_drift(learner, classifier, readers, self.exemplars, data)
-            gather(learner, classifier, reader, data, own, meta=final)
-            learner.refit(classifier, self.settings.refit)
-        return learner, classifier, own
+                follow_drift(model, readers, self.exemplars, data)
+            gather(model, reader, data, own, meta=final)
+            model.refit(self.settings.refit)
+        return model, own
 
     def _remember_network(self) -> None:
         self.previous = None

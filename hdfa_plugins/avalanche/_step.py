@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support import distributed
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche._consolidation import check_features
 from hdfa_plugins.avalanche._samples import collate, spread_over
 from hdfa_plugins.avalanche._state import State
-from hdfa_plugins.core import distributed
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.predictor import features_of
-from hdfa_plugins.core.rehearsal import Rehearsal
+from hdfa_plugins.tasks.incremental.predictor import features_of
+from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 
 _LEARNING_RATE = 3e-3
 
@@ -21,7 +21,7 @@ class Stepper:
     """Lives for one experience."""
 
     def __init__(self, state: State) -> None:
-        self.state, self.rehearsal = state, Rehearsal(state.learner, state.classifier)
+        self.state, self.rehearsal = state, Rehearsal(state.model)
         self.features: Tensor | None = None
         self._parameters: list[Tensor] = []
         self._acted = False
@@ -30,7 +30,7 @@ class Stepper:
         """Optimise the synthetic weights, and the classifier unless it is in the user's model."""
         parameters = [
             self.rehearsal.synthetic,
-            *(self.state.owned.parameters() if self.state.owned else ()),
+            *(self.state.classifier.parameters() if self.state.owned else ()),
         ]
         if [id(p) for p in parameters] != [id(p) for p in self._parameters]:
             self._parameters = list(parameters)
@@ -53,7 +53,7 @@ class Stepper:
                 f"HDFAPlugin needs one feature and one class id a sample, but the features have "
                 f"shape {tuple(features.shape)} and the labels {tuple(labels.shape)}."
             )
-        known = state.learner.statistics.classes
+        known = state.model.statistics.classes
         # Strategies such as ER_ACE and AGEM keep their buffer out of the main batch.
         apart = len(known) and len(state.exemplars) and not torch.isin(labels, known).any()
         if apart:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import torch
 from typer import Argument, Option
 
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.method.settings import Settings
 
 CACHE = Path(".cache")
 
@@ -48,10 +49,12 @@ Split = Annotated[
 Backbone = Annotated[str, Option(help="Any timm model, with its pretrained weights.")]
 
 
-def parse_methods(text: str | None, known: tuple[str, ...]) -> list[str]:
+def parse_methods(text: str | None, known: Collection[str]) -> list[str]:
     from hdfa_plugins.experiments.results import check_methods
 
-    names = known if text is None else text.lower().replace("_", "-").replace(",", " ").split()
+    names = (
+        list(known) if text is None else text.lower().replace("_", "-").replace(",", " ").split()
+    )
     check_methods(names, known)
     return list(dict.fromkeys(names))
 

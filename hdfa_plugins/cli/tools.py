@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import numpy as np
 from typer import Argument, Option
 
+from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.cli import options as o
-from hdfa_plugins.core.atomic import atomic_path
-from hdfa_plugins.core.plain import HDFA
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
 if TYPE_CHECKING:
     from hdfa_plugins.data import FeatureSet

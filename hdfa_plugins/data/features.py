@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core.atomic import atomic_path
-from hdfa_plugins.core.limits import require_memory
+from hdfa_plugins._support.atomic import atomic_path
+from hdfa_plugins._support.limits import require_memory
 from hdfa_plugins.data.checks import StrPath, reading, repeated, some
 from hdfa_plugins.data.splits import ClassSplit, resolve_split
 from hdfa_plugins.data.tables import ClassIndex

@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hdfa_plugins.core.limits import require_memory
-from hdfa_plugins.core.progress import progress
+from hdfa_plugins._support.limits import require_memory
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.data.splits import ClassSplit
 
 # A file, the content of one, or pixels (H, W, 3) uint8.

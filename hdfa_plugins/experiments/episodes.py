@@ -9,12 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core import presets
-from hdfa_plugins.core.episodic import UNKNOWN, Fitted
-from hdfa_plugins.core.rejection import check_rate
-from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.data import ClassSplit, FeatureSet
-from hdfa_plugins.experiments.episode_baselines import BASELINES, make_baseline
+from hdfa_plugins.experiments.episode_baselines import BASELINES
 from hdfa_plugins.experiments.results import Result, check_methods
 from hdfa_plugins.experiments.tasksets import make_taskset
 from hdfa_plugins.experiments.training import fingerprint
@@ -24,6 +20,10 @@ from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
 from hdfa_plugins.learn2learn._learner import refuse_overlap
 from hdfa_plugins.learn2learn._tasks import check_counts
+from hdfa_plugins.method import presets
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Fitted
+from hdfa_plugins.tasks.episodic.rejection import check_rate
 
 METHODS = (*presets.METHODS, *BASELINES)
 REFERENCE = "whitened"
@@ -134,7 +134,7 @@ def run_baseline(
     """A baseline gets the base features and the validation episodes that HDFA gets."""
     encoder = Encoder(backbone, device)
     validation = list(encoder.batches(tasks.val, min(len(tasks.val), VALIDATION_EPISODES)))
-    method, threshold = make_baseline(name, *encoder.classes(tasks.train), validation), math.inf
+    method, threshold = BASELINES[name](*encoder.classes(tasks.train), validation), math.inf
     if tasks.val.unknown:
         known = [method(b.support, b.query).unknown[b.labels != UNKNOWN] for b in validation]
         threshold = float(torch.cat(known).quantile(1 - false_rejection))

@@ -10,21 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from avalanche.evaluation.metrics import StreamAccuracy
 
-from hdfa_plugins.core import presets
-from hdfa_plugins.core.limits import require_memory
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.progress import progress
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.data import FeatureSet, ImageSet, train_test_mask
+from hdfa_plugins.experiments.incremental_methods import METHODS, Setup
 from hdfa_plugins.experiments.incremental_recipes import Recipe, base_network
 from hdfa_plugins.experiments.results import Result, check_methods, versions
 from hdfa_plugins.experiments.resuming import Run
 from hdfa_plugins.experiments.streams import Stream, experience_sizes, make_stream
 from hdfa_plugins.experiments.training import augment, fingerprint, mixed_precision, to_float
-
-METHODS = (*presets.METHODS, "naive", "replay", "er-ace", "icarl", "ncm", "fecam", "gaussian")
+from hdfa_plugins.method.settings import Settings
 
 
 def open_stream(
@@ -61,12 +58,11 @@ def run_incremental(
     settings, device = hdfa_settings(recipe, seed, changes or {}), torch.device(device)
     network, base_seconds = base_network(stream, recipe, seed, device, cache)
     stream = stream.first(experiences)
-    if {"fecam", "gaussian"} & set(methods):
-        # FeCAM holds each covariance twice, and a third time while it adds classes.
-        size = 12 * sum(stream.sizes) * network.get_parameter("head.weight").shape[1] ** 2
-        require_memory(
-            size, "A full covariance for each class", "Leave fecam and gaussian out of --methods."
-        )
+    images = stream.inputs.dtype == torch.uint8
+    non_negative = recipe.backbone != "none" or bool(stream.inputs.min() >= 0)
+    setup = Setup(network, recipe.step, settings, device, images, non_negative)
+    for method in methods:
+        METHODS[method].check(setup)
     results = []
     for method in methods:
         checkpoint = None
@@ -74,50 +70,31 @@ def run_incremental(
             what = (method, recipe, settings, device, versions(), *vars(stream).values())
             checkpoint = cache / f"running-{fingerprint(*what)}.pickle"
         with seeded(seed, device), without_avalanche_warnings():
-            own = copy.deepcopy(network)
-            result = _run(method, stream, recipe, own, settings, device, checkpoint)
+            own = replace(setup, network=copy.deepcopy(network))
+            result = _run(method, stream, recipe, own, checkpoint)
         results.append(replace(result, seconds=result.seconds + base_seconds))
     return results
 
 
 def _run(
-    method: str,
-    stream: Stream,
-    recipe: Recipe,
-    network: Any,
-    settings: Settings,
-    device: torch.device,
-    checkpoint: Path | None,
+    name: str, stream: Stream, recipe: Recipe, setup: Setup, checkpoint: Path | None
 ) -> Result:
-    from avalanche.evaluation.metrics import StreamAccuracy
-
-    from hdfa_plugins.experiments.incremental_methods import FROZEN, bytes_per_class, make_strategy
-
-    images = stream.inputs.dtype == torch.uint8
+    method, device, images = METHODS[name], setup.device, setup.images
     benchmark = stream.benchmark(augment, to_float) if images else stream.benchmark()
     if checkpoint and checkpoint.exists():
         run = Run.load(checkpoint, stream.inputs)
     else:
-        strategy = make_strategy(
-            method,
-            network,
-            recipe.step,
-            settings,
-            non_negative=recipe.backbone != "none" or bool(stream.inputs.min() >= 0),
-            transform=_augment_again if images else None,
-            device=device,
-            eval_mb_size=250 if images and method not in FROZEN else 2000,
-        )
+        strategy = method.strategy(setup)
         strategy.evaluator.metrics.append(StreamAccuracy())
         run = Run(strategy)
     strategy, start = run.strategy, time.perf_counter() - run.seconds
     # The base network is already trained, or the frozen methods have no network to train.
-    base_done = recipe.base is not None or (method in FROZEN and recipe.backbone == "none")
-    for index in progress(range(len(run.accuracies), len(stream.sizes)), method):
-        skip = base_done if index == 0 else method in FROZEN
+    base_done = recipe.base is not None or (not method.trains and recipe.backbone == "none")
+    for index in progress(range(len(run.accuracies), len(stream.sizes)), name):
+        skip = base_done if index == 0 else not method.trains
         strategy.train_epochs = 0 if skip else recipe.step.epochs
         # iCaRL's binary cross-entropy refuses autocast.
-        with mixed_precision(device if method != "icarl" else torch.device("cpu")):
+        with mixed_precision(device if method.allows_autocast else torch.device("cpu")):
             strategy.train(benchmark.train_stream[index])
         strategy.eval(benchmark.test_stream[: index + 1])
         run.accuracies.append(100 * float(strategy.evaluator.metrics[-1].result()))
@@ -126,17 +103,15 @@ def _run(
             run.save(checkpoint, stream.inputs)
     if checkpoint:
         checkpoint.unlink()
-    exemplar_bytes = settings.exemplars * stream.inputs[0].nbytes
+    exemplar_bytes = method.replays * setup.settings.exemplars * stream.inputs[0].nbytes
     scores = {
         "final_accuracy": run.accuracies[-1],
         "average_accuracy": sum(run.accuracies) / len(run.accuracies),
         "accuracies": run.accuracies,
-        "bytes_per_class": bytes_per_class(
-            method, strategy, network.head.in_features, exemplar_bytes
-        ),
+        "bytes_per_class": method.bytes_per_class(setup, strategy) + exemplar_bytes,
     }
     classes = torch.tensor(stream.sizes).cumsum(0).tolist()
-    return Result(method, run.seconds, scores, {"classes": classes})
+    return Result(name, run.seconds, scores, {"classes": classes})
 
 
 @contextmanager
@@ -147,8 +122,3 @@ def without_avalanche_warnings() -> Iterator[None]:
     for warning in caught:
         if "HDFA" in str(warning.message):
             warnings.warn(warning.message, stacklevel=3)
-
-
-def _augment_again(image: Tensor) -> Tensor:
-    """iCaRL stores exemplars as floats."""
-    return augment(image * 64 + 120)

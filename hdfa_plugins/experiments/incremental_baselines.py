@@ -1,5 +1,6 @@
 """The classifiers of frozen features that HDFA is measured against."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.utils.data import DataLoader
 
-from hdfa_plugins.core.classifier import ABSENT
-from hdfa_plugins.core.modules import evaluating
+from hdfa_plugins._support.modules import evaluating
+from hdfa_plugins.method.classifier import ABSENT
 
 
 class RowwiseFeCAM(FeCAMClassifier):
@@ -24,16 +25,20 @@ class RowwiseFeCAM(FeCAMClassifier):
         super().__init__(tukey=tukey, shrink2=0.0 if centred else 1.0)
         self.centred = centred
 
-    def _mahalanobis(self, vectors: Tensor, class_means: Tensor, cov: Tensor) -> Tensor:
-        if not self.centred:
-            vectors, class_means = normalize(vectors, dim=-1), normalize(class_means, dim=-1)
-        offsets = vectors - class_means
-        # A feature that is constant, or a class of one sample, leaves NaN where Avalanche divides.
-        cov = torch.where(cov.isfinite(), cov, torch.eye(len(cov), device=cov.device))
-        return (offsets @ torch.linalg.inv(cov) * offsets).sum(1).cpu()
+    def apply_transforms(self, features: Tensor) -> Tensor:
+        return features.clamp_min(0) ** self.tukey1 if self.tukey else features
 
-    def _tukey_transforms(self, x: Tensor) -> Tensor:
-        return x.clamp_min(0) ** self.tukey1
+    @torch.no_grad()
+    def forward(self, features: Tensor) -> Tensor:
+        x, identity = self.apply_transforms(features), torch.eye(features.shape[1]).to(features)
+        place = (lambda vectors: vectors) if self.centred else partial(normalize, dim=-1)
+        scores = x.new_full((len(x), self.max_class + 1), -torch.inf)
+        for label, mean in self.class_means_dict.items():
+            offsets, cov = place(x) - place(mean), self.class_cov_dict[label]
+            # A constant feature, or a class of one sample, leaves NaN where Avalanche divides.
+            precision = torch.linalg.inv(torch.where(cov.isfinite(), cov, identity))
+            scores[:, label] = -(offsets @ precision * offsets).sum(1)
+        return scores
 
 
 class GaussianClassifier(nn.Module):

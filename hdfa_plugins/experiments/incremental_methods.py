@@ -1,7 +1,6 @@
 """Each method of `hdfa cil`, as a real Avalanche strategy."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,97 +16,188 @@ from avalanche.training.plugins import (
 from avalanche.training.storage_policy import ClassBalancedBuffer
 from torch import Tensor, nn
 
+from hdfa_plugins._support.limits import require_memory
+from hdfa_plugins._support.table import Table
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.core import presets
-from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.experiments.backbones import Multiscale
 from hdfa_plugins.experiments.incremental_baselines import (
     GaussianClassifier,
     GaussianUpdate,
     RowwiseFeCAM,
 )
-from hdfa_plugins.experiments.training import Schedule
+from hdfa_plugins.experiments.training import Schedule, augment
+from hdfa_plugins.method import presets
+from hdfa_plugins.method.settings import Settings
 
-FROZEN = ("ncm", "fecam", "gaussian")  # These learn no weights after the base classes.
+
+@dataclass(frozen=True)
+class Setup:
+    """What every method starts from. All replay keeps `settings.exemplars` a class."""
+
+    network: Any  # It has a `backbone` and a `head`.
+    schedule: Schedule
+    settings: Settings
+    device: torch.device
+    images: bool
+    non_negative: bool  # whether the backbone's features are
+
+    @property
+    def classes(self) -> int:
+        return self.network.head.out_features
+
+    @property
+    def width(self) -> int:
+        return self.network.head.in_features
+
+    def buffer(self) -> ClassBalancedBuffer:
+        size = self.settings.exemplars * self.classes
+        return ClassBalancedBuffer(size, adaptive_size=False, total_num_classes=self.classes)
+
+    def options(self, *plugins: Any) -> dict[str, Any]:
+        return {
+            "optimizer": self.schedule.optimizer(self.network),
+            "train_mb_size": self.schedule.batch_size,
+            "train_epochs": self.schedule.epochs,
+            "eval_mb_size": 250 if self.images else 2000,
+            "evaluator": EvaluationPlugin(),
+            "device": self.device,
+            "plugins": [_Rate(self.schedule), *plugins],
+        }
 
 
-def make_strategy(
-    method: str,
-    network: Any,
-    schedule: Schedule,
-    settings: Settings,
-    *,
-    non_negative: bool,
-    transform: Callable[[Tensor], Tensor] | None,
-    **common: Any,
-) -> Any:
-    """`network` has a `backbone` and a `head`. All replay keeps `settings.exemplars` a class."""
-    classes, size = network.head.out_features, settings.exemplars * network.head.out_features
-    common |= {
-        "optimizer": schedule.optimizer(network),
-        "train_mb_size": schedule.batch_size,
-        "train_epochs": schedule.epochs,
-        "evaluator": EvaluationPlugin(),
-    }
-    plugins: list[Any] = [_Rate(schedule)]
-    buffer = ClassBalancedBuffer(size, adaptive_size=False, total_num_classes=classes)
-    if method == "icarl":
+class Method:
+    """Plain fine-tuning, and what the other methods depart from."""
+
+    trains = True  # whether it learns weights after the base classes
+    replays = False
+    allows_autocast = True
+
+    def check(self, setup: Setup) -> None:
+        """Refuse a run that cannot work, before any method has started."""
+
+    def strategy(self, setup: Setup) -> Any:
+        return Naive(model=setup.network, **setup.options())
+
+    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
+        """What a class costs to remember, exemplars aside."""
+        return 4 * (setup.width + 1)
+
+
+class Replay(Method):
+    replays = True
+
+    def strategy(self, setup: Setup) -> Any:
+        buffer = setup.buffer()
+        plugin = ReplayPlugin(buffer.max_size, storage_policy=buffer)
+        return Naive(model=setup.network, **setup.options(plugin))
+
+
+class ErAce(Replay):
+    def strategy(self, setup: Setup) -> Any:
+        buffer = setup.buffer()
+        batch = min(setup.schedule.batch_size, max(1, buffer.max_size // 2))
+        strategy = ER_ACE(
+            model=setup.network, mem_size=buffer.max_size, batch_size_mem=batch, **setup.options()
+        )
+        strategy.storage_policy = buffer
+        return strategy
+
+
+class Icarl(Replay):
+    allows_autocast = False  # Its binary cross-entropy refuses it.
+
+    def strategy(self, setup: Setup) -> Any:
         strategy = ICaRL(
-            feature_extractor=network.backbone,
-            classifier=network.head,
-            memory_size=settings.exemplars,
-            buffer_transform=transform,
+            feature_extractor=setup.network.backbone,
+            classifier=setup.network.head,
+            memory_size=setup.settings.exemplars,
+            buffer_transform=_augment_again if setup.images else None,
             fixed_memory=False,
-            plugins=plugins,
-            **common,
+            **setup.options(),
         )
         # Given no means, iCaRL puts every class yet to come at the origin, where it takes any
         # sample whose cosine to its own class is below a half. These are far from all samples.
         icarl = next(p for p in strategy.plugins if hasattr(p, "class_means"))
-        icarl.class_means = dict(enumerate(torch.full_like(network.head.weight, 10)))
+        icarl.class_means = dict(enumerate(torch.full_like(setup.network.head.weight, 10)))
         return strategy
-    if method == "er-ace":
-        batch = min(schedule.batch_size, max(1, size // 2))
-        strategy = ER_ACE(
-            model=network, mem_size=size, batch_size_mem=batch, plugins=plugins, **common
-        )
-        strategy.storage_policy = buffer
-        return strategy
-    if method in FROZEN:
-        centred = isinstance(network.backbone, Multiscale)
-        classifier, update = {
-            "ncm": (NCMClassifier(), CurrentDataNCMUpdate()),
-            "fecam": (
-                RowwiseFeCAM(non_negative and not centred, centred),
-                CurrentDataFeCAMUpdate(),
-            ),
-            "gaussian": (GaussianClassifier(classes), GaussianUpdate()),
-        }[method]
-        network = TrainEvalModel(network.backbone, network.head, classifier)
-        plugins.append(update)
-    elif method == "replay":
-        plugins.append(ReplayPlugin(size, storage_policy=buffer))
-    elif method != "naive":
-        plugins.append(HDFAPlugin(replace(settings, **presets.METHODS[method])))
-    return Naive(model=network, plugins=plugins, **common)
+
+    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
+        return 4 * (2 * setup.width + 1)
 
 
-def bytes_per_class(method: str, strategy: Any, width: int, exemplar_bytes: int) -> int:
-    """What a class costs to remember: exemplars, weights, and statistics as they are stored."""
-    if method in presets.METHODS:
+@dataclass
+class Hdfa(Replay):
+    changes: dict[str, Any]
+
+    def strategy(self, setup: Setup) -> Any:
+        plugin = HDFAPlugin(setup.settings, **self.changes)
+        return Naive(model=setup.network, **setup.options(plugin))
+
+    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
         state = next(p for p in strategy.plugins if isinstance(p, HDFAPlugin))._state
         assert state is not None
-        held = nn.ModuleList([state.learner, state.classifier]).state_dict().values()
-        return exemplar_bytes + sum(t.nbytes for t in held) // len(state.learner.statistics)
-    floats = {
-        "ncm": width,
-        "fecam": width * (width + 1),
-        "gaussian": width * (width + 1),
-        "icarl": 2 * width + 1,
-    }
-    return 4 * floats.get(method, width + 1) + (
-        0 if method in (*FROZEN, "naive") else exemplar_bytes
-    )
+        held = state.model.state_dict().values()
+        return sum(t.nbytes for t in held) // len(state.model.statistics)
+
+
+class Ncm(Method):
+    """The nearest class mean of the frozen base network's features."""
+
+    trains = False
+
+    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
+        """The classifier, and the plugin that updates it."""
+        return NCMClassifier(), CurrentDataNCMUpdate()
+
+    def strategy(self, setup: Setup) -> Any:
+        classifier, update = self.parts(setup)
+        model = TrainEvalModel(setup.network.backbone, setup.network.head, classifier)
+        return Naive(model=model, **setup.options(update) | {"eval_mb_size": 2000})
+
+    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
+        return 4 * setup.width
+
+
+class Gaussian(Ncm):
+    def check(self, setup: Setup) -> None:
+        # FeCAM holds each covariance twice, and a third time while it adds classes.
+        require_memory(
+            12 * setup.classes * setup.width**2,
+            "A full covariance for each class",
+            "Leave fecam and gaussian out of --methods.",
+        )
+
+    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
+        return GaussianClassifier(setup.classes), GaussianUpdate()
+
+    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
+        return 4 * setup.width * (setup.width + 1)
+
+
+class Fecam(Gaussian):
+    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
+        centred = isinstance(setup.network.backbone, Multiscale)
+        return RowwiseFeCAM(setup.non_negative and not centred, centred), CurrentDataFeCAMUpdate()
+
+
+METHODS = Table[Method](
+    "method",
+    {
+        **{name: Hdfa(changes) for name, changes in presets.METHODS.items()},
+        "naive": Method(),
+        "replay": Replay(),
+        "er-ace": ErAce(),
+        "icarl": Icarl(),
+        "ncm": Ncm(),
+        "fecam": Fecam(),
+        "gaussian": Gaussian(),
+    },
+)
+
+
+def _augment_again(image: Tensor) -> Tensor:
+    """iCaRL stores exemplars as floats."""
+    return augment(image * 64 + 120)
 
 
 class _Rate(SupervisedPlugin):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins.core.modules import seeded
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.streams import Stream
 from hdfa_plugins.experiments.training import Schedule, fingerprint, train

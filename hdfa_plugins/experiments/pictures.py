@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from hdfa_plugins import plots
-from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.data import FeatureSet
 from hdfa_plugins.experiments.results import Result
 

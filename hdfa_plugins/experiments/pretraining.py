@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins.core import presets
-from hdfa_plugins.core.limits import require_memory
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.progress import progress
+from hdfa_plugins._support.limits import require_memory
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.experiments.backbones import Backbone, make_backbone
 from hdfa_plugins.experiments.extraction import extract_features
 from hdfa_plugins.experiments.training import Schedule, fingerprint, run_network, train
+from hdfa_plugins.method import presets
 
 BACKBONE = {"small": "small", "paper": "resnet12"}
 SCHEDULE = {

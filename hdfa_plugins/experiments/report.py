@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.experiments.pictures import DPI, figures
 from hdfa_plugins.experiments.results import Result, cells, versions
 

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import distributions
 from pathlib import Path
@@ -12,7 +12,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins._support.atomic import atomic_path
 
 _PACKAGES = {
     "hdfa-plugins",
@@ -35,7 +35,7 @@ class Result:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
-def check_methods(methods: Sequence[str], known: Sequence[str]) -> None:
+def check_methods(methods: Sequence[str], known: Collection[str]) -> None:
     unknown = [method for method in methods if method not in known]
     if unknown or not methods:
         named = f"Unknown method {', '.join(unknown)}" if unknown else "No method was named"

@@ -8,7 +8,7 @@ import dill
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core.atomic import atomic_path
+from hdfa_plugins._support.atomic import atomic_path
 
 
 @dataclass

@@ -10,11 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins.core.modules import evaluating, seeded
-from hdfa_plugins.core.progress import progress
-from hdfa_plugins.core.storage import read_state, write_state
-
-_KIND = "training checkpoint"
+from hdfa_plugins._support.formats import TRAINING_CHECKPOINT
+from hdfa_plugins._support.modules import evaluating, seeded
+from hdfa_plugins._support.progress import progress
 
 
 @dataclass(frozen=True)
@@ -121,9 +119,8 @@ def train(
                 f"momentum.{k}": s["momentum_buffer"]
                 for k, s in optimizer.state_dict()["state"].items()
             }
-            write_state(
+            TRAINING_CHECKPOINT.write(
                 checkpoint,
-                _KIND,
                 module.state_dict() | momenta,
                 {"epochs": epoch + 1, "seconds": seconds},
             )
@@ -132,14 +129,13 @@ def train(
 
 
 def _resume(checkpoint: Path, module: nn.Module, optimizer: torch.optim.SGD) -> tuple[int, float]:
-    tensors, metadata = read_state(checkpoint, _KIND)
-    for index, parameter in enumerate(module.parameters()):
-        if (momentum := tensors.pop(f"momentum.{index}", None)) is not None:
-            optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(
-                momentum
-            )
-    module.load_state_dict(tensors)
-    return metadata["epochs"], metadata["seconds"]
+    with TRAINING_CHECKPOINT.read(checkpoint) as (tensors, metadata):
+        for index, parameter in enumerate(module.parameters()):
+            if (momentum := tensors.pop(f"momentum.{index}", None)) is not None:
+                buffer = torch.empty_like(parameter).copy_(momentum)
+                optimizer.state[parameter]["momentum_buffer"] = buffer
+        module.load_state_dict(tensors)
+        return metadata["epochs"], metadata["seconds"]
 
 
 def run_network(network: nn.Module, pixels: Tensor, batch_size: int = 256) -> Tensor:

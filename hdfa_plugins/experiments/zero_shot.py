@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core import presets
-from hdfa_plugins.core.zero_shot import AttributeRegression, zero_shot_settings
+from hdfa_plugins._support.table import Table
 from hdfa_plugins.data import ZeroShotSet
 from hdfa_plugins.experiments.episodes import REFERENCE, method_settings, plot_arrays
 from hdfa_plugins.experiments.results import Result, check_methods
@@ -16,8 +16,19 @@ from hdfa_plugins.experiments.tasksets import make_taskset
 from hdfa_plugins.learn2learn import ZeroShotEvaluation, ZeroShotLearner, ZeroShotTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._zero_shot import evaluate, samples_of
+from hdfa_plugins.method import presets
+from hdfa_plugins.tasks.zero_shot.learner import zero_shot_settings
+from hdfa_plugins.tasks.zero_shot.regression import AttributeRegression
 
-METHODS = (*presets.METHODS, "ridge", "whitened")
+# Each is made from the features' width.
+BASELINES = Table(
+    "baseline",
+    {
+        "ridge": partial(AttributeRegression, whiten=False),
+        "whitened": partial(AttributeRegression, whiten=True),
+    },
+)
+METHODS = (*presets.METHODS, *BASELINES)
 _HELD_OUT_WAYS, _QUERIES = 10, 10
 
 
@@ -51,7 +62,7 @@ def run_zero_shot(
                 fitted = learner._core.estimate(parts.test_unseen.attributes.to(device), trace)
             extras = plot_arrays([fitted], [trace])
         else:
-            evaluations[method] = _baseline(parts, method == "whitened", Encoder(device=device))
+            evaluations[method] = _baseline(parts, method, Encoder(device=device))
         results.append(Result(method, time.perf_counter() - start, {}, extras))
     for result in results:
         ours, scores = evaluations[result.method], result.scores
@@ -75,10 +86,10 @@ def _tasks(data: ZeroShotSet, part: str, seed: int) -> ZeroShotTasks:
         raise ValueError(f"In the {part} classes: {error}") from error
 
 
-def _baseline(parts: _Parts, whiten: bool, encoder: Encoder) -> ZeroShotEvaluation:
+def _baseline(parts: _Parts, name: str, encoder: Encoder) -> ZeroShotEvaluation:
     """Cosine to the regressed means, with every choice made as HDFA makes its own."""
     seen, novel = samples_of(encoder, parts.train), samples_of(encoder, parts.val)
-    model = AttributeRegression(seen.features.shape[1], whiten).to(encoder.device)
+    model = BASELINES[name](seen.features.shape[1]).to(encoder.device)
     held_out = model.fit_most(seen)
     model.choose(held_out, novel)
     model.validate(held_out, novel)

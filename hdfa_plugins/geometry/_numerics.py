@@ -12,7 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.torch_internals import is_traced, wanted
+
 Curvature = float | Tensor
+
+# The pairwise distance's limits, in the terms of `_pairwise`. Its kernel shares them.
+# Beyond A = 18, going further out adds just that length to every distance that is not near.
+FAR = 18.0
+# This floor under h keeps two derivatives finite at h = 0.
+FLOOR = 1e-22
+# A pair is near, so that h has cancelled, when h is this share of a + b + 2ab or less.
+NEAR = 2e-3
 
 _SERIES_BELOW = 1e-3  # Four terms are then exact to 1e-13.
 
@@ -22,23 +32,6 @@ def full_precision(device: torch.device) -> AbstractContextManager[object]:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
-
-
-def is_traced() -> bool:
-    """Under `torch.compile` and `torch.func`, which want plain operations."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-
-
-def wanted(ctx: Any) -> list[bool]:
-    """In a function's backward: which of its tensor inputs this very pass needs a gradient for.
-
-    `needs_input_grad` also names those that `autograd.grad` will throw away, which in the inner
-    loop is all but the weights. The engine does not answer for leaves.
-    """
-    return [
-        node is not None and (hasattr(node, "variable") or torch._C._will_engine_execute_node(node))
-        for node, _ in ctx.next_functions
-    ]
 
 
 def promote(*tensors: Tensor) -> list[Tensor]:

@@ -1,11 +1,24 @@
 """All distances between two sets by one matrix product, and their gradient in few passes.
 
-With A = 2κ‖x‖ capped at FAR, a = sinh²(A/2), gain = sinh A / (√2 ‖x‖), and the same for w,
+The point exp₀ x lies at distance 2‖x‖ from the origin. With A = 2κ‖x‖, B = 2κ‖w‖ and θ the angle
+between x and w, the hyperbolic law of cosines is
 
-    h = sinh²(κd/2) = a + b + 2ab − gain_x gain_w x·w
+    cosh κd = cosh A cosh B − sinh A sinh B cos θ
 
-The length that the cap cuts off, the excess, is added back to d. Plain autograd makes some 30
-passes over the N × M pairs, each into new memory, which together cost as much as the products.
+Near flat space both sides are close to 1, and rounding would erase d. So write each cosh z as
+1 + 2 sinh²(z/2), with h = sinh²(κd/2), a = sinh²(A/2) and b = sinh²(B/2). The ones cancel:
+
+    1 + 2h = (1 + 2a)(1 + 2b) − sinh A sinh B cos θ
+         h = a + b + 2ab − gain_x gain_w x·w,        gain_x = sinh A / (√2 ‖x‖)
+
+since cos θ = x·w / (‖x‖‖w‖). Only x·w depends on the pair, and d = (2/κ) asinh √h.
+
+sinh overflows far out, where the space is like a tree: a step outward adds its length to every
+distance. So A is capped at FAR, and the length cut off, the excess, is added back to d.
+
+Backward, ∂d/∂h = 1/(κ√(h(1 + h))). Through x·w that gives one matrix product for each side. The
+terms a, gain and excess depend on x only through q = A², so they add a multiple of x itself.
+Plain autograd would make some 30 passes over the N × M pairs, as costly as the products.
 """
 
 import math
@@ -13,15 +26,9 @@ import math
 import torch
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import dot, inner, sinhc
-from hdfa_plugins.geometry.kernels import HandWritten, dispatch
-
-# Beyond A = 18, going further out adds just that length to every distance that is not near.
-FAR = 18.0
-# This floor under h keeps two derivatives finite at h = 0.
-FLOOR = 1e-22
-# A pair is near, so that h has cancelled, when h is this share of a + b + 2ab or less.
-NEAR = 2e-3
+from hdfa_plugins.geometry._numerics import FAR, FLOOR, NEAR, dot, inner, sinhc
+from hdfa_plugins.geometry.kernels import dispatch
+from hdfa_plugins.geometry.kernels._operation import HandWritten
 
 
 def all_distances(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:

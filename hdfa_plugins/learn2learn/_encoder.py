@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from hdfa_plugins.core import distributed
-from hdfa_plugins.core.episodic import Batch
-from hdfa_plugins.core.modules import check_finite, evaluating
-from hdfa_plugins.core.progress import progress
+from hdfa_plugins._support import distributed
+from hdfa_plugins._support.modules import check_finite, evaluating
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
+from hdfa_plugins.tasks.episodic.learner import Batch
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _CHUNK = 256
 _EPISODES_AT_ONCE = 40
 _BASE_SAMPLES = 50_000
@@ -37,7 +38,7 @@ class Encoder:
             backbone = backbone.module
         self.backbone = nn.Identity() if backbone is None else backbone
         for name, layer in self.backbone.named_modules():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+            if isinstance(layer, _BATCH_NORMS) and layer.running_mean is None:
                 raise ValueError(
                     f"The backbone's layer {name!r} normalises by the batch even in evaluation, so "
                     "a query's result would depend on the others. Set track_running_stats=True."

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
+
+from hdfa_plugins._support.torch_internals import teach_default_collate
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,5 +58,4 @@ def _collate(episodes: Sequence[Any], **_: Any) -> Any:
     return type(episodes[0]).stack(episodes)
 
 
-# PyTorch's documented way to teach `default_collate` a type.
-default_collate_fn_map[_Stackable] = _collate
+teach_default_collate(_Stackable, _collate)

@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core.episodic import UNKNOWN, Method, measure
-from hdfa_plugins.core.zero_shot import ZeroShotScores
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._tasks import FewShotTasks
+from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Method, measure
+from hdfa_plugins.tasks.zero_shot.regression import ZeroShotScores
 
 
 class Interval(NamedTuple):

@@ -1,24 +1,24 @@
 """Meta-training and evaluation on few-shot and open-set tasks."""
 
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core.distributed import follow_first_rank
-from hdfa_plugins.core.episodic import BOOSTS, Batch, EpisodicLearner
-from hdfa_plugins.core.meta import meta_train
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.rejection import check_rate
+from hdfa_plugins._support.distributed import follow_first_rank
+from hdfa_plugins._support.formats import FEW_SHOT_LEARNER
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.learn2learn._encoder import stack
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
+from hdfa_plugins.tasks.episodic.fitting import fit_episodic
+from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
+from hdfa_plugins.tasks.episodic.rejection import check_rate
 
 VALIDATION_EPISODES = 240
 
@@ -32,10 +32,23 @@ class Prediction(NamedTuple):
 
 
 class FewShotLearner(Learner[EpisodicLearner]):
-    """HDFA for few-shot and open-set episodes. Once fitted, it serves any ways and shots."""
+    """HDFA for few-shot and open-set episodes. Once fitted, it serves any ways and shots.
 
-    _kind = "few-shot learner"
-    _checkpoint: Path | None = None  # Set by the experiments, which name it by all their inputs.
+    Args:
+        backbone: Turns samples into features. Without one, the samples are features.
+        settings: `Settings.episodic()` if left out.
+        device: Where to compute; the backbone's device if left out.
+        workers: Processes that load episodes.
+        show_progress: Whether to draw progress bars in a terminal.
+
+    Example, with three learn2learn Tasksets of different classes:
+
+        train, validation, test = (FewShotTasks(t, shots=1) for t in tasksets)
+        learner = FewShotLearner(backbone).fit(train, validation)
+        print(learner.evaluate(test).accuracy)
+    """
+
+    _format = FEW_SHOT_LEARNER
 
     def fit(
         self,
@@ -57,53 +70,23 @@ class FewShotLearner(Learner[EpisodicLearner]):
         check_rate(false_rejection)
         if _share_ids(train, validation):
             refuse_overlap(train.classes, validation.classes, "training and validation")
-        encoder, settings = self._encoder, self.settings
-        with encoder.fine_tuning(backbone_lr), seeded(settings.seed, encoder.device):
-            follow_first_rank(encoder.backbone)
-            features, rows = encoder.classes(train)
-            core = self._build(features.shape[1]).to(encoder.device)
-            core.metric.fit(features, rows)
-            batches = self._validation_batches(validation)
-            core.choose_metric(batches, BOOSTS if boost else [0.0])
-            if validation.unknown:
-                core.calibrate(batches)
-            follow_first_rank(core)
-            steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
-            base, moved = np.array(train.classes), False
+        encoder, settings, base = self._encoder, self.settings, np.array(train.classes)
 
-            def encode(episode: Episode) -> Batch:
-                kept = torch.tensor(~np.isin(base, episode.query_classes), device=encoder.device)
-                return encoder.encode(episode)._replace(kept=kept)
+        def encode(episode: Episode) -> Batch:
+            kept = torch.tensor(~np.isin(base, episode.query_classes), device=encoder.device)
+            return encoder.encode(episode)._replace(kept=kept)
 
-            def next_inputs() -> list[Tensor]:
-                nonlocal moved
-                moved, episodes = encoder.tuning, [encode(episode) for episode in next(steps)]
-                return [part for batch in stack(episodes) for part in batch if part is not None]
-
-            def loss(*parts: Tensor) -> Tensor:
-                stacks = [Batch(*parts[start : start + 4]) for start in range(0, len(parts), 4)]
-                total = torch.stack([core.loss(batch) * len(batch.query) for batch in stacks])
-                return total.sum() / sum(len(batch.query) for batch in stacks)
-
-            def validate() -> float:
-                if moved:
-                    core.metric.fit(*encoder.classes(train))
-                    batches[:] = self._validation_batches(validation)
-                return core.validate(batches)
-
-            self.history = meta_train(
-                core,
-                loss,
-                validate,
-                settings,
-                next_inputs=next_inputs,
-                backbone=encoder.backbone,
-                backbone_lr=backbone_lr,
-                show_progress=encoder.show_progress,
-                checkpoint=self._checkpoint,
+        steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
+        with self._training(backbone_lr) as training:
+            self._trained, self.history = fit_episodic(
+                lambda: encoder.classes(train),
+                lambda: self._validation_batches(validation),
+                (list(stack([encode(episode) for episode in step])) for step in steps),
+                training,
+                boost=boost,
+                open_set=validation.unknown > 0,
             )
-            follow_first_rank(core)
-        self._trained, self._notes = core, {}
+        self._notes = {}
         if isinstance(validation, OpenSetTasks):
             self.calibrate(validation, false_rejection)
         return self
@@ -116,7 +99,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
         require(validation, OpenSetTasks, "validation")
         check_rate(false_rejection)
         with seeded(self.settings.seed, self._encoder.device):
-            self._core.calibrate(self._validation_batches(validation), false_rejection)
+            self._core.calibrate_rejection(self._validation_batches(validation), false_rejection)
         follow_first_rank(self._core)
         self._notes["calibrated_for"] = [validation.ways, validation.shots]
         return self

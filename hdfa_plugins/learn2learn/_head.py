@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins.core.episodic import EpisodicLearner, Fitted, Scores
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics import centred
+from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted, Scores
 
 
 class HDFAHead(nn.Module):
@@ -17,6 +18,15 @@ class HDFAHead(nn.Module):
     It takes features, and gradients reach both the support's and the queries'. Like the class it
     replaces it has no parameters, so optimisers and MAML see only the backbone's. Built directly,
     it knows no base classes; `FewShotLearner.head()` gives one that does, which is far better.
+
+    Args:
+        support: (N, d) features to fit at once.
+        labels: Their N labels.
+
+    Example:
+        >>> head = HDFAHead(torch.randn(6, 16), ["cat", "dog", "eel"] * 2)
+        >>> head(torch.randn(4, 16)).shape
+        torch.Size([4, 3])
     """
 
     def __init__(self, support: Tensor | None = None, labels: Any = None) -> None:
@@ -40,7 +50,7 @@ class HDFAHead(nn.Module):
         self.classes, padded, mask = by_class(support, labels)
         # Assigned, never updated in place: clone_module's copies share what they start with.
         self._fitted = self.core.fit(padded, mask)
-        self.prototypes = (padded * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        self.prototypes = centred(padded, mask)[1]
         return self.prototypes
 
     def forward(self, query: Tensor) -> Tensor:

@@ -1,22 +1,29 @@
 """What both learners share: a backbone, a trained core, and a file that holds the two."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from hdfa_plugins.core.meta import History
-from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.core.storage import read_state, write_state
+from hdfa_plugins._support.distributed import follow_first_rank
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.storage import Format
 from hdfa_plugins.learn2learn._encoder import Encoder
+from hdfa_plugins.method.meta_training import History
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.training import Training
 
 Core = TypeVar("Core", bound=nn.Module)
 
 
 class Learner(Generic[Core]):
-    _kind: ClassVar[str]
+    _format: ClassVar[Format]
+    _checkpoint: Path | None = None  # Set by the experiments, which name it by all their inputs.
 
     def __init__(
         self,
@@ -37,15 +44,18 @@ class Learner(Generic[Core]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the learner and its backbone's weights. Under torchrun, only rank 0 writes."""
         metadata = {"settings": asdict(self.settings), "notes": self._notes}
-        write_state(path, self._kind, self._with_backbone(self._core), metadata)
+        self._format.write(path, self._with_backbone(self._core).state_dict(), metadata)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], backbone: nn.Module | None = None, **options: Any
     ) -> Self:
         """Read a saved learner. The saved weights go into `backbone`, if it had one."""
-        tensors, metadata = read_state(path, cls._kind)
-        learner = cls(backbone, Settings(**metadata["settings"]), **options)
+        learner = cls(backbone, **options)
+        with cls._format.read(path) as (tensors, metadata):
+            learner.settings, learner._notes = Settings(**metadata["settings"]), metadata["notes"]
+            core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
+            core.load_state_dict(_under("core.", tensors))
         given = {
             f"backbone.{k}": t.shape for k, t in learner._encoder.backbone.state_dict().items()
         }
@@ -56,9 +66,8 @@ class Learner(Generic[Core]):
                 f"{len(given)}; they differ at {odd[0]!r}. Pass a backbone of the same "
                 "architecture, or none if there was none."
             )
-        core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
-        learner._with_backbone(core).load_state_dict(tensors)
-        learner._trained, learner._notes = core, metadata["notes"]
+        learner._encoder.backbone.load_state_dict(_under("backbone.", tensors))
+        learner._trained = core
         return learner
 
     @property
@@ -66,6 +75,15 @@ class Learner(Generic[Core]):
         if self._trained is None:
             raise ValueError("This learner is not trained yet. Call fit, or load a saved one.")
         return self._trained
+
+    @contextmanager
+    def _training(self, backbone_lr: float) -> Iterator[Training]:
+        encoder, settings = self._encoder, self.settings
+        with encoder.fine_tuning(backbone_lr), seeded(settings.seed, encoder.device):
+            follow_first_rank(encoder.backbone)
+            yield Training(
+                settings, encoder.backbone, backbone_lr, encoder.show_progress, self._checkpoint
+            )
 
     def _defaults(self) -> Settings:
         return Settings.episodic()
@@ -75,6 +93,10 @@ class Learner(Generic[Core]):
 
     def _with_backbone(self, core: Core) -> nn.Module:
         return nn.ModuleDict({"core": core, "backbone": self._encoder.backbone})
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
 def require(tasks: object, kind: type, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hdfa_plugins.core.modules import seeded
+from hdfa_plugins._support.modules import seeded
 
 # A class's original id, and the descriptions of some of its samples.
 Groups = dict[Hashable, list[Any]]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hdfa_plugins.core.episodic import UNKNOWN
 from hdfa_plugins.learn2learn._episodes import Episode, ZeroShotEpisode
 from hdfa_plugins.learn2learn._sampling import Sampler, l2l_data, seeded_generators
+from hdfa_plugins.tasks.episodic.learner import UNKNOWN
 
 E = TypeVar("E")
 
@@ -81,9 +81,19 @@ class Tasks(Dataset[E]):
 class FewShotTasks(Tasks[Episode]):
     """Episodes of `shots` support samples a class; the rest of each task's samples are queries.
 
-    `ways` defaults to the Taskset's. `queries` keeps that many a class. `episodes` is the length:
-    by default the Taskset's `num_tasks`, or 2,000 if that is endless. With a `query_set`, any data
-    set of (x, class id), the queries come from there instead.
+    Args:
+        taskset: A learn2learn Taskset, which is left as it is.
+        shots: Support samples a class.
+        ways: Classes an episode; the Taskset's if left out.
+        queries: Queries a class; all that are left if left out.
+        episodes: The length: by default the Taskset's `num_tasks`, or 2,000 if that is endless.
+        query_set: Any data set of (x, class id) to draw the queries from instead.
+        seed: Episode i depends on this and on i alone.
+
+    Example:
+
+        episode = FewShotTasks(taskset, shots=5, queries=15)[0]
+        logits = HDFAHead(episode.support, episode.support_labels)(episode.query)
     """
 
     unknown = 0
@@ -134,7 +144,16 @@ class OpenSetTasks(FewShotTasks):
     """Few-shot episodes with queries of `unknown` further classes, as many as `ways` by default.
 
     The unknown classes come from further tasks of the same Taskset, so a 5-way Taskset gives 5
-    known and 5 unknown classes. The other arguments are those of `FewShotTasks`.
+    known and 5 unknown classes.
+
+    Args:
+        unknown: Classes an episode that give queries and no support.
+        **options: As for `FewShotTasks`.
+
+    Example:
+
+        episode = OpenSetTasks(taskset, shots=1, unknown=2)[0]
+        strangers = episode.query[episode.is_unknown]
     """
 
     def __init__(
@@ -149,8 +168,14 @@ class OpenSetTasks(FewShotTasks):
 class ZeroShotTasks(Tasks[ZeroShotEpisode]):
     """Episodes whose classes come with `attributes`, or any class embedding, and no support.
 
-    `attributes` maps each class id to a vector. A matrix does too, if the data set's labels are
-    exactly its row numbers. The other arguments are those of `FewShotTasks`.
+    Args:
+        attributes: Maps each class id to a vector. A matrix does too, if the data set's labels are
+            exactly its row numbers. The other arguments are those of `FewShotTasks`.
+
+    Example:
+
+        episode = ZeroShotTasks(taskset, {"cat": [1, 0], "dog": [0, 1], "eel": [1, 1]})[0]
+        print(episode.classes, episode.attributes)
     """
 
     def __init__(

@@ -7,28 +7,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core.distributed import follow_first_rank
-from hdfa_plugins.core.meta import meta_train
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.core.zero_shot import (
-    AttributeLearner,
-    AttributeRegression,
-    Samples,
-    class_accuracies,
-    zero_shot_settings,
-)
+from hdfa_plugins._support.formats import ZERO_SHOT_LEARNER
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode
 from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.zero_shot.fitting import fit_zero_shot
+from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner, zero_shot_settings
+from hdfa_plugins.tasks.zero_shot.regression import AttributeRegression, Samples, class_accuracies
 
 
 class ZeroShotLearner(Learner[AttributeLearner]):
-    """HDFA for classes that are known by their attributes alone."""
+    """HDFA for classes that are known by their attributes alone.
 
-    _kind = "zero-shot learner"
+    Args:
+        backbone: Turns samples into features. Without one, the samples are features.
+        settings: `Settings.episodic()` if left out.
+        device: Where to compute; the backbone's device if left out.
+        workers: Processes that load episodes.
+        show_progress: Whether to draw progress bars in a terminal.
+
+    Example, with three learn2learn Tasksets and a dictionary from class id to vector:
+
+        train, validation, unseen = (ZeroShotTasks(t, attributes) for t in tasksets)
+        learner = ZeroShotLearner(backbone).fit(train, validation)
+        print(learner.evaluate(unseen).t1)
+    """
+
+    _format = ZERO_SHOT_LEARNER
 
     @property
     def seen_classes(self) -> list[Any]:
@@ -52,46 +61,20 @@ class ZeroShotLearner(Learner[AttributeLearner]):
                 "fewer than 2 to learn from. Ask for fewer ways, or add classes."
             )
         encoder, settings = self._encoder, self.settings
-        with encoder.fine_tuning(backbone_lr), seeded(settings.seed, encoder.device):
-            follow_first_rank(encoder.backbone)
-            seen, novel = samples_of(encoder, train), samples_of(encoder, validation)
-            core = self._build(seen.features.shape[1]).to(encoder.device)
-            held_out = core.fit_most(seen)
-            core.choose(held_out, novel)
-            follow_first_rank(core)
-            steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
-            row_of, moved = {label: row for row, label in enumerate(train.classes)}, False
+        row_of = {label: row for row, label in enumerate(train.classes)}
 
-            def loss(episode: ZeroShotEpisode) -> Tensor:
-                hidden = torch.tensor([row_of[label] for label in episode.classes.tolist()])
-                labels, hidden = (t.to(encoder.device) for t in (episode.query_labels, hidden))
-                return core.loss(encoder(episode.query), labels, hidden)
+        def encode(episode: ZeroShotEpisode) -> tuple[Tensor, Tensor, Tensor]:
+            rows = [row_of[label] for label in episode.classes.tolist()]
+            hidden = torch.tensor(rows, device=encoder.device)
+            return encoder(episode.query), episode.query_labels.to(encoder.device), hidden
 
-            def next_loss() -> Tensor:
-                nonlocal moved
-                moved = encoder.tuning
-                return torch.stack([loss(episode) for episode in next(steps)]).mean()
-
-            def validate() -> float:
-                nonlocal held_out, novel
-                if moved:
-                    held_out = core.fit_most(samples_of(encoder, train))
-                    novel = samples_of(encoder, validation)
-                return core.validate(held_out, novel)
-
-            self.history = meta_train(
-                core,
-                next_loss,
-                validate,
-                settings,
-                backbone=encoder.backbone,
-                backbone_lr=backbone_lr,
-                show_progress=encoder.show_progress,
+        steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
+        with self._training(backbone_lr) as training:
+            self._trained, self.history = fit_zero_shot(
+                lambda: (samples_of(encoder, train), samples_of(encoder, validation)),
+                ([encode(episode) for episode in step] for step in steps),
+                training,
             )
-            validate()
-            core.fit((samples_of(encoder, train) if moved else seen).join(novel))
-            follow_first_rank(core)
-        self._trained = core
         self._notes = {"seen": np.array(train.classes + validation.classes).tolist()}
         return self
 

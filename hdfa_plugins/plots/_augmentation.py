@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins.core.modules import seeded
-from hdfa_plugins.core.plain import HDFA
-from hdfa_plugins.core.synthesis import nearest_pairs
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.method.synthesis import nearest_pairs
+from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
 
 class Augmentation(NamedTuple):
@@ -35,11 +35,11 @@ def augment(
     names = known if classes is None else chosen(classes, known)
     if draws < 1:
         raise ValueError(f"draws must be 1 or more, but it is {draws}.")
-    statistics = state.learner.statistics
+    statistics = state.statistics
     rows = statistics.rows_of(statistics.classes.new_tensor([known.index(n) for n in names]))
     moments = statistics.moments().select(rows)
     assert moments.basis is not None
-    estimate = state.learner.estimator.estimate(moments)
+    estimate = state.estimator.estimate(moments)
     with seeded(seed, rows.device):
         drawn = estimate.all_classes().sample(draws, estimate.kappa) @ moments.basis.mT
     parents = zip(*nearest_pairs(estimate.real.prototype, len(drawn) - len(names)), strict=True)
@@ -49,7 +49,7 @@ def augment(
         [(names[first], names[second]) for first, second in parents],
         drawn[len(names) :],
         -(float(estimate.kappa) ** 2),
-        state.classifier.embedding,
+        state.embed,
     )
 
 

@@ -11,12 +11,12 @@ from matplotlib.patches import Circle, Patch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hdfa_plugins.core.incremental import MIN_CLASSES
-from hdfa_plugins.core.plain import HDFA, _as_features, _group
-from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.plots._augmentation import Augmentation, augment, chosen
 from hdfa_plugins.plots._projection import PROJECTIONS
 from hdfa_plugins.plots._style import colour, legend
+from hdfa_plugins.tasks.incremental.hdfa import HDFA, _as_features, _group
+from hdfa_plugins.tasks.incremental.learning import MIN_CLASSES
 
 _DEFAULT_CLASSES, _MAX_CLASSES = 5, 10
 _POINTS = 30  # of each kind, a class

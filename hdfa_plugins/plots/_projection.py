@@ -5,7 +5,7 @@ import torch
 from sklearn.manifold import TSNE, smacof
 from torch import Tensor
 
-from hdfa_plugins.core.progress import progress
+from hdfa_plugins._support.progress import progress
 from hdfa_plugins.geometry import expmap0, pairwise_distance
 from hdfa_plugins.geometry._hyperboloid import gram_distance
 

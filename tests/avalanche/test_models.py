@@ -56,7 +56,7 @@ def test_autocast():
     plugin = quick()
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         assert run(naive(mlp(), plugin), classic()) > 0.9
-    assert plugin._state.learner.statistics.mean.dtype == torch.float32
+    assert plugin._state.model.statistics.mean.dtype == torch.float32
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

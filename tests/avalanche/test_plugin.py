@@ -37,7 +37,7 @@ def test_defaults_stop_naive_from_forgetting():
     without = run(naive(copy.deepcopy(model), train_epochs=5), classic())
     strategy = naive(model, plugin, train_epochs=5)
     assert run(strategy, classic()) > max(0.95, without + 0.1)
-    assert plugin._state.learner.history.losses
+    assert plugin._state.model.history.losses
     assert set(plugin._state.own.counts.values()) == {20}
     assert all(c < 0 for c in logged(strategy, "curvature"))
     assert logged(strategy, "cross_entropy")[4] < logged(strategy, "cross_entropy")[0]
@@ -57,7 +57,7 @@ def test_only_frozen_features_are_calibrated_on(frozen):
     model, plugin = mlp(), quick()
     model[0].requires_grad_(not frozen)
     naive(model, plugin).train(classic().train_stream[0])
-    assert plugin._state.learner.estimator.log_knobs.requires_grad == frozen
+    assert plugin._state.model.estimator.knobs.log_gain.ridge.requires_grad == frozen
 
 
 def test_frozen_batch_norm_still_drifts():
@@ -103,7 +103,7 @@ def test_ablations_learn(changes):
 def test_paper_preset_trains_its_weights_and_estimates_from_exemplars():
     plugin = HDFAPlugin(Settings.paper(**QUICK))
     assert run(naive(mlp(), plugin, train_epochs=15), classic()) > 0.6
-    assert plugin._state.learner.statistics.count.tolist() == [5] * 10
+    assert plugin._state.model.statistics.count.tolist() == [5] * 10
 
 
 def test_predictor_is_a_plain_independent_module():
@@ -146,14 +146,14 @@ def test_nan_features_stop_the_run_before_any_update():
     model, plugin, benchmark = mlp(), quick(), classic()
     strategy = naive(model, plugin)
     strategy.train(benchmark.train_stream[0])
-    saved = copy.deepcopy((model, plugin._state.learner))
+    saved = copy.deepcopy((model, plugin._state.model))
     model[1].register_forward_hook(
         lambda module, _, out: out * torch.nan if module.training else out
     )
     with pytest.raises(ValueError, match=r"NaN.*Check the inputs"):
         strategy.train(benchmark.train_stream[1])
     assert same_state(model, saved[0])
-    assert same_state(plugin._state.learner, saved[1])
+    assert same_state(plugin._state.model, saved[1])
 
 
 def test_a_non_finite_loss_is_named():
@@ -196,12 +196,12 @@ def test_a_diverging_flow_leaves_statistics_and_exemplars_as_they_were(monkeypat
     plugin, benchmark = quick(), classic()
     strategy = naive(mlp(), plugin)
     strategy.train(benchmark.train_stream[0])
-    saved = copy.deepcopy((plugin._state.learner.statistics, plugin._state.classifier.embedding))
-    bias = plugin._state.learner.estimator.mean_flow.write.bias
+    saved = copy.deepcopy((plugin._state.model.statistics, plugin._state.classifier.embedding))
+    bias = plugin._state.model.estimator.mean_flow.write.bias
     monkeypatch.setattr(plugin, "after_training_epoch", lambda *_, **__: bias.data.fill_(torch.nan))
     with pytest.raises(FloatingPointError, match="flow diverged"):
         strategy.train(benchmark.train_stream[1])
-    assert same_state(plugin._state.learner.statistics, saved[0])
+    assert same_state(plugin._state.model.statistics, saved[0])
     assert same_state(plugin._state.classifier.embedding, saved[1])
     assert len(plugin._state.own.dataset) == plugin._state.own.counts.total() == 30
     assert plugin.predictor()(torch.randn(3, DIM)).isfinite().all()

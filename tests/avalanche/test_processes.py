@@ -63,7 +63,7 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
         assert (predictor(x).argmax(1) == y).float().mean() > 0.9
         if index == 0:
             for name in ("mean", "pooled"):
-                own = getattr(single._state.learner.statistics, name)
+                own = getattr(single._state.model.statistics, name)
                 torch.testing.assert_close(
                     first[f"learner.statistics.{name}"], own, atol=1e-4, rtol=1e-3
                 )

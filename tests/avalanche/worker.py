@@ -12,8 +12,8 @@ from avalanche.training.plugins import ReplayPlugin
 from torch.nn.parallel import DistributedDataParallel
 
 from hdfa_plugins import HyperbolicClassifier
+from hdfa_plugins._support.storage import Format
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.core.storage import write_state
 from tests.avalanche.support import classic, mlp, naive, quick
 
 SETUPS = {
@@ -64,8 +64,8 @@ if __name__ == "__main__":
         rank = os.environ["RANK"]
         for index, plugin in enumerate(train_on_ranks(DistributedDataParallel)):
             state = torch.nn.ModuleDict(
-                {"learner": plugin._state.learner, "predictor": plugin.predictor()}
+                {"learner": plugin._state.model, "predictor": plugin.predictor()}
             )
             torch.save(state.state_dict(), folder / f"{index}-{rank}.pt")
-        write_state(folder / f"written-by-{rank}", "test", state, {})
+        Format("test").write(folder / f"written-by-{rank}", state.state_dict(), {})
         torch.distributed.destroy_process_group()

@@ -4,9 +4,9 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from hdfa_plugins.core import meta
 from hdfa_plugins.data import ClassSplit, FeatureSet, zero_shot_set
 from hdfa_plugins.experiments import episodes, zero_shot
+from hdfa_plugins.method import meta_training as meta
 from tests.learn2learn.support import ATTRIBUTES, TEST, TRAIN, VAL, Blobs
 
 SPLIT = ClassSplit(list(TRAIN), list(VAL), list(TEST))

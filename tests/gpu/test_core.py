@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.workloads import Episodes
-from hdfa_plugins.core.graphs import GraphedGradients
+from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins.geometry import pairwise_distance, use_backend
 
 pytestmark = pytest.mark.gpu

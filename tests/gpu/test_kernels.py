@@ -7,10 +7,10 @@ import torch
 from torch.nn.functional import normalize
 
 from benchmarks.workloads import Episodes, random_classes
-from hdfa_plugins.core.distributions import Classes
-from hdfa_plugins.core.losses import augmentation_loss
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
 from hdfa_plugins.geometry._hyperboloid import translate
+from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.losses import augmentation_loss
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"

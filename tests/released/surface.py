@@ -17,7 +17,7 @@ def arguments(function):
 
 def members(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("hdfa_plugins")]
-    found = {name: None for name in getattr(kind, "_fields", ())}
+    found = dict.fromkeys(getattr(kind, "_fields", ()))
     if dataclasses.is_dataclass(kind):
         found |= {field.name: None for field in dataclasses.fields(kind)}
     for name in {name for base in ours for name in vars(base)} - set(found):

@@ -5,15 +5,17 @@ derivatives, and a Triton version in this package, which is imported when first 
 """
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import compress
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import full_precision, is_traced, wanted
+from hdfa_plugins._support.torch_internals import is_traced, wanted
+from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.geometry.kernels._operation import HandWritten
 
 Backend = Literal["auto", "torch", "triton"]
 
@@ -23,15 +25,6 @@ _TRITON_BY_DEFAULT = False
 _MAX_ROW = 2**14
 
 _choices: list[tuple[Backend, dict[str, str]]] = [("auto", {})]
-
-
-class HandWritten(NamedTuple):
-    """`forward(*inputs)` gives outputs and what to save; `backward(gradient, *inputs, *saved)`
-    gives each input's gradient, which may have a broadcast shape. Only the first output has one.
-    """
-
-    forward: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
-    backward: Callable[..., Sequence[Tensor | None]]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hdfa_plugins.geometry._pairwise import FAR, FLOOR, NEAR
+from hdfa_plugins.geometry._numerics import FAR, FLOOR, NEAR
 from hdfa_plugins.geometry.kernels._shared import asinh_of_root, clamp_min, dense, launch, sinhc
 
 _FAR, _FLOOR, _NEAR = tl.constexpr(FAR), tl.constexpr(FLOOR), tl.constexpr(NEAR)

@@ -5,7 +5,8 @@ from typing import Any
 
 import triton
 
-from hdfa_plugins.geometry.kernels import HandWritten, _distance, _losses, _maps
+from hdfa_plugins.geometry.kernels import _distance, _losses, _maps
+from hdfa_plugins.geometry.kernels._operation import HandWritten
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 

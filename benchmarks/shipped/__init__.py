@@ -1,0 +1,1 @@
+"""Meta-training of the estimator's weights that ship with the package."""

@@ -1,0 +1,1 @@
+"""Experiments that no command uses. The scripts beside this folder run them."""

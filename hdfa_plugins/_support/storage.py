@@ -1,0 +1,92 @@
+"""Saved state: safetensors, so that loading runs no code, with a kind and a format version."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from hdfa_plugins._support import distributed
+from hdfa_plugins._support.atomic import atomic_path
+
+Tensors = dict[str, Tensor]
+Metadata = dict[str, Any]
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of file. `migrations[k]` turns version k + 1 into version k + 2, in place."""
+
+    kind: str
+    migrations: tuple[Callable[[Tensors, Metadata], None], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def write(self, path: StrPath, tensors: Mapping[str, Tensor], metadata: Metadata) -> None:
+        """Write atomically. Under `torch.distributed`, rank 0 writes and the others do nothing."""
+        if distributed.rank():
+            return
+        header = {"kind": self.kind, "version": str(self.version), "metadata": json.dumps(metadata)}
+        with atomic_path(path) as scratch:
+            copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+            # safetensors' own writer would ignore the umask, and leave the file private.
+            scratch.write_bytes(save(copies, header))
+
+    @contextmanager
+    def read(self, path: StrPath) -> Iterator[tuple[Tensors, Metadata]]:
+        """Yield the content in today's version. If the block cannot use it, the file is damaged."""
+        tensors, header = self._open(path)
+        with self._blaming(path):
+            version = int(header["version"])
+        if version > self.version:
+            raise ValueError(
+                f"{path} has format version {version}, and this release reads up to "
+                f"{self.version}. Upgrade hdfa-plugins."
+            )
+        with self._blaming(path):
+            if version < 1:
+                raise ValueError(f"there is no version {version}")
+            for name, tensor in tensors.items():
+                # A threshold that rejects nothing is infinite.
+                if (tensor.isnan() if tensor.ndim == 0 else ~tensor.isfinite()).any():
+                    raise ValueError(f"{name} holds NaN or infinity")
+            metadata = json.loads(header["metadata"])
+            for migrate in self.migrations[version - 1 :]:
+                migrate(tensors, metadata)
+            yield tensors, metadata
+
+    def _open(self, path: StrPath) -> tuple[Tensors, dict[str, str]]:
+        if not Path(path).is_file():
+            raise FileNotFoundError(f"There is no saved {self.kind} at {path}.")
+        try:
+            with safe_open(path, "pt") as file:
+                header, names = file.metadata() or {}, file.keys()
+                if header.get("kind") == self.kind:
+                    return {name: file.get_tensor(name).clone() for name in names}, header
+        except SafetensorError as error:
+            raise ValueError(
+                f"{path} is truncated or is not a safetensors file ({error}). Copy or save it "
+                "again."
+            ) from error
+        found = header.get("kind", "file from another program")
+        raise ValueError(f"{path} holds a {found}, not a {self.kind}. Load it with what saved it.")
+
+    @contextmanager
+    def _blaming(self, path: StrPath) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise ValueError(
+                f"{path} is a damaged {self.kind}: {' '.join(cause.split()).rstrip('.')}. "
+                "Restore it from a copy, or make it again."
+            ) from error

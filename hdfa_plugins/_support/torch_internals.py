@@ -1,0 +1,37 @@
+"""The only uses of torch's private names, each of which has no public counterpart.
+
+tests/support/test_torch_internals.py fails, naming the one at fault, when torch changes them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+
+def is_traced() -> bool:
+    """Under `torch.compile` and `torch.func`, which want plain operations."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def wanted(ctx: Any) -> list[bool]:
+    """In a function's backward: which of its tensor inputs this very pass needs a gradient for.
+
+    `needs_input_grad` also names those that `autograd.grad` will throw away, which in the inner
+    loop is all but the weights. The engine does not answer for leaves.
+    """
+    return [
+        node is not None and (hasattr(node, "variable") or torch._C._will_engine_execute_node(node))
+        for node, _ in ctx.next_functions
+    ]
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else `module`."""
+    return getattr(module, "_orig_mod", module)
+
+
+def teach_default_collate(kind: type, collate: Callable[..., Any]) -> None:
+    default_collate_fn_map[kind] = collate

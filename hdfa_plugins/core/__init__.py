@@ -1,1 +1,0 @@
-"""The method itself, free of any training framework. Private: import from `hdfa_plugins`."""

@@ -1,0 +1,1 @@
+"""The method: statistics in, distributions out, and a classifier fitted to them."""

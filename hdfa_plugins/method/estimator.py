@@ -1,0 +1,120 @@
+"""The one path of the method: statistics in, distributions out, and a classifier fitted to them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.method.distributions import Classes, wrap
+from hdfa_plugins.method.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
+from hdfa_plugins.method.inner_loop import fit_weights
+from hdfa_plugins.method.knobs import Knobs, TunedKnobs, accept_unnamed_knobs
+from hdfa_plugins.method.losses import Objective, augmentation_loss
+from hdfa_plugins.method.presets import Constants
+from hdfa_plugins.method.readout import READOUTS, Readout
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics import Moments
+from hdfa_plugins.method.synthesis import Synthesiser
+
+
+class Estimate(NamedTuple):
+    kappa: Tensor  # (..., 1, 1)
+    real: Classes
+    synthetic: Classes | None
+    penalty: Tensor  # (...): the hierarchy regulariser
+
+    def all_classes(self) -> Classes:
+        return self.real if self.synthetic is None else self.real.join(self.synthetic)
+
+
+class Estimator(nn.Module):
+    """The six flows and the inner loop. Untrained, it gives the plain statistical estimates."""
+
+    def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
+        super().__init__()
+        self.settings, self.knobs = settings, TunedKnobs(settings, constants)
+        self.register_load_state_dict_pre_hook(accept_unnamed_knobs)
+        size, flows = (settings.flow_width, settings.flow_steps), settings.flows
+        with seeded(settings.seed):
+            bend = flows and settings.learn_curvature
+            self.curvature_flow = Flow(1, dim + 1, *size) if bend else None
+            self.mean_flow = Flow(dim, dim + 1, *size) if flows else None
+            self.covariance_flow = Flow(3, dim + 1, *size) if flows else None
+            synthesise = settings.augment and settings.pairs
+            self.synthesiser = Synthesiser(dim, settings) if synthesise else None
+
+    def forward(
+        self, moments: Moments, trace: list[Tensor] | None = None
+    ) -> tuple[Readout, Estimate]:
+        estimate = self.estimate(moments)
+        return self.readout(moments, estimate, self.fit(moments, estimate, trace)), estimate
+
+    def estimate(self, moments: Moments) -> Estimate:
+        """F1 to F3 refine each class's shrunken moments; F4 to F6 place classes between them."""
+        knobs, basis = self.knobs(), moments.basis
+        context = torch.cat([to_fixed_axes(moments.mean, basis), moments.count.rsqrt()], -1)
+        zero = torch.zeros_like(moments.count)
+        kappa = self._curvature(knobs, zero[..., :1, :], context).sqrt()
+
+        # F3's state is L through three log-gains: of its shared part, its own part and its floor.
+        log_gains = zero.expand(*zero.shape[:-1], 3)
+        if self.covariance_flow:
+            log_gains = self.covariance_flow(log_gains, context)
+        gains = knobs.strength * bounded_exp(log_gains)
+        freedom = moments.count - 1
+        share = knobs.own_odds / (1 + knobs.own_odds) * freedom / (freedom + knobs.prior_count)
+        shared_gain, own_gain, floor_gain = gains.chunk(3, -1)
+        own_gain = own_gain * share + 1e-12
+        diagonal = shared_gain * (1 - share) * moments.spectrum + own_gain * moments.residual
+        diagonal = diagonal + floor_gain * (0.02 * moments.spectrum.mean())
+        real = wrap(moments.mean, diagonal, moments.factor * own_gain.sqrt()[..., None], kappa)
+        if self.mean_flow:
+            real = real._replace(mean=flow_vector(self.mean_flow, real.mean, context, basis))
+
+        if self.synthesiser is None or moments.mean.shape[-2] < 2:
+            return Estimate(kappa, real, None, zero[..., 0, 0])
+        return Estimate(kappa, real, *self.synthesiser(real, basis))
+
+    def _curvature(self, knobs: Knobs, log_gain: Tensor, context: Tensor) -> Tensor:
+        """|c|, which stays within e^±4 of the setting and at most 10."""
+        if not self.settings.learn_curvature:
+            return log_gain - self.settings.curvature
+        if self.curvature_flow:
+            log_gain = self.curvature_flow(log_gain, context)
+        return (knobs.curvature * bounded_exp(log_gain, 2.0)).clamp_max(10)
+
+    def objective(self, classes: Classes, kappa: Tensor, scale: Tensor | float) -> Objective:
+        s = self.settings
+        return augmentation_loss(s.loss, classes, kappa, scale, rivals=s.rivals, draws=s.draws)
+
+    def fit(
+        self, moments: Moments, estimate: Estimate, trace: list[Tensor] | None = None
+    ) -> Tensor:
+        """Weights (..., C + P, d) that start at the class means and descend the loss."""
+        knobs, classes = self.knobs(), estimate.all_classes()
+        weights = self.starting_weights(moments, estimate, classes)
+        if not self.settings.augment:
+            return weights
+        relative = moments.spectrum / moments.spectrum.mean()
+        return fit_weights(
+            self.objective(classes, estimate.kappa, knobs.scale),
+            weights,
+            estimate.kappa,
+            self.settings.inner_steps,
+            knobs.step_size / knobs.scale,
+            1 / (relative + knobs.damping),
+            trace,
+        )
+
+    def starting_weights(self, moments: Moments, estimate: Estimate, classes: Classes) -> Tensor:
+        means = classes.prototype + classes.mean
+        norms = means.norm(dim=-1, keepdim=True).clamp_min(1e-6)
+        typical = norms[..., : moments.mean.shape[-2], :].mean(-2, keepdim=True)
+        return means * (self.knobs().start_gain * typical / norms)
+
+    def readout(self, moments: Moments, estimate: Estimate, weights: Tensor) -> Readout:
+        knobs, real = self.knobs(), estimate.real
+        density = READOUTS[self.settings.readout].density(real, moments.spectrum, knobs)
+        count = real.mean.shape[-2]
+        return Readout(weights, count, estimate.kappa, knobs.readout_scale, knobs.evidence, density)

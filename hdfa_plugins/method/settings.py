@@ -1,0 +1,92 @@
+"""Every choice in the method, as one frozen and checked value."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args, get_origin
+
+from hdfa_plugins.method.presets import EPISODIC, PAPER
+
+Loss = Literal["geodesic", "paper", "sampled"]
+ReadoutName = Literal["likelihood", "distance"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults serve incremental learning; `episodic` and `paper` give the other presets.
+
+    Every field is a keyword argument, and docs/api.md explains each. Impossible values are refused.
+
+    Example:
+        >>> Settings(rank=32).rank, Settings.paper().loss
+        (32, 'paper')
+    """
+
+    # Which parts run
+    augment: bool = True
+    flows: bool = True
+    pairs: int = 16
+    loss: Loss = "geodesic"
+    draws: int = 5
+    readout: ReadoutName = "likelihood"
+    # Geometry and class statistics
+    curvature: float = -0.003
+    learn_curvature: bool = True
+    rank: int = 64
+    whiten: bool = False
+    # Fitting the weights
+    scale: float = 100.0
+    inner_steps: int = 20
+    step_size: float = 1.0
+    rivals: int = 24
+    calibrate: bool = True
+    # Meta-training
+    meta_steps: int = 40
+    meta_batch: int = 1
+    meta_lr: float = 1e-4
+    cuda_graph: bool = False
+    flow_width: int = 32
+    flow_steps: int = 1
+    hierarchy_weight: float = 0.01
+    hierarchy_margin: float = 0.1
+    hierarchy_hinge: float = 3.0
+    # Training a network, experience by experience
+    exemplars: int = 20
+    augmentation_weight: float = 1.0
+    distillation_weight: float = 10.0
+    estimate_from: int = 0
+    refit: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            _check(field.name, field.type, getattr(self, field.name))
+
+    @classmethod
+    def episodic(cls, **changes: Any) -> "Settings":
+        """The defaults for few-shot, open-set and zero-shot episodes."""
+        return cls(**EPISODIC | changes)
+
+    @classmethod
+    def paper(cls, **changes: Any) -> "Settings":
+        """The paper's class-incremental settings, where it states them."""
+        return cls(**PAPER | changes)
+
+
+_POSITIVE = {"draws", "rank", "scale", "rivals", "meta_batch", "flow_width", "flow_steps"}
+
+
+def _check(name: str, kind: Any, value: Any) -> None:
+    if get_origin(kind) is Literal:
+        valid, wanted = value in get_args(kind), "one of " + ", ".join(get_args(kind))
+    elif kind is bool:
+        valid, wanted = isinstance(value, bool), "True or False"
+    elif not isinstance(value, int | kind) or isinstance(value, bool) or not math.isfinite(value):
+        valid, wanted = False, "a whole number" if kind is int else "a finite number"
+    elif name == "curvature":
+        valid, wanted = -10 <= value <= -1e-8, "negative, from -10 to -1e-8 (nearly flat)"
+    elif name in _POSITIVE:
+        valid, wanted = value > 0, "above zero"
+    else:
+        valid, wanted = value >= 0, "zero or more"
+    if not valid:
+        raise ValueError(f"The setting {name} must be {wanted}, but it is {value!r}.")

@@ -1,0 +1,1 @@
+"""The tasks that the method serves. Each owns its fitting procedure."""

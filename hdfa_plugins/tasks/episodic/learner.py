@@ -1,0 +1,159 @@
+"""The learner for few-shot and open-set episodes, on features."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.estimator import Estimate, Estimator
+from hdfa_plugins.method.meta_training import UNKNOWN, outer_loss
+from hdfa_plugins.method.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
+from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
+from hdfa_plugins.method.readout import Readout
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics import Moments
+from hdfa_plugins.tasks.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
+
+BOOSTS = (0.0, 0.25, 0.5, 1.0, 1.5, 2.5)
+# Validation classes are few, so a small gain on them says nothing about other classes.
+_BOOST_MARGIN = 0.005
+
+
+class Batch(NamedTuple):
+    """Episodes of features. The leading dimensions are optional."""
+
+    support: Tensor  # (..., ways, shots, d)
+    query: Tensor  # (..., Q, d)
+    labels: Tensor  # (..., Q): the way of each query, or UNKNOWN
+    kept: Tensor | None = None  # (..., base classes): False for those that are in the episode
+
+
+class Scores(NamedTuple):
+    logits: Tensor  # (..., Q, ways)
+    unknown: Tensor  # (..., Q): higher for a query of no known class
+
+
+class Fitted(NamedTuple):
+    """All that is needed of a support set to score queries."""
+
+    readout: Readout
+    estimate: Estimate
+
+
+Method = Callable[[Tensor, Tensor], Scores]
+
+
+class EpisodicLearner(nn.Module):
+    """Base metric, estimator and unknown score. A query's result depends on no other query.
+
+    `fitting.fit_episodic` trains one.
+    """
+
+    def __init__(self, dim: int, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.metric = BaseMetric(dim)
+        self.estimator = Estimator(dim, settings, EPISODIC_CONSTANTS)
+        self.rejector = Rejector()
+
+    def forward(self, support: Tensor, query: Tensor) -> Scores:
+        return self.score(self.fit(support), query)
+
+    def fit(
+        self,
+        support: Tensor,
+        mask: Tensor | None = None,
+        kept: Tensor | None = None,
+        trace: list[Tensor] | None = None,
+    ) -> Fitted:
+        """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
+        with full_precision(support.device):
+            samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
+            moments = Moments.from_samples(samples, self.metric.spectrum, mask)
+            return Fitted(*self.estimator(moments, trace))
+
+    def score(self, fitted: Fitted, query: Tensor) -> Scores:
+        logits, cues = self._read(fitted, query)
+        with full_precision(query.device):
+            return Scores(logits[..., : fitted.readout.real], self.rejector(cues))
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Cross-entropy over real and synthetic classes + β R + a ranking loss for unknowns."""
+        fitted = self.fit(batch.support, kept=batch.kept)
+        logits, cues = self._read(fitted, batch.query, batch.kept)
+        ranking = ranking_loss(self.rejector(cues), batch.labels == UNKNOWN)
+        return outer_loss(logits, batch.labels, fitted.estimate.penalty, self.settings) + ranking
+
+    def validate(self, batches: Sequence[Batch]) -> float:
+        return merit(self, map(_thinned, batches))
+
+    @torch.no_grad()
+    def choose_metric(self, batches: Sequence[Batch], boosts: Sequence[float] = BOOSTS) -> None:
+        if self.settings.whiten:
+            choose_metric(self.metric, batches, boosts)
+        else:
+            self.metric.adjust(NO_WHITENING, 0.0)
+
+    @torch.no_grad()
+    def calibrate_rejection(self, batches: Sequence[Batch], false_rejection: float = 0.05) -> None:
+        """Weigh the unknown score's cues and set its threshold, on validation episodes."""
+        cues = [self._read(self.fit(b.support), b.query)[1] for b in batches]
+        self.rejector.fit(cues, [b.labels == UNKNOWN for b in batches], false_rejection)
+
+    def _read(
+        self, fitted: Fitted, query: Tensor, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Logits over real and synthetic classes, and the cues of the unknown score."""
+        readout, means = fitted.readout, fitted.estimate.real.prototype
+        with full_precision(query.device):
+            query = self.metric(query, kept)
+            logits, landmarks = readout.all_logits(query), self.metric.landmarks(kept)
+            closeness = logits[..., : readout.real] / readout.scale
+            return logits, cues_of(closeness, query, means, landmarks, kept)
+
+
+def nearest_mean(embed: Callable[[Tensor], Tensor], support: Tensor, query: Tensor) -> Scores:
+    """The cosine between embedded queries and the mean of each class's embedded support."""
+    unit = nn.functional.normalize
+    means = unit(unit(embed(support), dim=-1).mean(-2), dim=-1)
+    query = embed(query)
+    logits = query @ means.mT / query.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+    return Scores(logits, -logits.amax(-1))
+
+
+@torch.no_grad()
+def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence[float]) -> None:
+    """Set the shrinkage and the boost with which the nearest class mean does best."""
+    rotate = metric.rotate
+    rotated = [Batch(rotate(b.support), rotate(b.query), b.labels) for b in map(_thinned, batches)]
+
+    def merit_at(shrinkage: float, boost: float) -> float:
+        metric.adjust(shrinkage, boost)
+        score = merit(partial(nearest_mean, metric.stretch), rotated)
+        return score - _BOOST_MARGIN * (boost > 0)
+
+    metric.adjust(*ascend(merit_at, SHRINKAGES, boosts))
+
+
+def _thinned(batch: Batch) -> Batch:
+    """About five queries a class. Episodes vary far more than queries do, so more add little."""
+    stride = max(1, int((batch.labels != UNKNOWN).sum(-1).min()) // (5 * batch.support.shape[-3]))
+    return Batch(batch.support, batch.query[..., ::stride, :], batch.labels[..., ::stride])
+
+
+def measure(scores: Scores, labels: Tensor) -> Tensor:
+    """Each episode's accuracy on its known queries and its AUROC, NaN if all are known."""
+    known = labels != UNKNOWN
+    accuracy = (scores.logits.argmax(-1) == labels).sum(-1) / known.sum(-1)
+    separation = accuracy * torch.nan if known.all() else auroc(scores.unknown, ~known)
+    return torch.stack([accuracy, separation], -1)
+
+
+@torch.no_grad()
+def merit(method: Method, batches: Iterable[Batch]) -> float:
+    """Mean accuracy, plus AUROC where there are unknown queries."""
+    rows = [measure(method(b.support, b.query), b.labels).view(-1, 2) for b in batches]
+    return float(torch.cat(rows).nansum(-1).mean())

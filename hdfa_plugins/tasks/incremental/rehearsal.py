@@ -1,0 +1,75 @@
+"""The losses of one training step, while a network learns new classes."""
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins._support.modules import rows_of, seeded
+from hdfa_plugins.geometry import distance
+from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.model import Model
+
+# The refit after the experience uses every class at full rank; a single step need not.
+_RANK = 16
+_CLASSES = 48
+_SPREAD = 8.0  # About that of a batch-normalised network's features.
+
+
+class Rehearsal:
+    """The remembered classes' distributions, estimated once and rehearsed at every step.
+
+    Synthetic classes have weights here and not in the classifier, which never predicts them.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.classifier = model, model.classifier
+        self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
+        self._classes: Classes | None = None
+        if len(model.statistics) and model.settings.augment:
+            with full_precision(self.synthetic.device):
+                self._estimate()
+
+    @torch.no_grad()
+    def _estimate(self) -> None:
+        estimator, moments = self.model.estimator, self.model.statistics.moments()
+        assert moments.basis is not None
+        estimate = estimator.estimate(moments)
+        self._basis, self._classes = moments.basis, estimate.all_classes().with_rank(_RANK)
+        if estimate.synthetic is not None:
+            with seeded(estimator.settings.seed, moments.mean.device):
+                weights = estimator.fit(moments, estimate)[len(moments.mean) :] @ moments.basis.mT
+            self.synthetic = nn.Parameter(self.classifier.from_tangent(weights))
+
+    def gentleness(self) -> Tensor:
+        """A weight for all terms, at most 1, that suits them to a rate chosen for a linear head.
+
+        The embedding divides by the features' spread, so a small spread magnifies the gradient.
+        """
+        return (self.classifier.embedding.typical2.sqrt() / _SPREAD).clamp(1e-4, 1)
+
+    def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Over real and synthetic classes."""
+        head = self.classifier
+        head.observe(features)
+        with full_precision(features.device):
+            weights = head.to_tangent(torch.cat([head.weight, self.synthetic]))
+            logits = head.distance_logits(head.embedding(features), weights)
+            return nn.functional.cross_entropy(logits, rows_of(head.classes, labels))
+
+    def augmentation(self) -> Tensor | None:
+        """The infinite-augmentation loss of some remembered and synthetic classes, at random."""
+        if self._classes is None:
+            return None
+        head, known = self.classifier, self.model.statistics.classes
+        others = head.weight[~torch.isin(head.classes, known)]
+        weights = torch.cat([head.weight[rows_of(head.classes, known)], self.synthetic])
+        order = torch.randperm(len(weights), device=weights.device)
+        classes = self._classes.select(order[:_CLASSES])
+        with full_precision(weights.device):
+            loss = self.model.estimator.objective(classes, head.kappa, head.geometry[1])
+            return loss(head.to_tangent(torch.cat([weights[order], others])) @ self._basis).mean()
+
+    def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
+        """The mean geodesic distance from the previous network's features of the same inputs."""
+        embed = self.classifier.embedding
+        return distance(embed(features), embed(previous), -self.classifier.geometry[0]).mean()

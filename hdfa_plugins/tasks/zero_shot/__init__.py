@@ -1,0 +1,1 @@
+"""Classes that have attributes but no samples."""

@@ -1,0 +1,69 @@
+import geoopt
+import pytest
+import torch
+from torch.testing import assert_close
+
+from benchmarks import straightforward
+from benchmarks.workloads import Episodes, random_classes
+from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.inner_loop import fit_weights
+from hdfa_plugins.method.losses import augmentation_loss
+
+
+def problem(c=-0.7):
+    kappa = torch.full((1, 1), (-c) ** 0.5, dtype=torch.float64)
+    classes = random_classes(4, 6, 2, kappa)
+    return classes, kappa, augmentation_loss("geodesic", classes, kappa, 5.0)
+
+
+@pytest.mark.parametrize("c", [-1e-4, -0.7, -3.0])
+def test_one_step_is_geoopts_riemannian_sgd(c):
+    classes, kappa, loss = problem(c)
+    start = classes.prototype * torch.tensor([0.01, 0.5, 1, 2])[:, None]
+    ball = geoopt.PoincareBallExact(torch.tensor(-c, dtype=torch.float64))
+    point = geoopt.ManifoldParameter(ball.expmap0(start), manifold=ball)
+    loss(ball.logmap0(point)).sum().backward()
+    # Our step has a root mean square length of 0.1 in the tangent space, which is 0.2 on the ball.
+    lengths = ball.norm(point, ball.egrad2rgrad(point, point.grad))
+    geoopt.optim.RiemannianSGD([point], lr=0.2 / lengths.square().mean().sqrt().item()).step()
+    stepped = fit_weights(loss, start, kappa, 1, torch.tensor(0.1), torch.ones(6))
+    assert_close(stepped, ball.logmap0(point), rtol=1e-4, atol=1e-5)
+
+
+def test_steps_with_momentum_and_a_preconditioner_equal_the_same_on_ball_points():
+    classes, kappa, loss = problem()
+    inputs = (classes.prototype.requires_grad_(), kappa, 6, torch.tensor(0.1), torch.rand(6) + 0.5)
+    assert_close(fit_weights(loss, *inputs), straightforward.fit_weights(loss, *inputs))
+
+
+def test_the_loss_falls_and_no_graph_is_kept_without_gradients():
+    (classes, kappa, loss), trace = problem(), []
+    start = torch.zeros_like(classes.prototype)
+    with torch.no_grad():
+        weights = fit_weights(loss, start, kappa, 20, torch.tensor(0.03), torch.ones(6), trace)
+    assert len(trace) == 20 and loss(weights).mean() < 0.7 * trace[0]
+    assert not weights.requires_grad
+
+
+@pytest.mark.parametrize("kind", ["geodesic", "paper"])
+def test_the_gradient_through_the_steps_matches_finite_differences(kind):
+    classes, kappa, _ = problem()
+
+    def fitted(kappa, step_size, preconditioner, *parts):
+        loss = augmentation_loss(kind, Classes(*parts), kappa, 5.0, rivals=1)
+        return fit_weights(loss, parts[0], kappa, 3, step_size, preconditioner)
+
+    inputs = [kappa, torch.tensor(0.1), torch.rand(6) + 0.5, *classes]
+    inputs = [t.double().requires_grad_() for t in inputs]
+    assert torch.autograd.gradcheck(fitted, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("shots", [1, 3])
+def test_a_batch_of_episodes_equals_the_straightforward_method_one_at_a_time(shots):
+    episodes = Episodes(shots, dim=16, meta_batch=2, curvature=-0.3)
+    with torch.no_grad():
+        for parameter in episodes.parameters:
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    with straightforward.installed():
+        expected = [(a + b) / 2 for a, b in zip(episodes.step(0), episodes.step(1), strict=True)]
+    assert_close(list(episodes.step()), expected, rtol=2e-3, atol=2e-5)

@@ -1,0 +1,100 @@
+import pytest
+import torch
+
+from hdfa_plugins.method.embedding import Embedding
+from hdfa_plugins.method.statistics import ClassStatistics
+from hdfa_plugins.tasks.incremental.herding import herd
+
+
+def samples(classes=3, count=200, dim=6):
+    x = torch.randn(classes, count, dim) @ torch.randn(classes, dim, dim) + 3 * torch.randn(
+        classes, 1, dim
+    )
+    return x.double()
+
+
+def gathered(x, rank, pieces=1):
+    statistics = ClassStatistics(x.shape[-1], rank).double()
+    for piece in x.tensor_split(pieces, 1):
+        for label, rows in enumerate(piece):
+            statistics.add(10 * label, rows)
+    return statistics
+
+
+def covariances(statistics):
+    moments = statistics.moments()
+    return (
+        moments.basis
+        @ (moments.factor.mT @ moments.factor + moments.residual.diag_embed())
+        @ moments.basis.mT
+    )
+
+
+@pytest.mark.parametrize("pieces", [1, 7, 200])
+def test_a_stream_gives_the_exact_moments_at_full_rank(pieces):
+    x = samples()
+    statistics, exact = gathered(x, 6, pieces), torch.stack([part.T.cov() for part in x])
+    torch.testing.assert_close(statistics.mean, x.mean(1))
+    torch.testing.assert_close(covariances(statistics), exact)
+    torch.testing.assert_close(statistics.pooled, 199 * exact.sum(0))
+
+
+@pytest.mark.parametrize("pieces", [1, 7])
+def test_truncation_keeps_the_trace_and_the_leading_direction(pieces):
+    x = samples()
+    statistics, exact = gathered(x, 2, pieces), torch.stack([part.T.cov() for part in x])
+    torch.testing.assert_close(
+        covariances(statistics).diagonal(0, 1, 2).sum(1), exact.diagonal(0, 1, 2).sum(1)
+    )
+    leading = torch.linalg.eigh(exact).eigenvectors[..., -1]
+    assert torch.cosine_similarity(statistics.factor[:, 0], leading).abs().min() > 0.99
+
+
+def test_merging_equals_gathering_together():
+    x = samples()
+    first = gathered(x[:2, :50], 6)
+    first.merge(gathered(x[:, 50:], 6))
+    torch.testing.assert_close(covariances(first)[:2], covariances(gathered(x[:2], 6)))
+    assert first.count.tolist() == [200, 200, 150]
+
+
+def test_state_does_not_grow_with_the_samples():
+    sizes = [[t.shape for t in gathered(samples(count=n), 3).buffers()] for n in (5, 2000)]
+    assert sizes[0] == sizes[1]
+    assert 1000 * 2048 * 4 * ClassStatistics(2048, 64).factor.shape[1] < 3e8
+
+
+def test_exemplars_carry_the_statistics_through_drift():
+    x = samples(classes=4, count=400)
+    moved = x @ (torch.eye(6) + 0.2 * torch.randn(6, 6)).double() + 2
+    statistics, truth = gathered(x, 6), gathered(moved, 6)
+    before = (
+        (covariances(statistics) - covariances(truth)).norm(),
+        (statistics.mean - truth.mean).norm(dim=1),
+    )
+    # The last class has no exemplars, and follows the others.
+    labels = torch.tensor([0, 10, 20]).repeat_interleave(20)
+    statistics.follow_drift(x[:3, :20].flatten(0, 1), moved[:3, :20].flatten(0, 1), labels)
+    assert (covariances(statistics) - covariances(truth)).norm() < 0.5 * before[0]
+    assert ((statistics.mean - truth.mean).norm(dim=1) < 0.4 * before[1]).all()
+
+
+def test_herded_exemplars_match_the_mean_better_than_random_ones():
+    x = torch.randn(300, 16)
+    chosen = herd(x, 20)
+    assert len(set(chosen)) == 20
+    errors = [(x[torch.randperm(300)[:20]].mean(0) - x.mean(0)).norm() for _ in range(50)]
+    assert (x[chosen].mean(0) - x.mean(0)).norm() < min(errors)
+    assert sorted(herd(x[:3], 20)) == [0, 1, 2]
+
+
+def test_the_embedding_takes_its_scale_from_the_data():
+    x, embedded = torch.randn(100, 8), []
+    for features in (x, 1e4 * x + 7):
+        embedding = Embedding(8)
+        for part in features.split(30):
+            embedding.observe(part)
+        embedded.append(embedding(features))
+    torch.testing.assert_close(*embedded, atol=1e-4, rtol=1e-4)
+    near, far = (Embedding(2)(torch.tensor([norm, 0.0])).norm() for norm in (4.0, 8.0))
+    assert near < far < 1.05

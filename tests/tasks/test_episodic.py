@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import fractional_matrix_power
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from torch.nn.functional import normalize
+
+from hdfa_plugins.method.metric import BaseMetric, ascend
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
+from hdfa_plugins.tasks.episodic.rejection import _RIDGE, Rejector, auroc
+
+ROWS = torch.arange(6).repeat_interleave(20)
+
+
+def base():
+    return torch.randn(6, 10)[ROWS] + torch.randn(120, 10) @ torch.randn(10, 10)
+
+
+def cosines(x):
+    return normalize(x, dim=-1) @ normalize(x, dim=-1).T
+
+
+def learner(**changes):
+    model = EpisodicLearner(10, Settings.episodic(flow_width=8, **changes))
+    model.metric.fit(base(), ROWS)
+    return model
+
+
+def batch(scale=1.0):
+    labels = torch.tensor([0, 1, 2, -1, -1]).expand(2, -1)
+    kept = torch.rand(2, 6) > 0.3
+    return Batch(scale * torch.randn(2, 3, 2, 10), scale * torch.randn(2, 5, 10), labels, kept)
+
+
+def test_without_a_boost_the_metric_is_shrunken_whitening():
+    metric, features = BaseMetric(10), base()
+    metric.fit(features, ROWS)
+    metric.adjust(2.0, 0.0)
+    x = metric.embedding(features).numpy()
+    within = np.mean([np.cov(x[row == ROWS].T) for row in range(6)], 0)
+    whiten = fractional_matrix_power(within + 2 * np.trace(within) / 10 * np.eye(10), -0.5)
+    expected = cosines(torch.tensor(x @ whiten).float())
+    torch.testing.assert_close(cosines(metric(features)), expected, atol=1e-3, rtol=0)
+
+
+def test_the_boost_stretches_only_the_span_of_the_kept_means():
+    metric, features = BaseMetric(10), base()
+    metric.fit(features, ROWS)
+    metric.adjust(2.0, 0.0)
+    plain, direction = normalize(metric(features)), metric.landmarks()[0]
+    metric.adjust(2.0, 1.0)
+    boosted = normalize(metric(features, kept=torch.arange(6) == 0))
+    along = [z @ direction for z in (plain, boosted)]
+    across = [
+        normalize(z - a[:, None] * direction) for z, a in zip((plain, boosted), along, strict=True)
+    ]
+    assert (along[1].abs() > along[0].abs()).all()
+    torch.testing.assert_close(*across, atol=1e-4, rtol=0)
+
+
+def test_features_of_norm_4_and_8_keep_different_radii():
+    near, far = BaseMetric(3)(torch.tensor([[4.0, 0, 0], [8.0, 0, 0]])).norm(dim=-1)
+    assert near < far - 1e-4
+
+
+def test_ascend_returns_to_a_grid_that_it_has_left():
+    grid = range(5)
+    assert ascend(lambda a, b: 3 * b - (a - b) ** 2, grid, grid) == (4, 4)
+
+
+def test_auroc_agrees_with_scikit_learn_on_ties():
+    score, unknown = torch.randint(5, (3, 40)).float(), torch.rand(3, 40) > 0.6
+    expected = [roc_auc_score(u, s) for u, s in zip(unknown, score, strict=True)]
+    assert auroc(score, unknown).tolist() == pytest.approx(expected)
+
+
+def test_the_cues_weights_are_those_of_logistic_regression():
+    rejector = Rejector()
+    gaps = 3 * torch.randn(500, len(rejector.weights)) + 1
+    gaps[:, 0] = 0
+    rejector._regress(gaps)
+    reference = LogisticRegression(C=1 / (1000 * _RIDGE), fit_intercept=False, tol=1e-8)
+    reference.fit(torch.cat([gaps, -gaps]), [1] * 500 + [0] * 500)
+    assert rejector.weights.tolist() == pytest.approx(reference.coef_[0], abs=2e-3)
+
+
+@pytest.mark.parametrize("loss", ["geodesic", "paper", "sampled"])
+def test_the_loss_reaches_all_six_flows_from_long_features_at_curvature_one(loss):
+    model = learner(loss=loss, curvature=-1.0, hierarchy_weight=0.0)
+    model.loss(batch(scale=10.0)).backward()
+    writes = [p.grad for name, p in model.named_parameters() if name.endswith("write.weight")]
+    assert len(writes) == 6
+    assert all(0 < gradient.abs().sum() < torch.inf for gradient in writes)
+
+
+@torch.no_grad()
+def test_batching_and_padding_change_nothing():
+    model, (support, query, *_) = learner(), batch()
+    padded = torch.cat([support[1], 9 * torch.randn(3, 1, 10)], 1)
+    alone = model.score(model.fit(padded, (torch.arange(3) < 2).expand(3, 3)), query[1])
+    for together, single in zip(model(support, query), alone, strict=True):
+        torch.testing.assert_close(together[1], single, atol=5e-3, rtol=0)
