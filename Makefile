@@ -8,7 +8,7 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --editable '.[dev,graph]'
+	$(BIN)/python -m pip install --editable '.[dev,graph,onnx]'
 	$(BIN)/python -m pip install --no-deps learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext
 	touch $@
 

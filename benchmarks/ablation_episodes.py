@@ -1,4 +1,4 @@
-"""The paper's ladder, and one change at a time, on few-shot and open-set episodes."""
+"""One change at a time, on few-shot and open-set episodes."""
 
 import time
 from typing import Any
@@ -12,18 +12,12 @@ from hdfa_plugins.method.settings import Settings
 
 TASKS = [("FC100", 5, False), ("CIFAR-FS", 1, True)]
 VARIANTS: dict[str, dict[str, Any]] = {
-    "no augmentation": METHODS["no-aug"],
-    "direct estimates, closed form": {"flows": False, "pairs": 0},
-    "flows, 5 samples": {"pairs": 0, "loss": "sampled", "draws": 5},
-    "HFA (no synthetic classes)": METHODS["hfa"],
     "HDFA": {},
-    "flat space": {"curvature": -1e-8, "learn_curvature": False},
-    "starting curvature −0.3": {"curvature": -0.3},
-    "no regulariser": {"hierarchy_weight": 0.0},
-    "paper loss": {"loss": "paper"},
-    "sampled loss": {"loss": "sampled"},
-    "distance readout": {"readout": "distance"},
+    "no flows and no augmentation": METHODS["no-aug"],
     "no flows": {"flows": False},
+    "10 synthetic classes": {"pairs": 10},
+    "curvature −0.3": {"curvature": -0.3},
+    "distance readout": {"readout": "distance"},
     "no boost": {},
 }
 
@@ -49,8 +43,7 @@ def main() -> None:
         sections.append(section(f"{kind}: {name}, {shots}-shot", results))
     summary = (
         f"ImageNet ResNet18 features, test classes, 5 ways, {args.episodes:,} shared episodes, one "
-        "training seed. Δ is the paired difference to HDFA. The rows down to HDFA are the paper's "
-        "ladder, and each row below it changes one thing."
+        "training seed. Δ is the paired difference to HDFA. Each row changes one thing."
     )
     write_page("ablation_episodes", "Ablation on episodes", summary, sections)
 

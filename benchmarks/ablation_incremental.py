@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import torch
 
 from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins import HDFA, Settings
@@ -19,18 +20,20 @@ from hdfa_plugins.method.settings import ReadoutName
 
 ROWS: dict[str, dict[str, Any]] = {
     "HDFA": {},
-    "No augmentation": METHODS["no-aug"],
-    "Direct estimates, closed form": {"flows": False, "pairs": 0, "meta_steps": 0},
-    "Flows, 5 samples": {"pairs": 0, "loss": "sampled"},
-    "HFA (no synthetic classes)": METHODS["hfa"],
-    "Flat space": {"curvature": -1e-8, "learn_curvature": False},
-    "Curvature fixed at −0.1": {"curvature": -0.1, "learn_curvature": False},
-    "No regulariser": {"hierarchy_weight": 0},
+    "No flows and no augmentation": METHODS["no-aug"],
+    "16 synthetic classes": {"pairs": 16},
+    "Flat space": {"curvature": -1e-8},
+    "Curvature −0.1": {"curvature": -0.1},
     "Paper loss": {"loss": "paper"},
     "Sampled loss, 5 draws": {"loss": "sampled"},
-    "No flows": {"flows": False},
     "Rank 16": {"rank": 16},
-    "Statistics from 20 samples": {"estimate_from": 20},
+    "Adapted to this data": {"meta_steps": 20},
+    "The local estimator": {
+        "estimator": "local",
+        "meta_steps": 20,
+        "inner_steps": 20,
+        "step_size": 1.0,
+    },
 }
 
 
@@ -41,8 +44,12 @@ def hits(stream: Stream, changes: dict[str, Any]) -> list[np.ndarray]:
     model.add_classes(stream.inputs[later], stream.labels[later])
     results, truth = [], stream.labels[stream.test].numpy()
     for readout in get_args(ReadoutName):
-        model._fitted().classifier.readout = readout
-        results.append(100.0 * (model.predict(stream.inputs[stream.test]) == truth))
+        classifier = model._fitted().classifier
+        classifier.readout = readout
+        with torch.no_grad():
+            results.append(
+                100.0 * (classifier(stream.inputs[stream.test]).argmax(1).numpy() == truth)
+            )
     return results
 
 
@@ -63,7 +70,8 @@ def main() -> None:
         RESULTS / "ablation_incremental.md",
         "Class-incremental ablation",
         "Final accuracy, 50 base classes + 50, one seed. Δ is the difference to HDFA, with its "
-        "paired 95% interval over the test samples. Both readouts are of the same fit.",
+        "paired 95% interval over the test samples. Both readouts are of the same fit. "
+        "CIFAR-100's training samples were in the shipped flows' meta-training.",
         markdown(["Variant", "Likelihood readout", "Δ", "Distance readout", "Δ"], rows),
     )
 

@@ -1,107 +1,61 @@
-"""Class-incremental learning on cached CIFAR-100 features: every method, both readouts, 3 seeds."""
+"""Every method of `hdfa cil` on cached features, with new classes of 1, 5 and all samples."""
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from collections import defaultdict
 from pathlib import Path
-from statistics import mean, stdev
-from typing import Any
 
 from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.parallel import in_parallel
+from benchmarks.scarce import SETS
+from hdfa_plugins.data import read_features
+from hdfa_plugins.experiments.incremental import open_stream, run_incremental
+from hdfa_plugins.experiments.incremental_methods import METHODS
+from hdfa_plugins.experiments.incremental_recipes import FEATURES
+from hdfa_plugins.experiments.results import Result
 
-BASELINES = "replay,er-ace,icarl,ncm,fecam,gaussian"
-RUNS = {"likelihood": f"hdfa,hfa,no-aug,{BASELINES}", "distance": "hdfa,no-aug"}
+SHOTS, STEPS = (1, 5, None), 2
+# Without synthetic classes, `hfa` is `hdfa`. Plain fine-tuning forgets nearly everything.
+NAMES = [name for name in METHODS if name not in ("hfa", "naive")]
 
 
-def command(data: Path, *options: str) -> tuple[list[dict[str, Any]], float]:
-    """The results of `hdfa cil` in a process of its own, and its peak memory in GB."""
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "results.json"
-        arguments = [
-            "cil",
-            str(data),
-            "--base",
-            "50",
-            "--steps",
-            "5",
-            "--json",
-            str(output),
-            *options,
-        ]
-        process = subprocess.Popen([Path(sys.executable).with_name("hdfa"), *arguments])
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("hdfa cil failed")
-        return json.loads(output.read_text())["results"], usage.ru_maxrss * 1024 / 1e9
+def run(path: Path, method: str, shots: int | None, seeds: int) -> Result:
+    found = read_features(path)
+    stream = open_stream(found, round(0.6 * len(found.class_names)), STEPS)
+    return run_incremental(stream, FEATURES, [method], shots=shots, seeds=seeds)[0]
+
+
+def cell(result: Result, key: str) -> str:
+    deviation = result.scores.get("sd", {}).get(key)
+    return f"{result.scores[key]:.1f}" + ("" if deviation is None else f" ± {deviation:.1f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the feature file")
+    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
-    runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for seed in range(options.seeds):
-        for readout, methods in RUNS.items():
-            for result in command(
-                options.data, "--methods", methods, "--readout", readout, "--seed", str(seed)
-            )[0]:
-                runs[
-                    result["method"] + (", distance readout" if readout == "distance" else "")
-                ].append(result)
-    _, gigabytes = command(options.data, "--methods", "hdfa")
-
-    def average(name: str, key: str = "final_accuracy") -> float:
-        return mean(result[key] for result in runs[name])
-
-    def spread(name: str, key: str) -> str:
-        values = [result[key] for result in runs[name]]
-        return f"{mean(values):.2f} ± {stdev(values) if len(values) > 1 else 0:.2f}"
-
-    rows = [
-        [
-            name,
-            spread(name, "final_accuracy"),
-            spread(name, "average_accuracy"),
-            f"{average(name, 'bytes_per_class'):,.0f}",
-            f"{average(name, 'seconds'):.0f}",
-        ]
-        for name in runs
-    ]
-    ours, by_distance = average("hdfa"), average("hdfa, distance readout")
-    floors = [
-        ("Final accuracy", ours, 66.5),
-        ("Over fecam", ours - average("fecam"), 0),
-        ("Over gaussian", ours - average("gaussian"), 0.5),
-        ("Distance readout", by_distance, 62),
-        ("Distance readout, over no-aug", by_distance - average("no-aug, distance readout"), 8),
-    ]
-    ceilings = [
-        (
-            "Time, as a multiple of replay's",
-            average("hdfa", "seconds") / average("replay", "seconds"),
-            10,
-        ),
-        ("Peak memory alone, GB", gigabytes, 2.5),
-    ]
-    targets = [
-        [name, f"≥ {goal}", f"{value:.2f}", "yes" if value >= goal else "no"]
-        for name, value, goal in floors
-    ]
-    targets += [
-        [name, f"≤ {goal}", f"{value:.2f}", "yes" if value <= goal else "no"]
-        for name, value, goal in ceilings
-    ]
+    parser.add_argument("--jobs", type=int, default=2)
+    args, sections = parser.parse_args(), []
+    for name in args.sets:
+        path = args.data / f"{SETS[name]}.npz"
+        jobs = [(path, method, shots, args.seeds) for method in NAMES for shots in SHOTS]
+        results, rows = iter(in_parallel(run, jobs, args.jobs)), []
+        for method in NAMES:
+            one, five, full = (next(results) for _ in SHOTS)
+            few = [cell(r, key) for r in (one, five) for key in ("final_accuracy", "harmonic")]
+            size = f"{full.scores['bytes_per_class'] / 1e3:,.0f}"
+            rows.append([method, *few, cell(full, "final_accuracy"), size, f"{full.seconds:.0f}"])
+        heading = ["Method", "1 sample", "H", "5 samples", "H", "All", "kB a class", "Seconds"]
+        sections += [f"## {SETS[name]}", markdown(heading, rows)]
     write_page(
         RESULTS / "cil.md",
-        "Class-incremental CIFAR-100 on ResNet18 features",
-        f"50 base classes + 5 steps, 20 exemplars a class. Mean ± SD of {options.seeds} seeds.",
-        markdown(["Method", "Final", "Average", "Bytes per class", "Seconds"], rows),
-        markdown(["hdfa", "Target", "Measured", "Met"], targets),
+        "Class-incremental learning on cached features",
+        f"60% of the classes come first, with all their samples, and the others in {STEPS} steps. "
+        "Cells are the final accuracy, and H, the harmonic mean of the accuracies on first and "
+        f"later classes, over {args.seeds} seed(s). Methods that replay keep 20 samples a class. "
+        "The last two columns are for full classes. The training samples of these data sets were "
+        "in the shipped flows' meta-training: [few_samples](few_samples.md) has flows that never "
+        "saw them.",
+        *sections,
     )
 
 

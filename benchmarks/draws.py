@@ -52,7 +52,12 @@ def trained(
 
 def compare(parts: list[list[Tensor]], shots: int, episodes: int, meta_steps: int) -> str:
     base, val, test = parts
-    common = {"pairs": 0, "readout": "distance", "meta_steps": meta_steps, "meta_batch": 4}
+    common = {
+        "estimator": "local",
+        "readout": "distance",
+        "meta_steps": meta_steps,
+        "meta_batch": 4,
+    }
     validation = [sample(val, shots, BATCH) for _ in range(VALIDATION_EPISODES // BATCH)]
     first = EpisodicLearner(base[0].shape[1], Settings.episodic())
     rows = torch.arange(len(base)).repeat_interleave(torch.tensor([len(x) for x in base]))

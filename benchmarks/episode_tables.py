@@ -9,8 +9,8 @@ from hdfa_plugins.data import ClassSplit, FeatureSet, read_features, read_split
 from hdfa_plugins.experiments.results import Result
 
 SPLITS = {"CIFAR-FS": "cifar-fs.json", "FC100": "fc100.json"}
-# `hfa` is in the ablation.
-METHODS = ("hdfa", "no-aug", "protonet", "simpleshot", "whitened")
+# `no-aug` is in the ablation.
+METHODS = ("hdfa", "protonet", "simpleshot", "whitened")
 # Each column's score, and the score that holds its interval.
 _COLUMNS = {
     "Accuracy": ("accuracy", "ci95"),

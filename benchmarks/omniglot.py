@@ -19,9 +19,10 @@ from hdfa_plugins._support.progress import progress
 from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline, scores_of
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import Episode, FewShotLearner, FewShotTasks
+from hdfa_plugins.method.presets import FINE_TUNING_STEPS
 from hdfa_plugins.method.settings import Settings
 
-WAYS, QUERIES, PRETRAINING, TUNING, TUNING_RATE = 20, 3, 400, 48, 3e-4
+WAYS, QUERIES, PRETRAINING, TUNING, TUNING_RATE = 20, 3, 400, FINE_TUNING_STEPS, 3e-4
 
 
 def read(archive: Path) -> tuple[Tensor, list[str]]:
@@ -68,7 +69,7 @@ def main() -> None:
     args = options(__doc__, episodes=200)
     torch.manual_seed(args.seed)
     tasks = make_tasks(args.data / "omniglot.tar.xz", args.episodes, args.seed)
-    settings = Settings.episodic(meta_steps=TUNING, meta_batch=1, seed=args.seed)
+    settings = Settings.episodic(meta_batch=1, seed=args.seed)
     pretrained = l2l.vision.models.CNN4(WAYS, channels=1).features
     pretrained.to(memory_format=torch.channels_last)
     first = progress(range(TUNING, TUNING + PRETRAINING), "Training ProtoNet")

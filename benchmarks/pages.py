@@ -3,9 +3,10 @@
 import platform
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from hdfa_plugins._support.atomic import atomic_path
@@ -18,9 +19,18 @@ def markdown(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def spread(values: Iterable[float], digits: int = 1) -> str:
+    """The mean and the standard deviation."""
+    array = np.array(list(values), dtype=float)
+    deviation = f" ± {array.std(ddof=1):.{digits}f}" if len(array) > 1 else ""
+    return f"{array.mean():.{digits}f}{deviation}"
+
+
 def write_page(path: Path, title: str, *paragraphs: str) -> None:
     """Print the page and write it, with the command that is running and the hardware."""
-    command = shlex.join(["python", "-m", f"benchmarks.{Path(sys.argv[0]).stem}", *sys.argv[1:]])
+    script = Path(sys.argv[0])
+    module = script.parent.name if script.stem == "__main__" else script.stem
+    command = shlex.join(["python", "-m", f"benchmarks.{module}", *sys.argv[1:]])
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     machine = (
         f"{torch.cpu.get_capabilities()['cpu_name']} ({platform.machine()}){gpu}, "

@@ -1,5 +1,6 @@
 """What the plugin costs: a ResNet18 training step, and time and state at 1,000 classes."""
 
+import copy
 import resource
 import time
 from statistics import median
@@ -68,12 +69,29 @@ class _Pause(SupervisedPlugin):
             raise _Ready
 
 
+class _Distil(SupervisedPlugin):
+    """Plain feature distillation, with no pass of the present network beyond the strategy's."""
+
+    previous: nn.Module | None = None
+    features: Tensor
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self.previous = copy.deepcopy(strategy.model[0]).eval().requires_grad_(False)
+        strategy.model[0].register_forward_hook(lambda *call: setattr(self, "features", call[-1]))
+
+    def before_backward(self, strategy: Any, **kwargs: Any) -> None:
+        if self.previous is not None:
+            strategy.loss = (
+                strategy.loss + (self.features - self.previous(strategy.mb_x)).square().mean()
+            )
+
+
 def step_rows() -> list[list[str]]:
     experiences = stream([(range(90), 2), (range(90, 100), 7)], 3, 32, 32)
     variants = {
         "Replay": [],
-        "Replay + distillation": [HDFAPlugin(augment=False, meta_steps=0)],
-        "Replay + HDFAPlugin": [HDFAPlugin(meta_steps=0)],
+        "Replay + distillation": [_Distil()],
+        "Replay + HDFAPlugin": [HDFAPlugin()],
     }
     strategies, times = {}, {name: list[float]() for name in variants}
     for name, plugins in variants.items():
@@ -97,7 +115,7 @@ def step_rows() -> list[list[str]]:
             f"{median(a / b for a, b in zip(ours, own[1:], strict=True)):.2f}",
             target,
         ]
-        for (name, own), target in zip(times.items(), ("≤ 1.5", "≤ 1.1", ""), strict=True)
+        for (name, own), target in zip(times.items(), ("", "≤ 1", ""), strict=True)
     ]
 
 
@@ -110,7 +128,7 @@ def scale_row(dim: int, per_class: int) -> list[str]:
     assert state is not None and state.own is not None
     held = sum(t.nbytes for t in state.model.state_dict().values())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    sizes = (held, len(state.own.dataset) * dim * 4, peak)
+    sizes = (held, len(state.own.samples) * dim * 4, peak)
     return [
         f"{dim:,}",
         f"{1000 * per_class:,}",
@@ -122,13 +140,14 @@ def scale_row(dim: int, per_class: int) -> list[str]:
 def main() -> None:
     torch.manual_seed(0)
     with without_avalanche_warnings():
-        scale = [scale_row(512, 50), scale_row(512, 500), scale_row(2048, 50)]
+        scale = [scale_row(512, 50), scale_row(2048, 50)]
         steps = step_rows()
     write_page(
         RESULTS / "plugin_cost.md",
         "The plugin's cost",
-        f"One step on {DEVICE.type}: ResNet18 at 32 px, 64 new and 64 remembered images, "
-        f"100 classes. Medians of {ROUNDS} alternating rounds. The second row has augment=False.",
+        f"One step on {DEVICE.type}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 "
+        f"classes. Medians of {ROUNDS} alternating rounds. Distillation there is the squared "
+        "distance to the previous network's features.",
         markdown(["Step", "Milliseconds", "The plugin's step, as a multiple", "Target"], steps),
         "1,000 synthetic classes in two experiences, on frozen features, one epoch in batches of "
         "1,000. Peak memory is the process's, up to and including that row. The target is 1,000 MB "

@@ -11,9 +11,9 @@ from hdfa_plugins.method.distributions import Classes, wrap
 from hdfa_plugins.method.estimator import Estimator
 from hdfa_plugins.method.losses import augmentation_loss
 from hdfa_plugins.method.meta_training import outer_loss
+from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
 from hdfa_plugins.method.settings import Loss, Settings
-from hdfa_plugins.method.statistics import Moments
 
 DIM, WAYS, QUERIES = 512, 5, 15
 Step = Callable[[], object]
@@ -57,10 +57,10 @@ def loss_step(kind: Loss, count: int, device: str = "cpu", learned: bool = False
 
 
 class Episodes:
-    """A batch of 5-way episodes, and an estimator with the episodic defaults."""
+    """A batch of 5-way episodes, and the paper's six flows to meta-train on them."""
 
     def __init__(self, shots: int, device: str = "cpu", dim: int = DIM, **changes: Any) -> None:
-        settings = Settings.episodic(**changes)
+        settings = Settings.episodic(**{"estimator": "local", "pairs": 10} | changes)
         self.estimator = Estimator(dim, settings, EPISODIC_CONSTANTS).to(device)
         self.parameters = [p for p in self.estimator.parameters() if p.requires_grad]
         self.spectrum = torch.linspace(1.5, 0.1, dim, device=device) / dim

@@ -5,8 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import timm
+import torch
+from PIL import Image
+from transformers import AutoConfig
 
-from hdfa_plugins import Settings
+from hdfa_plugins import HDFA, Settings
+from tests.cli.test_commands import hdfa
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,8 +29,29 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     names = {"__name__": "example"}
     if page.name == "README.md":
         exec(README_CONTEXT, names)
+    if page.name == "text.md":
+        try:
+            AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        except OSError:
+            pytest.skip("needs to download a sentence encoder")
     for block in blocks(page):
         exec(compile(block, page.name, "exec"), names)
+
+
+def test_the_classifiers_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    timm.models.save_for_hf(timm.create_model("test_resnet"), "net", safe_serialization=True)
+    monkeypatch.setattr("hdfa_plugins.cli.options.BACKBONE", "local-dir:net")
+    folders = ["photos/mug", "photos/lamp", "more-photos/vase", "new-photos", "labelled-photos/cup"]
+    for folder in folders:
+        Path(folder).mkdir(parents=True)
+        for k in range(3):
+            Image.fromarray(torch.randint(255, (8, 8, 3)).byte().numpy()).save(f"{folder}/{k}.png")
+    text = (ROOT / "docs" / "classifier.md").read_text()
+    for line in re.findall(r"^hdfa (.*)", text, re.MULTILINE):
+        assert hdfa(*line.split()) == 0, line
+    assert HDFA.load("classifier.safetensors").classes == ["cup", "vase"]
+    assert Path("classifier.onnx").exists() and Path("report.html").exists()
 
 
 # What the README's fragments take for granted.

@@ -35,7 +35,7 @@ def load(name: str, data: Path, folder: Path) -> Labelled:
     return found.features, found.labels
 
 
-def _first(labels: Tensor, count: int) -> Tensor:
+def first_rows(labels: Tensor, count: int) -> Tensor:
     """`count` random rows of each class."""
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     return torch.cat([order[labels[order] == label][:count] for label in labels.unique()])
@@ -81,7 +81,7 @@ def _images(
     images: Callable[[Path], Labelled], network: str, size: int, per_class: int, data: Path
 ) -> Labelled:
     pixels, labels = images(data)
-    rows, embed = _first(labels, per_class), _image_encoder(network)
+    rows, embed = first_rows(labels, per_class), _image_encoder(network)
     resize = partial(nn.functional.interpolate, size=size, mode="bilinear", antialias=True)
     parts = [embed((resize(part / 255) - 0.45) / 0.225) for part in pixels[rows].split(100)]
     return torch.cat(parts), labels[rows]
@@ -126,7 +126,7 @@ def read_texts(path: Path, split: str) -> tuple[list[str], Tensor]:
 
 def _texts(file: str, encoder: str, per_class: int, data: Path) -> Labelled:
     texts, labels = read_texts(data / "intents" / file, "train")
-    rows = sorted(_first(labels, per_class).tolist(), key=lambda row: len(texts[row]))
+    rows = sorted(first_rows(labels, per_class).tolist(), key=lambda row: len(texts[row]))
     texts = [texts[row] for row in rows]
     if encoder == "words":
         from sklearn.feature_extraction.text import TfidfVectorizer

@@ -16,7 +16,6 @@ from hdfa_plugins.method import presets
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.classification import HDFALoss
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
-from hdfa_plugins.tasks.incremental.learning import MIN_CLASSES
 
 DIM = 16
 _CHECK_EVERY = 5
@@ -135,6 +134,5 @@ def train(graph: Graph, training: Training, seed: int) -> Trained:
 def refit(graph: Graph, features: Tensor, seed: int) -> Tensor:
     """The predictions of HFA, fitted to a frozen encoder's training nodes."""
     labels = graph.labels[graph.train]
-    steps = Settings.meta_steps if len(labels.unique()) >= MIN_CLASSES else 0
-    settings = Settings(seed=seed, meta_steps=steps, **presets.METHODS["hfa"])
+    settings = Settings(seed=seed, **presets.METHODS["hfa"])
     return torch.from_numpy(HDFA(settings).fit(features[graph.train], labels).predict(features))

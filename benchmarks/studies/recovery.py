@@ -15,9 +15,9 @@ from hdfa_plugins.geometry._hyperboloid import translate
 from hdfa_plugins.geometry._numerics import dot, log_sinhc
 from hdfa_plugins.method.estimator import Estimator
 from hdfa_plugins.method.meta_training import meta_train
+from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics import Moments
 
 DIM, WAYS, SHOTS, GROUPS = 16, 5, 5, 8
 FLAT, LEAST_CURVED, MOST_CURVED = 1e-8, 0.1, 1.0  # |c|

@@ -1,18 +1,53 @@
 """Writing a file so that it is either whole or untouched."""
 
+import hashlib
 import os
+import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a scratch path of the same name, which replaces `path` if the block ends cleanly."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hdfa-") as folder:
-        scratch = Path(folder) / target.name
+    """Yield a scratch path of the same name, which replaces `path` if the block ends cleanly.
+
+    A file keeps its permissions, a link is followed, and a pipe or a device is written into.
+    """
+    given = Path(path)
+    if given.is_dir():
+        raise IsADirectoryError(f"{given} is a folder. Name a file.")
+    special, target = given.exists() and not given.is_file(), given.resolve()
+    if not special:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _clear_abandoned(target.parent)
+    place, prefix = None if special else target.parent, f"{_prefix()}{os.getpid()}-"
+    with tempfile.TemporaryDirectory(dir=place, prefix=prefix) as folder:
+        scratch = Path(folder) / given.name
+        scratch.touch()
+        # Some writers make their file private, whatever the umask says.
+        mode = (target if target.is_file() else scratch).stat().st_mode
         yield scratch
-        scratch.replace(target)
+        if special:
+            with scratch.open("rb") as source, given.open("wb") as sink:
+                shutil.copyfileobj(source, sink)
+        else:
+            scratch.chmod(mode)
+            scratch.replace(target)
+
+
+def _prefix() -> str:
+    """A process number means something only on its own machine, and folders may be shared."""
+    return f".hdfa-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}-"
+
+
+def _clear_abandoned(folder: Path) -> None:
+    """Remove the scratch folders of writers that were killed."""
+    for scratch in folder.glob(f"{_prefix()}*-*"):
+        writer = scratch.name.split("-")[2]
+        if writer.isdigit() and not psutil.pid_exists(int(writer)):
+            shutil.rmtree(scratch, ignore_errors=True)

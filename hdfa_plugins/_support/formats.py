@@ -3,6 +3,8 @@
 A migration describes a past format, so it spells out its names and never imports today's.
 """
 
+import torch
+
 from hdfa_plugins._support.storage import Format, Metadata, Tensors
 
 _KNOBS_V1 = (
@@ -20,13 +22,22 @@ def name_knobs(tensors: Tensors) -> None:
 
 
 def _learner_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
+    """Version 1 had only the estimator that is meta-trained on the user's data."""
     name_knobs(tensors)
+    metadata["settings"] |= {"estimator": "local"}
 
 
 def _classifier_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     _learner_1_to_2(tensors, metadata)
     for key in list(tensors):
         tensors[key.removeprefix("learner.")] = tensors.pop(key)
+    factor, pooled = tensors["statistics.factor"], tensors["statistics.pooled"]
+    tensors["statistics.filled"] = torch.ones(factor.shape[:2], dtype=torch.bool)
+    tensors["statistics.factor"] = factor.flatten(0, 1)
+    tensors["statistics.pooled"] = pooled[torch.ones_like(pooled, dtype=torch.bool).tril()]
+    tensors["statistics.probes"] = torch.zeros(0, len(pooled))
+    tensors["statistics.probe_classes"] = torch.zeros(0, dtype=torch.long)
+    metadata["columns"] = None
 
 
 def _meta_checkpoint_1_to_2(tensors: Tensors, metadata: Metadata) -> None:

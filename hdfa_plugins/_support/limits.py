@@ -2,6 +2,8 @@
 
 import psutil
 
+MOST_CLASSES = 50_000
+
 
 def require_memory(size: int, what: str, remedy: str) -> None:
     """Refuse to allocate `size` bytes when less than that is free."""
@@ -19,4 +21,18 @@ def require_covariance_memory(dim: int) -> None:
         40 * dim**2,
         f"The shared covariance of {dim:,} dimensions",
         "Pool the features, or reduce them by PCA first.",
+    )
+
+
+def require_room_for_classes(classes: int, rank: int, dim: int) -> None:
+    """A fit holds about five copies of the classes' covariance factors at once."""
+    if classes > MOST_CLASSES:
+        raise ValueError(
+            f"There are {classes:,} classes, and the limit is {MOST_CLASSES:,}. Check that the "
+            "labels are classes and not sample numbers, or share them among several classifiers."
+        )
+    require_memory(
+        20 * classes * (rank + 8) * dim,
+        f"Fitting {classes:,} classes of {dim:,} dimensions",
+        "Lower the setting `rank`, or use narrower features.",
     )

@@ -1,11 +1,17 @@
 """What the package's modules share: growing state, and leaving the caller's things alone."""
 
+import inspect
+import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_locks: dict[tuple[int, str], AbstractContextManager[object]] = {}
+_evaluated: dict[int, tuple[int, list[tuple[nn.Module, bool]]]] = {}
 
 
 class GrowingModule(nn.Module):
@@ -23,7 +29,9 @@ def _take_shapes(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_
         if stored is not None and stored.shape != tensor.shape:
             grown = tensor.new_empty(stored.shape)
             is_parameter = isinstance(tensor, nn.Parameter)
-            setattr(module, name, nn.Parameter(grown) if is_parameter else grown)
+            setattr(
+                module, name, nn.Parameter(grown, tensor.requires_grad) if is_parameter else grown
+            )
 
 
 def rows_of(classes: Tensor, ids: Tensor) -> Tensor:
@@ -34,27 +42,50 @@ def rows_of(classes: Tensor, ids: Tensor) -> Tensor:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's global generators inside the block, and put them back afterwards."""
+    """Seed torch's global generators inside the block, and put them back afterwards.
+
+    This is for code that cannot be given a generator. Threads take turns at it. A GPU that is named
+    is the current one inside the block.
+    """
     devices = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices):
+    with generators_lock(), torch.random.fork_rng(devices, device_type="cuda"):
         torch.default_generator.manual_seed(seed)
-        for gpu in devices:
-            with torch.cuda.device(gpu):
+        # NCCL also gathers objects on the current device, which would be the first in every rank.
+        with torch.cuda.device(device) if devices else nullcontext():
+            if devices:
                 torch.cuda.manual_seed(seed)
-        yield
+            yield
+
+
+def generators_lock() -> AbstractContextManager[object]:
+    return _lock(os.getpid(), "generators")
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients inside the block; each submodule gets its own mode back."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
+    """Eval mode and no gradients inside the block; each submodule gets its own mode back.
+
+    Where threads overlap, the first notes the modes and the last restores them.
+    """
+    with _lock(os.getpid(), "modes"):
+        users, modes = _evaluated.get(id(module), (0, [(m, m.training) for m in module.modules()]))
+        _evaluated[id(module)] = users + 1, modes
+        module.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for part, training in modes:
-            part.training = training
+        with _lock(os.getpid(), "modes"):
+            if users := _evaluated.pop(id(module))[0] - 1:
+                _evaluated[id(module)] = users, modes
+            else:
+                for part, training in modes:
+                    part.training = training
+
+
+def _lock(process: int, name: str) -> AbstractContextManager[object]:
+    """A forked worker must not wait for a thread of its parent."""
+    return _locks.setdefault((process, name), threading.RLock())
 
 
 def check_finite(values: Tensor, what: str, remedy: str) -> None:
@@ -66,3 +97,14 @@ def check_finite(values: Tensor, what: str, remedy: str) -> None:
             f"{what} hold NaN or infinity in {len(rows)} of {len(values)} rows, "
             f"first in row {int(rows[0])}. {remedy}"
         )
+
+
+def takes_as_keywords(module: nn.Module, inputs: Mapping[str, Any]) -> bool:
+    """Whether to call `module(**inputs)`, as for Hugging Face's, and not `module(inputs)`."""
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    return (
+        not parameters
+        or parameters[0].name in inputs
+        or parameters[0].default is None
+        or (parameters[0].kind is inspect.Parameter.VAR_KEYWORD)
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
 from hdfa_plugins._support import distributed
@@ -35,11 +35,14 @@ class Format:
         """Write atomically. Under `torch.distributed`, rank 0 writes and the others do nothing."""
         if distributed.rank():
             return
-        header = {"kind": self.kind, "version": str(self.version), "metadata": json.dumps(metadata)}
+        try:
+            text = json.dumps(metadata)
+        except TypeError as error:
+            raise ValueError(f"Notes are saved as JSON ({error}). Keep plain values.") from error
+        header = {"kind": self.kind, "version": str(self.version), "metadata": text}
         with atomic_path(path) as scratch:
             copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
-            # safetensors' own writer would ignore the umask, and leave the file private.
-            scratch.write_bytes(save(copies, header))
+            save_file(copies, scratch, header)
 
     @contextmanager
     def read(self, path: StrPath) -> Iterator[tuple[Tensors, Metadata]]:

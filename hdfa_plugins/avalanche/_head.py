@@ -1,17 +1,35 @@
-"""Finding the layer of the user's model whose input is the feature."""
+"""Finding the layer that makes the model's output, by running the model and disturbing it."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from avalanche.models import IncrementalClassifier, MultiTaskModule, TrainEvalModel
+import torch
+from avalanche.models import DynamicModule, MultiTaskModule, TrainEvalModel
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
-from hdfa_plugins._support.modules import evaluating
+from hdfa_plugins._support.modules import evaluating, seeded
+from hdfa_plugins._support.structures import Path, leaves, with_leaves
 from hdfa_plugins._support.torch_internals import uncompiled
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 
-_HEAD_TYPES = (nn.Linear, IncrementalClassifier, HyperbolicClassifier)
+_NAME_IT = 'name the submodule that takes the features, as in HDFAPlugin(head="classifier").'
+
+
+class Head(NamedTuple):
+    names: tuple[str, ...]  # two where training and evaluation use different heads
+    logits: Path  # where they are in the model's output
+
+
+class _Call(NamedTuple):
+    name: str
+    given: Any
+    made: Any
+    inner: list["_Call"]  # of the layers with matrices inside it
+    first: bool  # whether no such layer ran before it
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -20,49 +38,160 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is model else unwrap(inner)
 
 
-def find_heads(network: nn.Module, name: str | None, sample: Tensor) -> tuple[str, ...]:
-    """The head's name; two names where training and evaluation use different heads."""
+def find_head(network: nn.Module, name: str | None, strategy: Any) -> Head:
+    """`strategy` holds `network` and a batch of several different samples."""
     if any(isinstance(module, MultiTaskModule) for module in network.modules()):
         raise ValueError(
             "HDFAPlugin predicts among all classes seen, so it cannot serve a multi-head model. "
             "Use one head, such as nn.Linear or IncrementalClassifier."
         )
-    modules = dict(network.named_modules())
     if isinstance(network, TrainEvalModel) and name in (None, "train_classifier"):
-        return "train_classifier", "eval_classifier"
-    candidates = [key for key, module in modules.items() if isinstance(module, _HEAD_TYPES)]
-    if name is not None:
-        if name not in modules:
-            raise ValueError(
-                f"The model has no submodule {name!r}. Pass head= one of its own names, "
-                f"such as {candidates[-3:] or list(modules)[-3:]}."
-            )
-        return (name,)
-    last = _last_to_finish(network, candidates, sample)
-    if last is None:
+        return Head(("train_classifier", "eval_classifier"), ())
+    modules = dict(network.named_modules())
+    if name is not None and name not in modules:
+        layers = [key for key, module in modules.items() if _has_matrix(module)]
         raise ValueError(
-            f"HDFAPlugin found no head in {type(network).__name__}: it runs no nn.Linear, "
-            "IncrementalClassifier or HyperbolicClassifier. Add one as the last layer, or name "
-            'the submodule that takes the features, as in HDFAPlugin(head="classifier").'
+            f"The model has no submodule {name!r}. Pass head= one of its own names, "
+            f"such as {(layers or list(modules))[-3:]}."
         )
-    return (last,)
+
+    def run() -> Any:
+        with evaluating(network), seeded(0):
+            return strategy.forward()
+
+    calls, output = _record(modules, run)
+    paths, outputs = _judged_outputs(output, strategy), leaves(output)
+    makers = {path: _maker(modules, calls, run, path, outputs[path]) for path in paths}
+    # An output that another's head is computed from is a feature.
+    features = [call.given for call in makers.values() if call]
+    paths = [p for p in paths if not any(outputs[p] is given for given in features)] or paths
+    found = {call.name: path for path in paths if (call := makers[path])}
+    if name is not None and paths:
+        return Head((name,), found.get(name, paths[0]))
+    if len(found) > 1:
+        raise ValueError(f"The model has several heads, {list(found)}. Choose one: {_NAME_IT}")
+    if not found:
+        raise ValueError(
+            f"HDFAPlugin found no head in {type(network).__name__}: no single layer turns "
+            "(samples, dimensions) features into the whole (samples, classes) output. Flatten or "
+            f"pool the features and end in one such layer, or {_NAME_IT}"
+        )
+    ((name, path),) = found.items()
+    # A growing head replaces the layers inside it.
+    parts = name.split(".")
+    outer = (".".join(parts[:depth]) for depth in range(len(parts)))
+    given = {call.name: call.given for call in calls}
+    grows = (o for o in outer if isinstance(modules[o], DynamicModule))
+    return Head((next((o for o in grows if given.get(o) is given[name]), name),), path)
 
 
-def _last_to_finish(network: nn.Module, names: list[str], sample: Tensor) -> str | None:
-    """Layers need not be declared in the order they run, so run the model and see."""
-    finished: list[str] = []
+def _record(modules: dict[str, nn.Module], run: Callable[[], Any]) -> tuple[list[_Call], Any]:
+    """The calls of one forward pass, as they finish."""
+    calls: list[_Call] = []
+    layers: list[_Call] = []
+    starts: list[int] = []
 
-    def record(name: str, *_: Any) -> None:
-        finished.append(name)
+    def finish(name: str, module: nn.Module, args: Any, kwargs: Any, made: Any) -> None:
+        start, given = starts.pop(), (*args, *kwargs.values(), None)[0]
+        calls.append(_Call(name, given, made, layers[start:], not start))
+        layers.extend(calls[-1:] if _has_matrix(module) and given is not None else ())
 
-    hooks = [network.get_submodule(n).register_forward_hook(partial(record, n)) for n in names]
+    def hooks() -> Iterator[RemovableHandle]:
+        for name, module in modules.items():
+            if not isinstance(module, torch.jit.ScriptModule):
+                yield module.register_forward_pre_hook(lambda *_: starts.append(len(layers)))
+                yield module.register_forward_hook(partial(finish, name), with_kwargs=True)
+
+    with _hooked(hooks()):
+        return calls, run()
+
+
+def _judged_outputs(output: Any, strategy: Any) -> list[Path]:
+    """The matrices in the output that may be logits: those so named, or those the loss reads."""
+    matrices = {
+        path: leaf
+        for path, leaf in leaves(output).items()
+        if isinstance(leaf, Tensor) and leaf.ndim == 2 and leaf.is_floating_point()
+    }
+    if len(matrices) < 2 or ("logits",) in matrices:
+        return [("logits",)] if ("logits",) in matrices else list(matrices)
+    marked = {path: leaf.detach().requires_grad_() for path, leaf in matrices.items()}
+    strategy.mb_output = with_leaves(output, marked)
+    with torch.enable_grad():
+        loss = strategy.criterion()
+    if not loss.requires_grad:
+        return list(matrices)
+    gradients = torch.autograd.grad(loss.sum(), list(marked.values()), allow_unused=True)
+    return [path for path, gradient in zip(marked, gradients, strict=True) if gradient is not None]
+
+
+def _maker(
+    modules: dict[str, nn.Module],
+    calls: list[_Call],
+    run: Callable[[], Any],
+    path: Path,
+    logits: Tensor,
+) -> _Call | None:
+    """The last layer whose columns are the logits', and whose input alone decides them."""
+
+    def disturbed(hook: RemovableHandle) -> Tensor:
+        with _hooked([hook]):
+            return leaves(run())[path].float()
+
+    column = int(logits[0].argmax())
+
+    def lower(module: nn.Module, args: Any, made: Tensor) -> Tensor:
+        made = made.clone()
+        made[:, column] -= 10 + 2 * made[:, column].abs()
+        return made
+
+    def roll(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())[0]
+        rolled = {p: x.roll(1, 0) for p, x in leaves((args, kwargs)).items() if x is given}
+        return with_leaves((args, kwargs), rolled)
+
+    for call in reversed(calls):
+        module = modules[call.name]
+        if _is_one_layer(module, call, logits):
+            change = (disturbed(module.register_forward_hook(lower)) - logits)[0]
+            moved = disturbed(module.register_forward_pre_hook(roll, with_kwargs=True))
+            error, spread = (
+                (moved - logits.roll(1, 0)).abs().max(),
+                (logits - logits[0]).abs().max(),
+            )
+            lowered = len(change) == 1 or (change[column] < 0 and int(change.argmin()) == column)
+            if lowered and error <= 0.05 * spread + 1e-6:
+                return call
+    return None
+
+
+def _is_one_layer(module: nn.Module, call: _Call, logits: Tensor) -> bool:
+    given, made = call.given, call.made
+    if not (isinstance(given, Tensor) and isinstance(made, Tensor) and given.is_floating_point()):
+        return False
+    if made.shape[:2] != logits.shape or given.ndim != (4 if isinstance(module, nn.Conv2d) else 2):
+        return False
+    if isinstance(module, HyperbolicClassifier):
+        return True
+    if not call.inner:  # It may use a child's weight without calling it.
+        return isinstance(module, DynamicModule) or any(p.ndim > 1 for p in module.parameters())
+    # Parts that each make some columns, or a head that projects before its own matrix.
+    parts = len(call.inner) > 1 and all(inner.given is given for inner in call.inner)
+    return parts or (_has_matrix(module) and not call.first)
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(p.ndim > 1 for p in module.parameters(recurse=False))
+
+
+@contextmanager
+def _hooked(hooks: Iterable[RemovableHandle]) -> Iterator[None]:
+    handles = list(hooks)
     try:
-        with evaluating(network):
-            network(sample)
+        yield
     finally:
-        for hook in hooks:
-            hook.remove()
-    return finished[-1] if finished else None
+        for handle in handles:
+            handle.remove()
 
 
 def outside_heads(network: nn.Module, heads: tuple[str, ...]) -> list[nn.Module]:

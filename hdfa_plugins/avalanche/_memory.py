@@ -10,6 +10,8 @@ from avalanche.training.plugins import AGEMPlugin, GEMPlugin
 from torch import as_tensor
 from torch.utils.data import ConcatDataset, TensorDataset
 
+from hdfa_plugins.avalanche._samples import NO_SAMPLES, Samples
+
 
 def shared_buffer(strategy: Any) -> Any | None:
     """What the strategy remembers, as a data set; None if it is not one that remembers."""
@@ -30,24 +32,21 @@ def shared_buffer(strategy: Any) -> Any | None:
 
 
 def _of_tensors(inputs: Any, labels: Any) -> Any:
-    parts = [TensorDataset(x, as_tensor(y)) for x, y in zip(inputs, labels, strict=True)]
-    return ConcatDataset(parts) if parts else ()
+    """With task labels, and on the CPU, where a loader's workers can read them."""
+    pairs = [(x.cpu(), as_tensor(y).cpu()) for x, y in zip(inputs, labels, strict=True)]
+    return ConcatDataset([TensorDataset(x, y, 0 * y) for x, y in pairs]) if pairs else ()
 
 
 class OwnExemplars:
     """Up to `per_class` samples of each class, which keep their training transforms."""
 
     def __init__(self, per_class: int) -> None:
-        self.per_class, self.counts = per_class, Counter[int]()
-        self.dataset: Any = ()
+        self.per_class, self.counts, self.samples = per_class, Counter[int](), NO_SAMPLES
 
     def room_for(self, label: int) -> int:
         return self.per_class - self.counts[label]
 
-    def keep(self, dataset: Any, chosen: dict[int, Sequence[int]]) -> None:
-        indices = [index for part in chosen.values() for index in part]
-        if indices:
+    def keep(self, samples: Samples, chosen: dict[int, Sequence[int]]) -> None:
+        if rows := [row for part in chosen.values() for row in part]:
             self.counts = self.counts + Counter({k: len(part) for k, part in chosen.items()})
-            # Joined to an empty data set, they would lose their task labels.
-            kept = dataset.subset(indices).train()
-            self.dataset = self.dataset.concat(kept) if len(self.dataset) else kept
+            self.samples = Samples.join([s for s in (self.samples, samples.subset(rows)) if s])

@@ -7,20 +7,24 @@ from typing import Any
 
 import torch
 from avalanche.benchmarks.scenarios import OnlineCLExperience
-from avalanche.benchmarks.utils import concat_datasets
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
-from avalanche.training import JointTraining
 from torch import Tensor, nn
 
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._compatibility import check_strategy
+from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._isolation import EvaluationGuard
-from hdfa_plugins.avalanche._samples import labels_of
+from hdfa_plugins.avalanche._memory import shared_buffer
+from hdfa_plugins.avalanche._samples import Samples, fed_samples, own_collation
 from hdfa_plugins.avalanche._state import State
 from hdfa_plugins.avalanche._step import Stepper
-from hdfa_plugins.method.classifier import ABSENT, HyperbolicClassifier
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.classifier import widened
+from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.settings import Settings, warn_if_idle
 from hdfa_plugins.tasks.incremental.predictor import Predictor, Tap
+from hdfa_plugins.tasks.incremental.unknown import Detector
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000
@@ -29,8 +33,8 @@ _ONLINE_SAMPLES = 1000
 class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
     """Adds HDFA to a strategy: `plugins=[HDFAPlugin()]`.
 
-    The feature is the input of the model's last linear or incremental classifier, or of the
-    submodule that `head` names. Keyword arguments change single fields of `settings`.
+    The feature is the input of the layer that makes the model's logits, or of the submodule
+    that `head` names. Keyword arguments change single fields of `settings`.
 
     Avalanche's metrics see HDFA's predictions. `model(x)` does not give them, unless the model
     ends in a `HyperbolicClassifier`; `predictor()` does.
@@ -54,45 +58,60 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self.settings, self._head = replace(settings or Settings(), **changes), head
         self._state: State | None = None
         self._stepper: Stepper | None = None
-        self._pending: list[Any] = []
+        self._data: Samples | None = None  # of the experience in hand
+        self._pending: list[Samples] = []
         self._seen: set[int] = set()
         self._terms: dict[str, list[float]] = defaultdict(list)
         self._tap: Tap | None = None
         self._guard: EvaluationGuard | None = None
-        self._scorer: HyperbolicClassifier | None = None
+        self._scorer: Model | None = None
         self._iterations = self._steps = 0
+        warn_if_idle(self.settings, "HDFAPlugin", "whiten")
 
     def predictor(self) -> nn.Module:
-        """A copy of the model with HDFA's classifier, in eval mode: inputs to logits."""
-        if self._state is None or not (self._pending or len(self._state.model.statistics)):
+        """A copy of the model with HDFA's classifier, in eval mode: inputs to logits.
+
+        It takes the model's own arguments, and also has `unknown_score` and `is_unknown`.
+        """
+        state = self._state
+        if state is None or not (self._pending or len(state.model.statistics)):
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
-        network, classifier = copy.deepcopy((self._state.network, self._current_classifier()))
-        return Predictor(network, self._state.heads, classifier).eval()
+        model, detector = self._current_model(), None
+        if len(model.classifier.density.rows):
+            detector = Detector.of(model)
+            detector.calibrate(model)
+        networks, classifier = copy.deepcopy(
+            (state.networks(model, state.network), model.classifier)
+        )
+        return Predictor(networks, state.heads, classifier, detector).eval()
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         check_strategy(strategy, self)
 
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
-        # The last callback before Avalanche rebuilds the optimiser, so a head must grow here.
-        data = _new_data(strategy)
-        if not len(data):
-            return
-        if self._state is None:
-            self._state = State(strategy, data, self.settings, self._head)
-        self._state.attach(strategy, kwargs.get("num_workers", 0))
-        ids = labels_of(data).unique().tolist()
-        self._state.grow(strategy, ids)
-        self._seen.update(ids)
+        self._iterations, self._steps, self._data = 0, 0, None
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        data, self._iterations, self._steps = _new_data(strategy), 0, 0
-        if self._state is None or not len(data):
+        # By now every plugin has adapted the data, and every head has grown.
+        collate = kwargs.get("collate_fn") or own_collation(strategy.dataloader)
+        data, targets, changed = fed_samples(strategy, shared_buffer(strategy) is not None, collate)
+        if not len(data):
             return
+        feeder = Feeder(strategy, torch.device(strategy.device), kwargs.get("num_workers", 0))
+        with seeded(self.settings.seed, feeder.device):
+            feeder.find_editors(data, self)
+            data = feeder.labelled(data, targets)
+        state = self._state = self._state or State(feeder, data, self.settings, self._head)
+        state.attach(feeder)
+        assert data.labels is not None
+        state.grow(ids := data.labels.unique().tolist())
+        self._seen.update(ids)
         if not self._pending:
-            self._state.begin(strategy, None if _is_online(strategy) else data)
-        if self._stepper is None or not self._pending:
-            self._stepper = Stepper(self._state)
+            state.begin(None if _is_online(strategy) else data, changed)
+        if self._stepper is None or not self._pending or self._stepper.device != feeder.device:
+            self._stepper = Stepper(state)
         self._stepper.follow_growth()
+        self._data, self.settings = data, state.settings
 
     def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
         self._iterations += 1
@@ -119,8 +138,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._publish(strategy)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        data = _new_data(strategy)
-        if self._state is None or not len(data):
+        data, self._data = self._data, None
+        if self._state is None or data is None:
             return
         if self._iterations and not self._steps:
             raise RuntimeError(
@@ -129,41 +148,60 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             )
         self._pending.append(data)
         if not _is_online(strategy) or sum(map(len, self._pending)) >= _ONLINE_SAMPLES:
-            data, self._pending, self._stepper = concat_datasets(self._pending), [], None
+            data, self._pending, self._stepper = Samples.join(self._pending), [], None
             self._state.finish(data)
             self._publish(strategy)
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:
-        self._guard = EvaluationGuard(strategy)
-        if self._state is not None:
-            self._scorer = self._current_classifier()
+        self._guard, self._scorer = EvaluationGuard(strategy), None
+
+    def before_eval_exp(self, strategy: Any, **kwargs: Any) -> None:
+        # Only now is the network on the strategy's device.
+        if self._state is not None and self._scorer is None:
+            self._scorer = self._current_model()
 
     def before_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
         self._open_tap()
 
     def after_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
-        width = max(
-            strategy.mb_output.shape[-1],
-            int(strategy.mb_y.max()) + 1,
-            max(self._seen, default=0) + 1,
+        state, own = self._state, strategy.mb_output
+        if state is None or self._scorer is None:
+            if isinstance(own, Tensor):  # No class is known, so none is favoured.
+                strategy.mb_output = own.new_zeros(len(own), _width(own, strategy))
+            return
+        features, (*first, _) = (
+            self._close_tap(strategy),
+            state.networks(self._scorer, state.network),
         )
-        dtype = torch.promote_types(strategy.mb_output.dtype, torch.float32)
-        output = strategy.mb_output.new_full((len(strategy.mb_y), width), ABSENT, dtype=dtype)
-        if self._scorer is not None:
-            seen = sorted(self._seen)
-            output[:, seen] = self._scorer.scores(self._close_tap(strategy))[:, seen].to(dtype)
-        strategy.mb_output = output
+        feeder = self._feeder(strategy)
+        features = torch.cat([*(feeder.features(n, strategy.mbatch) for n in first), features], 1)
+        own, seen = (
+            leaves(own)[state.logits],
+            torch.tensor(sorted(self._seen), device=features.device),
+        )
+        logits = self._scorer.classifier.scores(features).index_select(1, seen)
+        logits = widened(logits, seen, max(_width(own, strategy), max(self._seen) + 1))
+        logits = logits.to(torch.promote_types(own.dtype, torch.float32))
+        strategy.mb_output = with_leaves(strategy.mb_output, {state.logits: logits})
 
     def after_eval(self, strategy: Any, **kwargs: Any) -> None:
         if self._guard is not None:
             self._guard.restore()
         self._guard = self._scorer = None
 
-    def _current_classifier(self) -> HyperbolicClassifier:
-        assert self._state is not None
+    def _current_model(self) -> Model:
+        state = self._state
+        assert state is not None
+        state.follow_device()
         if self._pending:
-            return self._state.preview(concat_datasets(self._pending), follow=True)
-        return self._state.classifier
+            return state.consolidated(Samples.join(self._pending), final=False)[0]
+        return state.trainer if state.training else state.model
+
+    def _feeder(self, strategy: Any) -> Feeder:
+        assert self._state is not None
+        feeder = copy.copy(self._state.feeder)
+        feeder.strategy = strategy
+        return feeder
 
     def _open_tap(self) -> None:
         if self._tap is not None:
@@ -175,7 +213,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         if features is None:
             # A graph that was compiled without hooks runs without them.
             assert self._state is not None
-            features = self._state.features(strategy.mb_x)
+            features = self._feeder(strategy).features(self._state.network, strategy.mbatch)
         return features
 
     def _publish(self, strategy: Any) -> None:
@@ -188,12 +226,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             strategy.evaluator.publish_metric_value(metric)
 
 
-def _new_data(strategy: Any) -> Any:
-    return (
-        strategy.adapted_dataset
-        if isinstance(strategy, JointTraining)
-        else strategy.experience.dataset
-    )
+def _width(logits: Tensor, strategy: Any) -> int:
+    return max(logits.shape[-1], int(strategy.mb_y.max()) + 1)
 
 
 def _is_online(strategy: Any) -> bool:

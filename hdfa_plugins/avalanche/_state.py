@@ -2,69 +2,69 @@
 
 import copy
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.avalanche._consolidation import Reader, follow_drift, gather, settle
-from hdfa_plugins.avalanche._head import features_can_move, find_heads, unwrap
+from hdfa_plugins.avalanche._consolidation import follow_drift, gather, settle
+from hdfa_plugins.avalanche._feeding import Feeder
+from hdfa_plugins.avalanche._head import features_can_move, find_head, unwrap
 from hdfa_plugins.avalanche._memory import OwnExemplars, shared_buffer
-from hdfa_plugins.avalanche._samples import collate, spread_over, without_augmentation
+from hdfa_plugins.avalanche._samples import NO_SAMPLES, Samples, spread_over
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.incremental.predictor import features_of
+from hdfa_plugins.tasks.incremental.carrying import last_columns
 
 _WARM_START_SAMPLES = 1024
+_WIDEST_PAIR = 4096  # Beyond this many features, the first network's are not kept beside them.
 
 
 class State:
-    """The model, the exemplars and the previous network."""
+    """The model, the exemplars, and two earlier copies of the network.
 
-    def __init__(self, strategy: Any, data: Any, settings: Settings, head: str | None) -> None:
-        self.network, self.device = unwrap(strategy.model), strategy.device
-        self._clock, self._workers = strategy.clock, 0
-        self._batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, 32)
-        with seeded(settings.seed, self.device):
-            sample = collate(without_augmentation(data), [0, 0])[0].to(self.device)
-            self.heads = find_heads(self.network, head, sample)
-            features = self.reader(self.network).features(sample)
+    `model` predicts. Once a network has moved, it reads the `first` network's features beside the
+    present one's. `trainer` reads only the present ones; until then the two are one object.
+    """
+
+    def __init__(self, feeder: Feeder, data: Samples, settings: Settings, head: str | None) -> None:
+        self.feeder, self.network = feeder, unwrap(feeder.strategy.model)
+        with seeded(settings.seed, feeder.device):
+            rows = [k * (len(data) - 1) // 3 for k in range(4)]
+            with feeder.holding(feeder.ready(data.batch(rows)), self.network) as strategy:
+                self.heads, self.logits = find_head(self.network, head, strategy)
+            feeder.heads, self.sliceable = self.heads, feeder.is_sliceable(data)
+            (features,), _ = next(feeder.read([self.network], data, rows))
         dim, dtype = features.shape[1], torch.promote_types(features.dtype, torch.float32)
         layer = self.network.get_submodule(self.heads[0])
         self.owned = not isinstance(layer, HyperbolicClassifier)
         if not isinstance(layer, HyperbolicClassifier):
-            layer = HyperbolicClassifier(dim).to(self.device, dtype).eval()
-        settings = _agree(layer, settings)
-        if features_can_move(self.network, self.heads):
-            # Meta-training's queries are samples that the network has been trained on. Shrinkage
-            # and scales that suit those cost a point on unseen images and classes.
-            settings = replace(settings, calibrate=False)
-        self.settings = settings
-        self.model = Model(layer, settings)
-        self.own = OwnExemplars(settings.exemplars) if shared_buffer(strategy) is None else None
-        self.exemplars: Any = ()
+            layer = HyperbolicClassifier(dim).to(feeder.device, dtype).eval()
+        keeps = shared_buffer(feeder.strategy) is None
+        if keeps and not settings.exemplars:
+            settings = replace(settings, probes=0)  # They are samples too.
+        self.settings = _agree(layer, settings)
+        self.model = self.trainer = Model(layer, self.settings)
+        self.own = OwnExemplars(settings.exemplars) if keeps else None
+        self.exemplars = NO_SAMPLES
+        self.first: nn.Module | None = None
         self.previous: nn.Module | None = None
+        self.training = False  # from an experience's start to its end
 
     @property
     def classifier(self) -> HyperbolicClassifier:
-        return self.model.classifier
+        return self.trainer.classifier
 
-    def reader(self, network: nn.Module) -> Reader:
-        return Reader(network, self.heads, self.device, self._batch_size, self._workers)
-
-    def features(self, x: Tensor) -> Tensor:
-        """In the network's present mode, with gradients if they are on."""
-        return features_of(self.network, self.heads, x)
-
-    def attach(self, strategy: Any, workers: int) -> None:
+    def attach(self, feeder: Feeder) -> None:
         """Take the strategy's present model, which GDumb replaces at each experience."""
-        network = unwrap(strategy.model)
-        if network is not self.network and strategy.clock is not self._clock:
+        network = unwrap(feeder.strategy.model)
+        if network is not self.network and feeder.strategy.clock is not self.feeder.strategy.clock:
             raise ValueError(
                 "This HDFAPlugin has learned from another model. Give each model a new one."
             )
@@ -74,10 +74,19 @@ class State:
             layer: Any = network.get_submodule(self.heads[0])
             layer.load_state_dict(self.classifier.state_dict())
             self.model.classifier = layer
-        self.network, self._clock, self._workers = network, strategy.clock, workers
+        self.network, self.feeder, feeder.heads = network, feeder, self.heads
+        self.follow_device()
 
-    def grow(self, strategy: Any, ids: list[int]) -> None:
-        old = self.classifier.weight
+    def follow_device(self) -> None:
+        """Go where the network is now."""
+        tensor = next(chain(self.network.parameters(), self.network.buffers()), None)
+        self.feeder.device = self.feeder.device if tensor is None else tensor.device
+        for part in (self.model, self.trainer, self.first, self.previous):
+            if part is not None:
+                part.to(self.feeder.device)
+
+    def grow(self, ids: list[int]) -> None:
+        strategy, old = self.feeder.strategy, self.classifier.weight
         self.classifier.add_classes(ids)
         if self.owned or self.classifier.weight is old:
             return
@@ -86,59 +95,74 @@ class State:
                 "DistributedDataParallel cannot follow a head that grows. Give "
                 "HyperbolicClassifier its final num_classes from the start."
             )
-        if strategy.optimized_param_id is None:
-            # Avalanche follows replaced parameters by name, but only once it has seen the names.
-            for group in strategy.optimizer.param_groups:
-                group["params"] = [
-                    self.classifier.weight if p is old else p for p in group["params"]
-                ]
+        strategy.make_optimizer()
 
-    def begin(self, strategy: Any, data: Any | None) -> None:
-        """Start an experience. The densities go, as they know nothing of its classes."""
-        self.exemplars = self.own.dataset if self.own else shared_buffer(strategy)
-        classifier = self.classifier
+    def begin(self, data: Samples | None, changed: bool) -> None:
+        """Start an experience. The densities go, as they know nothing of its classes.
+
+        If a plugin has `changed` the transforms, a strategy's own buffer lacks those changes.
+        """
+        if self.own is None:
+            buffer = shared_buffer(self.feeder.strategy)
+            self.exemplars = NO_SAMPLES if changed else Samples.of(buffer)
+        else:
+            self.exemplars = self.own.samples
+        classifier, self.training = self.classifier, True
         if data is not None and self.previous is not None and self.settings.refit:
             # Weights that start out fitted spare the backbone the first steps' large gradients.
-            with seeded(self.settings.seed):
+            fitted = self.trainer.fork()
+            with seeded(self.settings.seed, self.feeder.device), full_precision(self.feeder.device):
                 sample = data.subset(spread_over(len(data), _WARM_START_SAMPLES))
-            fitted = self.preview(sample, follow=False)
-            classifier.geometry, classifier.weight.data = fitted.geometry, fitted.weight.data
-        classifier.density.clear()
+                gather(fitted, self.feeder, [self.network], sample, None, meta=False)
+                fitted.refit()
+            classifier.embedding.load_state_dict(fitted.classifier.embedding.state_dict())
+            classifier.geometry = fitted.classifier.geometry
+            classifier.weight.data = fitted.classifier.weight.data
+        classifier.forget_fit()
 
-    def finish(self, data: Any) -> None:
+    def finish(self, data: Samples) -> None:
         """Take in the experience's data. If that fails, nothing here has changed."""
         distributed.broadcast(self.network.buffers())
-        model, own = self._consolidated(data, follow=True, final=True)
-        # Loaded in place, because the classifier may be a layer of the user's network.
-        self.model.load_state_dict(model.state_dict())
-        self.model.history = model.history
-        distributed.broadcast(self.model.state_dict().values())
-        self.own, self.exemplars = own, ()
+        model, own = self.consolidated(data, final=True)
+        distributed.broadcast(model.state_dict().values())
+        if model.classifier.in_features > self.classifier.in_features:
+            self.model, self.trainer = model, last_columns(model, self.classifier.in_features)
+        else:
+            # Loaded in place, because the classifier may be a layer of the user's network.
+            self.model.load_state_dict(model.state_dict())
+            self.model.history = model.history
+        self.own, self.exemplars, self.training = own, NO_SAMPLES, False
         self._remember_network()
 
-    def preview(self, data: Any, follow: bool) -> HyperbolicClassifier:
-        """The classifier as it would be after `data`."""
-        return self._consolidated(data, follow, final=False)[0].classifier
-
-    def _consolidated(
-        self, data: Any, follow: bool, final: bool
-    ) -> tuple[Model, OwnExemplars | None]:
+    def consolidated(self, data: Samples, final: bool) -> tuple[Model, OwnExemplars | None]:
         """Copies that have taken in `data`. Only `final` ones meta-train and keep exemplars."""
-        model = copy.deepcopy(self.model)
-        reader, own = self.reader(self.network), copy.copy(self.own) if final else None
-        with seeded(self.settings.seed, self.device), full_precision(self.device):
-            settle(model, reader, data)
-            if follow and self.previous is not None:
-                readers = self.reader(self.previous), reader
-                follow_drift(model, readers, self.exemplars, data)
-            gather(model, reader, data, own, meta=final)
-            model.refit(self.settings.refit)
+        model, own = self.model.fork(), copy.copy(self.own) if final else None
+        feeder, networks = self.feeder, [self.network]
+        with seeded(self.settings.seed, feeder.device), full_precision(feeder.device):
+            settle(model, feeder, self.network, data, features_can_move(self.network, self.heads))
+            if self.previous is not None:
+                old = self.networks(model, self.previous)
+                networks = networks if self.first is None else [self.first, self.network]
+                model = follow_drift(model, feeder, old, networks, self.exemplars, data)
+            gather(model, feeder, networks, data, own, meta=final)
+            model.refit(None if self.settings.refit else model.statistics.classes[:0])
         return model, own
 
+    def networks(self, model: Model, last: nn.Module) -> list[nn.Module]:
+        """Those whose features `model` reads."""
+        paired = model.classifier.in_features > self.classifier.in_features
+        return [self.first, last] if paired and self.first is not None else [last]
+
     def _remember_network(self) -> None:
-        self.previous = None
-        if features_can_move(self.network, self.heads):
-            self.previous = copy.deepcopy(self.network).eval().requires_grad_(False)
+        if self.first is None and not features_can_move(self.network, self.heads):
+            self.previous = None
+            return
+        self.previous = copy.deepcopy(self.network).eval().requires_grad_(False)
+        settings, fits = self.settings, 2 * self.classifier.in_features <= _WIDEST_PAIR
+        # A layer of the user's network has a fixed width, and so have flows trained on this data.
+        free = self.owned and settings.refit and settings.estimator == "shipped"
+        if self.first is None and settings.keep_first and free and fits and not settings.meta_steps:
+            self.first = self.previous
 
 
 def _agree(layer: HyperbolicClassifier, settings: Settings) -> Settings:

@@ -1,6 +1,5 @@
 """One training step: exemplars in the batch, HDFA's loss terms, and its own optimiser."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +7,11 @@ from torch import Tensor
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.avalanche._consolidation import check_features
-from hdfa_plugins.avalanche._samples import collate, spread_over
+from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.avalanche._feeding import checked, joined
+from hdfa_plugins.avalanche._samples import spread_over
 from hdfa_plugins.avalanche._state import State
-from hdfa_plugins.tasks.incremental.predictor import features_of
+from hdfa_plugins.tasks.incremental.predictor import Tap
 from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 
 _LEARNING_RATE = 3e-3
@@ -21,15 +21,16 @@ class Stepper:
     """Lives for one experience."""
 
     def __init__(self, state: State) -> None:
-        self.state, self.rehearsal = state, Rehearsal(state.model)
+        self.state, self.rehearsal = state, Rehearsal(state.trainer)
+        self.device = state.feeder.device
         self.features: Tensor | None = None
         self._parameters: list[Tensor] = []
-        self._acted = False
+        self._acted = self._replayed = False
 
     def follow_growth(self) -> None:
-        """Optimise the synthetic weights, and the classifier unless it is in the user's model."""
+        """Optimise the rehearsal's weights, and the classifier unless it is in the user's model."""
         parameters = [
-            self.rehearsal.synthetic,
+            *self.rehearsal.parameters(),
             *(self.state.classifier.parameters() if self.state.owned else ()),
         ]
         if [id(p) for p in parameters] != [id(p) for p in self._parameters]:
@@ -38,14 +39,16 @@ class Stepper:
 
     def add_exemplars(self, strategy: Any) -> None:
         """Replay the plugin's own exemplars as Replay does: as many again as the batch holds."""
-        if self.state.own is not None and len(self.state.exemplars):
-            parts = zip(strategy.mbatch, self._draw(strategy), strict=False)
-            strategy.mbatch = [torch.cat(pair) for pair in parts]
+        state, self._replayed = self.state, False
+        if state.own and state.exemplars and state.sliceable and not state.feeder.editors:
+            both = joined(strategy.mbatch, self._draw(strategy))
+            if both is not None:
+                strategy.mbatch, self._replayed = both, True
 
     def add_losses(self, strategy: Any) -> dict[str, float]:
         """Add the weighted terms to `strategy.loss`, and return them unweighted."""
-        state, settings = self.state, self.state.settings
-        x, labels, features, self.features = strategy.mb_x, strategy.mb_y, self.features, None
+        state, settings, rehearsal = self.state, self.state.settings, self.rehearsal
+        labels, features, self.features = strategy.mb_y, self.features, None
         if features is None:
             return {}
         if labels.shape != features.shape[:1]:
@@ -53,41 +56,41 @@ class Stepper:
                 f"HDFAPlugin needs one feature and one class id a sample, but the features have "
                 f"shape {tuple(features.shape)} and the labels {tuple(labels.shape)}."
             )
-        known = state.model.statistics.classes
-        # Strategies such as ER_ACE and AGEM keep their buffer out of the main batch.
-        apart = len(known) and len(state.exemplars) and not torch.isin(labels, known).any()
-        if apart:
-            old_x, old_labels, *_ = self._draw(strategy)
-            features = torch.cat([features, state.features(old_x)])
-            x, labels = torch.cat([x, old_x]), torch.cat([labels, old_labels])
-        check_features(features)
+        parts = [(strategy.mbatch, features, labels.to(features.device))]
+        if self._exemplars_are_apart(parts[0][2]):
+            parts.append(self._replay_apart(strategy))
+        features, labels = (
+            checked(torch.cat([p[1] for p in parts])),
+            torch.cat([p[2] for p in parts]),
+        )
 
         terms: dict[str, tuple[float, Tensor]] = {}
-        if state.owned or apart:
-            terms["cross_entropy"] = 1.0, self.rehearsal.cross_entropy(features, labels)
+        if state.owned or (parts[1:] and not state.own):
+            terms["cross_entropy"] = 1.0, rehearsal.cross_entropy(features, labels.long())
         if settings.augmentation_weight:
-            with seeded(self._seed(strategy), state.device):
-                augmentation = self.rehearsal.augmentation()
+            with seeded(self._seed(strategy), state.feeder.device):
+                augmentation = rehearsal.augmentation()
             if augmentation is not None:
                 terms["augmentation"] = settings.augmentation_weight, augmentation
         if state.previous is not None and features.requires_grad and settings.distillation_weight:
-            with torch.no_grad():
-                previous = features_of(state.previous, state.heads, x)
-            terms["distillation"] = (
-                settings.distillation_weight,
-                self.rehearsal.distillation(features, previous),
-            )
+            pairs = zip(*(self._with_previous(*part[:2]) for part in parts), strict=True)
+            distillation = rehearsal.distillation(*map(torch.cat, pairs))
+            terms["distillation"] = settings.distillation_weight, distillation
 
-        for name, (_, value) in {"strategy's own": (1.0, strategy.loss), **terms}.items():
-            if not value.isfinite().all():
+        named = {"strategy's own": strategy.loss.sum()} | {
+            n: term for n, (_, term) in terms.items()
+        }
+        values = torch.stack([term.detach().float() for term in named.values()]).cpu()
+        for name, finite in zip(named, values.isfinite(), strict=True):
+            if not finite:
                 raise FloatingPointError(
                     f"The {name} loss is not finite at step {strategy.clock.train_iterations}. "
                     "No weight has been updated with it. Lower the learning rate."
                 )
-        total = sum(weight * value for weight, value in terms.values())
-        strategy.loss = strategy.loss + (self.rehearsal.gentleness() if state.owned else 1) * total
+        total = sum(weight * term for weight, term in terms.values())
+        strategy.loss = strategy.loss + (rehearsal.gentleness() if state.owned else 1) * total
         self._acted = True
-        return {name: value.item() for name, (_, value) in terms.items()}
+        return dict(zip(terms, values[1:].tolist(), strict=True))
 
     def update(self) -> bool:
         """Step the plugin's own weights; True if its losses were in this step."""
@@ -99,15 +102,46 @@ class Stepper:
         acted, self._acted = self._acted, False
         return acted
 
-    def _draw(self, strategy: Any) -> Sequence[Tensor]:
+    def _exemplars_are_apart(self, labels: Tensor) -> bool:
+        """Padded batches cannot be joined, and ER_ACE and AGEM keep their buffer to one side."""
+        state, known = self.state, self.state.model.statistics.classes
+        if self._replayed or not (len(known) and state.exemplars):
+            return False
+        return state.own is not None or not torch.isin(labels, known).any()
+
+    def _replay_apart(self, strategy: Any) -> tuple[Any, Tensor, Tensor]:
+        """A pass of their own. The plugin's exemplars also enter the strategy's loss."""
+        state, batch = self.state, self._draw(strategy)
+        labels = state.feeder.labels(batch)
+        if state.own is None:
+            return batch, state.feeder.features(state.network, batch), labels
+        with state.feeder.holding(batch, state.network):
+            tap = Tap(state.network, state.heads)
+            try:
+                strategy.mb_output = strategy.forward()
+            finally:
+                features = tap.close()
+            strategy.loss = strategy.loss + strategy.criterion()
+        assert features is not None
+        return batch, features, labels
+
+    def _with_previous(self, batch: Any, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The present and the previous network's features, of every other sample if that can be."""
+        state = self.state
+        assert state.previous is not None
+        if state.sliceable and self.rehearsal.projector is not None:
+            half = {path: leaf[::2].contiguous() for path, leaf in leaves(batch).items()}
+            batch, features = with_leaves(batch, half), features[::2]
+        with torch.no_grad():
+            return features, state.feeder.features(state.previous, batch)
+
+    def _draw(self, strategy: Any) -> Any:
         exemplars = self.state.exemplars
         with seeded(self._seed(strategy)):
-            batch = collate(exemplars, spread_over(len(exemplars), len(strategy.mb_y)))
-        return [part.to(self.state.device) for part in batch]
+            rows = spread_over(len(exemplars), len(strategy.mb_y))
+            return self.state.feeder.ready(exemplars.batch(rows, augmented=True))
 
     def _seed(self, strategy: Any) -> int:
         """Randomness comes from the clock, so there is no generator to save or to disturb."""
-        return (
-            hash((self.state.settings.seed, strategy.clock.train_iterations, distributed.rank()))
-            % 2**31
-        )
+        keys = self.state.settings.seed, strategy.clock.train_iterations, distributed.rank()
+        return hash(keys) % 2**31

@@ -1,32 +1,19 @@
-"""Commands that compare methods. Each imports what it needs, so that `--help` stays quick."""
+"""Commands that compare methods."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import torch
-from rich.console import Console
 from typer import Context, Option
 
 from hdfa_plugins.cli import options as o
-from hdfa_plugins.experiments.results import Result, table, write_json
 
+if TYPE_CHECKING:
+    import torch
 
-def demo(
-    out: Annotated[Path, Option(help="Where to save the accuracy curves.")] = Path("hdfa-demo.png"),
-    seed: o.Seed = 0,
-) -> None:
-    """Learn scikit-learn's digits in three experiences, with and without HDFA."""
-    from hdfa_plugins.experiments.demo import run_demo
-    from hdfa_plugins.experiments.pictures import check_figure_path, figures, save_figure
-
-    o.check_outputs(out)
-    check_figure_path(out)
-    results = run_demo(seed)
-    Console().print(table("Digits: 6 base classes + 2 steps", results))
-    save_figure(figures(results)["accuracy"], out)
-    print(f"The accuracy curves are in {out}")
+    from hdfa_plugins.experiments.results import Result
 
 
 def cil(
@@ -34,11 +21,14 @@ def cil(
     data: o.Data,
     base: Annotated[int | None, Option(help="Base classes. Half of them if left out.")] = None,
     steps: Annotated[int, Option(help="Experiences after the base one.")] = 5,
+    shots: Annotated[int | None, Option(min=1, help="Samples of each later class.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Runs to average, from --seed up.")] = 1,
     methods: o.Methods = None,
     readout: Annotated[o.ReadoutName | None, Option(help="HDFA's readout.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Epochs an experience.")] = None,
     validate: Annotated[bool, Option(help="Score a held-out tenth of the training data.")] = False,
-    recipe: o.Recipe = o.RecipeName.small,
+    recipe: o.CilRecipe = o.CilRecipeName.small,
+    backbone: Annotated[str | None, Option(help="For --recipe pretrained: a timm model.")] = None,
     size: o.Size = None,
     changes: o.Changes = None,
     seed: o.Seed = 0,
@@ -52,7 +42,9 @@ def cil(
     from hdfa_plugins.experiments import incremental
     from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES
 
-    o.check_outputs(json, report)
+    o.check_outputs(json, report, inputs=[data, backbone])
+    if backbone and recipe != "pretrained":
+        raise ValueError("--backbone is for --recipe pretrained. Add that, or leave it out.")
     names, target = o.parse_methods(methods, incremental.METHODS), o.parse_device(device)
     overrides = o.parse_changes(changes) | ({"readout": readout.value} if readout else {})
     source = open_data(data, cache)
@@ -60,15 +52,24 @@ def cil(
         source = FeatureSet(source.features, source.labels, source.class_names, None)
     plan = FEATURES if isinstance(source, FeatureSet) else RECIPES[recipe]
     plan = replace(plan, step=replace(plan.step, epochs=epochs or plan.step.epochs))
+    plan = replace(plan, backbone=backbone) if backbone and plan.pretrained else plan
     base = len(source.class_names) // 2 if base is None else base
-    size = size or (64 if recipe == "paper" and "tiny" in data.lower() else 32)
+    size = size or (64 if recipe == "paper" and "tiny" in data.lower() else plan.size)
     stream = incremental.open_stream(source, base, steps, size=size, validate=validate)
-    results = incremental.run_incremental(
-        stream, plan, names, seed=seed, device=target, changes=overrides, cache=cache / "runs"
+    options: Any = {"device": target, "changes": overrides, "cache": cache / "runs"}
+    run = partial(
+        incremental.run_incremental,
+        stream,
+        plan,
+        names,
+        seed=seed,
+        seeds=seeds,
+        shots=shots,
+        **options,
     )
     used = {"base": base, "epochs": plan.step.epochs, "device": target}
     used |= {"hdfa": vars(incremental.hdfa_settings(plan, seed, overrides))}
-    _report(context, f"{Path(data).name}: {base} base classes + {steps} steps", results, used)
+    _report(context, f"{Path(data).name}: {base} base classes + {steps} steps", run, used)
 
 
 def _episode_command(open_set: bool, summary: str) -> Any:
@@ -95,11 +96,12 @@ def _episode_command(open_set: bool, summary: str) -> Any:
     ) -> None:
         from hdfa_plugins.experiments.episodes import METHODS, run_episodes
 
-        o.check_outputs(json, report)
+        o.check_outputs(json, report, inputs=[data, split])
         names, target = o.parse_methods(methods, METHODS), o.parse_device(device)
         overrides, source = o.parse_changes(changes), _open_with_split(data, split, cache)
         features, preset = _as_features(source, command.__name__, recipe, size, seed, target, cache)
-        results = run_episodes(
+        run = partial(
+            run_episodes,
             features,
             source.split,
             open_set=open_set,
@@ -115,7 +117,7 @@ def _episode_command(open_set: bool, summary: str) -> Any:
             cache=cache / "runs",
         )
         title = f"{Path(data).name}: {ways}-way {shots}-shot, {episodes:,} episodes"
-        _report(context, title, results, {"device": target})
+        _report(context, title, run, {"device": target})
 
     command.__name__, command.__doc__ = "openset" if open_set else "fewshot", summary
     return command
@@ -145,7 +147,7 @@ def zeroshot(
     from hdfa_plugins.data.zero_shot import ZeroShotSet
     from hdfa_plugins.experiments.zero_shot import METHODS, run_zero_shot
 
-    o.check_outputs(json, report)
+    o.check_outputs(json, report, inputs=[data, attributes, split])
     names, target = o.parse_methods(methods, METHODS), o.parse_device(device)
     overrides = o.parse_changes(changes)
     if attributes is None:
@@ -164,8 +166,8 @@ def zeroshot(
             source = replace(source, is_train=train_test_mask(source.labels, None, seed))
         features, preset = _as_features(source, "zeroshot", recipe, size, seed, target, cache)
         task, overrides = zero_shot_set(features, rows, source.split, seed), preset | overrides
-    results = run_zero_shot(task, methods=names, seed=seed, device=target, changes=overrides)
-    _report(context, f"{Path(data).name}: zero-shot", results, {"device": target})
+    run = partial(run_zero_shot, task, methods=names, seed=seed, device=target, changes=overrides)
+    _report(context, f"{Path(data).name}: zero-shot", run, {"device": target})
 
 
 def _open_with_split(data: str, split: Path | None, cache: Path) -> Any:
@@ -186,10 +188,12 @@ def _as_features(
     recipe: str,
     size: int | None,
     seed: int,
-    device: torch.device,
+    device: "torch.device",
     cache: Path,
 ) -> tuple[Any, dict[str, Any]]:
     """The features, from a network pretrained on the base classes if need be, and its settings."""
+    import torch
+
     from hdfa_plugins.data import FeatureSet
     from hdfa_plugins.experiments.pretraining import episodic_changes, pretrained_features
 
@@ -202,8 +206,26 @@ def _as_features(
     return source, episodic_changes(recipe, task)
 
 
-def _report(context: Context, title: str, results: Sequence[Result], used: dict[str, Any]) -> None:
+def _report(
+    context: Context, title: str, run: Callable[[], Sequence["Result"]], used: dict[str, Any]
+) -> None:
+    """Run the comparison. If a method fails, those that finished are still reported."""
+    from hdfa_plugins.experiments.results import Unfinished
+
+    try:
+        results = run()
+    except Unfinished as unfinished:
+        _write(context, title, unfinished.results, used | {"failed": unfinished.failures})
+        raise
+    _write(context, title, results, used)
+
+
+def _write(context: Context, title: str, results: Sequence["Result"], used: dict[str, Any]) -> None:
     """Print the table, and write the files that the command was asked for."""
+    from rich.console import Console
+
+    from hdfa_plugins.experiments.results import table, write_json
+
     console, drawn = Console(), table(title, results)
     # A table is never squeezed: a cut-off figure would be a wrong one.
     console.width = max(console.width, Console(width=500).measure(drawn).maximum)

@@ -2,23 +2,33 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import torch
 from typer import Argument, Option
 
 from hdfa_plugins.method.settings import Settings
 
+if TYPE_CHECKING:
+    import torch
+
 CACHE = Path(".cache")
+# benchmarks/results/backbones.md compares the candidates.
+BACKBONE = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 
 
 class RecipeName(StrEnum):
     small = "small"
     paper = "paper"
+
+
+class CilRecipeName(StrEnum):
+    small = "small"
+    paper = "paper"
+    pretrained = "pretrained"
 
 
 class ReadoutName(StrEnum):
@@ -37,16 +47,24 @@ Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds training and samp
 Json = Annotated[Path | None, Option("--json", help="Write settings, versions and results here.")]
 Report = Annotated[Path | None, Option(help="Write one HTML page with the table and the plots.")]
 Recipe = Annotated[RecipeName, Option(help="On images: the backbone and the schedule.")]
+CilRecipe = Annotated[CilRecipeName, Option(help="On images: the backbone and the schedule.")]
 Size = Annotated[int | None, Option(min=8, help="On images: their size in pixels.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... A GPU if there is one.")]
 Cache = Annotated[Path, Option(help="Where data sets and trained networks are kept.")]
 Changes = Annotated[
-    list[str] | None, Option("--set", help="Change one of HDFA's settings, as in pairs=0.")
+    list[str] | None, Option("--set", help="Change one of HDFA's settings, as in rank=32.")
 ]
 Split = Annotated[
     Path | None, Option(help="Class names under train, val and test, as JSON or CSV.")
 ]
-Backbone = Annotated[str, Option(help="Any timm model, with its pretrained weights.")]
+Backbone = Annotated[
+    str | None, Option(help="Any timm model, with its pretrained weights.", show_default=BACKBONE)
+]
+Classifier = Annotated[Path, Argument(help="What `hdfa fit` or HDFA.save wrote.")]
+Labels = Annotated[
+    Path | None, Option(help="The labels, as .npy or a line each, if DATA lacks them.")
+]
+LabelColumn = Annotated[str | None, Option(help="In a table: the heading of the labels.")]
 
 
 def parse_methods(text: str | None, known: Collection[str]) -> list[str]:
@@ -73,22 +91,53 @@ def parse_changes(pairs: list[str] | None) -> dict[str, Any]:
     return changes
 
 
-def parse_device(name: str | None) -> torch.device:
+def parse_device(name: str | None) -> "torch.device":
+    import torch
+
     try:
         return torch.empty(
             0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
         ).device
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(
             f"The device {name} cannot be used ({error}). Try --device cpu."
         ) from error
 
 
-def check_outputs(*paths: Path | None) -> None:
-    """A long run must not end by finding that it cannot write."""
-    for path in filter(None, paths):
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
+def check_outputs(*paths: Path | None, inputs: Iterable[str | Path | None] = ()) -> None:
+    """A long run must not end by finding that it cannot write, or by replacing what it read."""
+    outputs = [path for path in paths if path is not None]
+    sources = [Path(str(i).removeprefix("local-dir:")).expanduser() for i in inputs if i]
+    for k, path in enumerate(outputs):
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            continue  # A pipe or a device is written into.
+        target = path.resolve()
+        folder = (
+            next(parent for parent in target.parents if parent.exists()) if target.name else path
+        )
         if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
             raise ValueError(
                 f"{path} cannot be written. Name a file in a folder that you can write to."
             )
+        if any(target == other.resolve() for other in outputs[:k]):
+            raise ValueError(f"{path} is named for two outputs. Give each its own file.")
+        if path.exists() and any(_is_read(path, source) for source in sources):
+            raise ValueError(
+                f"{path} is an input of this command, and would be replaced. Name another file."
+            )
+
+
+def _is_read(path: Path, source: Path) -> bool:
+    from hdfa_plugins.data.folders import is_image
+
+    if source.suffix == ".mat":  # It stands for its folder.
+        source = source.parent
+    if not source.is_dir():
+        return source.exists() and path.samefile(source)
+    own = {"train.csv", "val.csv", "test.csv"}  # a folder of splits
+    own |= {"model.safetensors", "config.json"} if (source / "config.json").exists() else set()
+    return any(
+        (is_image(p.name) or p.suffix == ".mat" or p.name.lower() in own)
+        and source.resolve() in p.parent.resolve().joinpath(p.name).parents
+        for p in (path, path.resolve())
+    )

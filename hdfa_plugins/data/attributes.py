@@ -57,6 +57,14 @@ def _table_rows(table: Table, classes: ClassIndex) -> list[Row]:
     """Read a row for each class, or a column for each class."""
     rows, column = list(table.values()), classes.column(table)
     across = max(rows, key=classes.count)
+    width, count = len(rows[0]), len(classes.names)
+    numbered = any(rows[0] == [str(k + first) for k in range(width)] for first in (0, 1))
+    if numbered and classes.count(rows[0]) > 1 and not width == count != len(rows) - 1:
+        raise ValueError(
+            "the table is ambiguous: its heading only counts the columns, and the classes are "
+            "numbered too, so either a row or a column could be a class. Start each row with its "
+            "class, under the heading 'class'."
+        )
     if classes.count([row[column] for row in rows]) <= 1 < classes.count(across):
         rows = [list(cells) for cells in zip(*rows[rows.index(across) :], strict=True)]
         column = 0

@@ -4,7 +4,8 @@ import math
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -23,7 +24,9 @@ FORMAT_VERSION = 1
 class FeatureSet:
     """`features` (N, d) float32, `labels` (N,) int64 in 0..C-1, `is_train` (N,) bool or None.
 
-    `split` is the class split that the data set itself prescribes, if any.
+    `split` is the class split that the data set itself prescribes, if any. `class_numbers` are
+    the labels that the file gave the classes, where those were integers. A file that has no labels
+    has no `class_names`, and `columns` are a table's headings.
     """
 
     features: Tensor
@@ -31,14 +34,30 @@ class FeatureSet:
     class_names: tuple[str, ...]
     is_train: Tensor | None = None
     split: ClassSplit | None = None
+    class_numbers: tuple[int, ...] | None = None
+    columns: tuple[str, ...] | None = None
+
+    def with_labels(self, labels: np.ndarray, class_names: np.ndarray | None = None) -> Self:
+        labels = per_row(labels, "labels", len(self.features))
+        indices, names = _index_labels(labels, class_names)
+        first = np.unique(indices.numpy(), return_index=True)[1]
+        is_text = labels.dtype.kind in "SU"
+        own = labels if is_text or labels.dtype == bool else whole_numbers(labels, "labels")
+        numbers = None if is_text else tuple(own[first].tolist())
+        return replace(self, labels=indices, class_names=names, class_numbers=numbers)
 
 
-def read_features(path: StrPath) -> FeatureSet:
-    """Read a feature file. Nothing in it is unpickled."""
+def unlabelled(features: np.ndarray, exact: bool) -> FeatureSet:
+    matrix = as_matrix(features, "features", exact)
+    return FeatureSet(matrix, torch.zeros(len(matrix), dtype=torch.long), ())
+
+
+def read_features(path: StrPath, *, need_labels: bool = True, exact: bool = False) -> FeatureSet:
+    """Read a feature file. Nothing in it is unpickled. With `exact`, doubles stay doubles."""
     with reading(path) as source:
         try:
             with zipfile.ZipFile(source) as archive:
-                return _from_archive(archive)
+                return _from_archive(archive, need_labels, exact)
         except (zipfile.BadZipFile, zlib.error, EOFError, IsADirectoryError) as error:
             raise ValueError(
                 "this is not an .npz file, or it is truncated or damaged. Copy it again, or write "
@@ -64,7 +83,7 @@ def write_features(path: StrPath, feature_set: FeatureSet) -> None:
         np.savez(file, **arrays)
 
 
-def _from_archive(archive: zipfile.ZipFile) -> FeatureSet:
+def _from_archive(archive: zipfile.ZipFile, need_labels: bool, exact: bool) -> FeatureSet:
     version = _array(archive, "format_version")
     if version is not None and version.ravel().tolist() != [FORMAT_VERSION]:
         raise ValueError(
@@ -72,25 +91,25 @@ def _from_archive(archive: zipfile.ZipFile) -> FeatureSet:
             f"{FORMAT_VERSION}. Upgrade hdfa-plugins."
         )
     features, labels = _array(archive, "features"), _array(archive, "labels")
-    if features is None or labels is None:
+    if features is None or (need_labels and labels is None):
         held = some((name.removesuffix(".npy") for name in archive.namelist()), limit=10)
         raise ValueError(
             f"there is no array {'features' if features is None else 'labels'!r}; the file holds "
             f"{held}. Write it with numpy.savez(path, features=..., labels=...)."
         )
-    matrix = as_matrix(features, "features")
-    indices, names = _index_labels(
-        per_row(labels, "labels", len(matrix)), _array(archive, "class_names")
-    )
+    found = unlabelled(features, exact)
+    if labels is not None:
+        found = found.with_labels(labels, _array(archive, "class_names"))
     entries = [
         (part, name)
         for part in ClassSplit._fields
         if (listed := _array(archive, f"{part}_classes")) is not None
         for name in _text(listed).ravel().tolist()
     ]
-    split = resolve_split(entries, ClassIndex(names)) if entries else None
-    is_train = _as_mask(_array(archive, "is_train"), len(matrix))
-    return FeatureSet(matrix, indices, names, is_train, split)
+    split = resolve_split(entries, ClassIndex(found.class_names)) if entries else None
+    return replace(
+        found, is_train=_as_mask(_array(archive, "is_train"), len(features)), split=split
+    )
 
 
 def _as_mask(is_train: np.ndarray | None, rows: int) -> Tensor | None:
@@ -128,7 +147,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray | None:
         return npy.read_array(file, allow_pickle=False)
 
 
-def as_matrix(array: np.ndarray, name: str) -> Tensor:
+def as_matrix(array: np.ndarray, name: str, exact: bool = False) -> Tensor:
     """Turn a numeric (N, d) array, or pooled maps (N, d, 1, 1), into a finite float32 tensor."""
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name!r} has dtype {array.dtype}. Save it as real numbers.")
@@ -137,8 +156,9 @@ def as_matrix(array: np.ndarray, name: str) -> Tensor:
             f"{name!r} has shape {array.shape}. Save a matrix with one vector in each row."
         )
     with np.errstate(over="ignore"):
-        matrix = np.ascontiguousarray(array.reshape(len(array), -1), dtype=np.float32)
-    bad = np.flatnonzero(~(np.isfinite(matrix.min(1)) & np.isfinite(matrix.max(1))))
+        dtype = np.float64 if exact and not np.can_cast(array.dtype, np.float32) else np.float32
+        matrix = np.ascontiguousarray(array.reshape(len(array), -1), dtype=dtype)
+    bad = np.flatnonzero(~(np.maximum(-matrix.min(1), matrix.max(1)) <= np.finfo(np.float32).max))
     if len(bad):
         raise ValueError(
             f"{name!r} has NaN, infinite or overflowing values in row {some(bad.tolist())} "
@@ -162,13 +182,13 @@ def whole_numbers(array: np.ndarray, name: str) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name!r} has dtype {array.dtype}. Save it as whole numbers.")
     if array.dtype.kind == "f":
-        bad = np.flatnonzero(~np.isfinite(array) | (array != array.round()))
+        bad = np.flatnonzero(~(np.abs(array) < 2.0**63) | (array != array.round()))
         if len(bad):
             raise ValueError(
                 f"{name!r} is not a whole number in row {some(bad.tolist())} (counted from 0). "
                 "Correct or remove those rows."
             )
-    return array.astype(np.int64)
+    return array if array.dtype == np.uint64 else array.astype(np.int64)
 
 
 def _text(array: np.ndarray) -> np.ndarray:
@@ -181,6 +201,11 @@ def _index_labels(
     """Number the classes that occur from 0, and name them."""
     is_text = labels.dtype.kind in "SU"
     labels = _text(labels) if is_text else whole_numbers(labels, "labels")
+    if is_text and len(blank := np.flatnonzero(np.char.strip(labels) == "")):
+        raise ValueError(
+            f"the label is blank in row {some(blank.tolist())} (counted from 0). Fill it in, or "
+            "remove those rows."
+        )
     values, indices = np.unique(labels, return_inverse=True)
     if class_names is None:
         return torch.from_numpy(indices), tuple(map(str, values.tolist()))

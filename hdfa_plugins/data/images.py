@@ -21,6 +21,9 @@ Source = Path | bytes | np.ndarray
 Transform = Callable[[Image.Image], Any]
 Indices = Sequence[int] | Tensor
 
+_RANGES = tuple(2**bits - 1 for bits in (8, 12, 16, 31, 32))
+_SAMPLE_FORMAT = 339  # a TIFF tag
+
 
 @dataclass(frozen=True)
 class ImageSet:
@@ -53,9 +56,12 @@ class ImageSet:
         content = source if isinstance(source, Path) else io.BytesIO(bytes(source))
         try:
             with Image.open(content) as file:
-                return _rgb(
+                # Pillow reads a TIFF's 32-bit unsigned integers as signed.
+                unsigned = getattr(file, "tag_v2", {}).get(_SAMPLE_FORMAT, (1,)) == (1,)
+                image = (
                     file.crop(self.boxes[index]) if self.boxes else ImageOps.exif_transpose(file)
                 )
+                return _rgb(image, unsigned and file.format == "TIFF")
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             name = source if isinstance(source, Path) else f"Image {index}"
             raise ValueError(
@@ -103,10 +109,28 @@ class ImageDataset(Dataset):
         return self.transform(self.images.image(self.rows[index])), self.targets[index]
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):
-        # Pillow's own conversion clips 16-bit grey at 255, which leaves it nearly all white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+def _eight_bits(pixels: np.ndarray) -> np.ndarray:
+    """Deep grey levels, which Pillow would clip, by the first usual range that holds them.
+
+    No file says which range it means: 12-bit scans come in 16 bits, and floats run to 1 or to 255.
+    Where the range would leave next to no contrast, the image's own extremes serve.
+    """
+    finite = pixels[np.isfinite(pixels)].astype(np.float64)
+    least, most = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
+    ranges = (1, *_RANGES) if pixels.dtype.kind == "f" else _RANGES
+    high = next((top for top in ranges if max(most, -least) <= top), np.inf)
+    low = -high if least < 0 else 0
+    if 0 < most - least < (high - low) / 32 or np.isinf(high):
+        low, high = least, most if most > least else least + 1
+    shares = (np.nan_to_num(pixels.astype(np.float64), nan=low) - low) / (high - low)
+    return (256 * shares.clip(0, 1)).clip(0, 255).astype(np.uint8)
+
+
+def _rgb(image: Image.Image, unsigned: bool) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        pixels = np.asarray(image)
+        unsigned &= image.mode == "I"
+        image = Image.fromarray(_eight_bits(pixels.view(np.uint32) if unsigned else pixels))
     if image.has_transparency_data:
         # The colour under a transparent pixel is arbitrary, so show what a viewer would.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -115,11 +115,19 @@ def _folder_classes(dataset: Any, part: str) -> Classes:
 
 
 def _cub(root: Path, download: bool) -> ImageSet:
-    dataset = import_learn2learn("vision.datasets", "CUBirds200").CUBirds200(
-        str(root), download=download, include_imagenet_duplicates=True, bounding_box_crop=True
+    """Read by its own lists: learn2learn's loader trips on stray files and on Windows's paths."""
+    folder = root / "cubirds200" / "CUB_200_2011"
+    if not folder.exists():
+        import_learn2learn("vision.datasets", "CUBirds200").CUBirds200(str(root), download=download)
+    names, corners = (
+        dict(line.split(maxsplit=1) for line in (folder / file).read_text().strip().splitlines())
+        for file in ("images.txt", "bounding_boxes.txt")
     )
-    images = from_classes(_group_files((Path(path).parent.name, path) for path, _ in dataset.data))
-    boxes: dict = {Path(path): box for path, box in dataset.bounding_boxes.items()}
+    boxes: dict[Any, tuple[int, int, int, int]] = {}
+    for number, name in names.items():
+        left, top, width, height = (int(float(value)) for value in corners[number].split())
+        boxes[folder / "images" / name] = left, top, left + width, top + height
+    images = from_classes(_group_files((path.parent.name, path) for path in boxes))
     return replace(images, boxes=[boxes[path] for path in images.sources])
 
 

@@ -42,8 +42,7 @@ def read_table(path: Path) -> Table:
     """Read a CSV file with the separator that divides most of its lines."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        # A comma comes last because it is also a decimal mark, and a tie goes to the first.
-        separator = max("\t;|,", key=lambda mark: sum(mark in line for line in text.split("\n")))
+        separator = separator_of(text.split("\n"))
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except (UnicodeDecodeError, csv.Error) as error:
@@ -53,6 +52,11 @@ def read_table(path: Path) -> Table:
         raise ValueError("the file is empty.")
     width = max(map(len, rows.values()))
     return {line: row + [""] * (width - len(row)) for line, row in rows.items()}
+
+
+def separator_of(lines: Sequence[str]) -> str:
+    # A comma comes last because it is also a decimal mark, and a tie goes to the first.
+    return max("\t;|,", key=lambda mark: sum(mark in line for line in lines))
 
 
 def plain(name: str) -> str:

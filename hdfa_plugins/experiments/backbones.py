@@ -1,11 +1,13 @@
 """Networks that map images (N, 3, H, W) to pooled features (N, out_features)."""
 
 from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from hdfa_plugins.data.known import import_learn2learn
+from hdfa_plugins.experiments import extraction
 
 
 class Backbone(nn.Module):
@@ -40,6 +42,39 @@ class Multiscale(Backbone):
             # The root is Tukey's transform, and the norm gives the levels one scale.
             levels.append(nn.functional.layer_norm((pooled + 0.01).sqrt(), pooled.shape[1:]))
         return torch.cat(levels, 1) / 2
+
+
+class Adapted(nn.Module):
+    """A pretrained timm model whose last quarter of blocks trains. The rest stays in eval mode."""
+
+    def __init__(self, name: str, size: int) -> None:
+        from timm.models import group_parameters
+
+        super().__init__()
+        self.network: Any
+        self.network, config = extraction.load_backbone(name, size)
+        mean, std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
+        # From the scale of `training.to_float` to the one that the weights expect.
+        self.gain, self.offset = nn.Buffer(64 / 255 / std), nn.Buffer((120 / 255 - mean) / std)
+        matcher = self.network.group_matcher(coarse=False)
+        blocks = list(group_parameters(self.network, matcher, True).values())
+        self.network.requires_grad_(False)
+        for block in blocks[-max(1, round(len(blocks) / 4)) :]:
+            for parameter in block:
+                parameter.requires_grad_(True)
+        with torch.no_grad():
+            self.out_features = self(torch.zeros(1, 3, size, size)).shape[1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images * self.gain + self.offset
+        return self.network(images.contiguous(memory_format=torch.channels_last))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.network.modules():
+            if any(not p.requires_grad for p in module.parameters(recurse=False)):
+                module.training = False
+        return self
 
 
 def make_backbone(name: str, *, size: int = 32, pretrained: bool = False) -> Backbone:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hdfa_plugins.data import ClassSplit, FeatureSet
 from hdfa_plugins.experiments.episode_baselines import BASELINES
-from hdfa_plugins.experiments.results import Result, check_methods
+from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.tasksets import make_taskset
 from hdfa_plugins.experiments.training import fingerprint
 from hdfa_plugins.learn2learn import Evaluation, FewShotLearner, FewShotTasks, OpenSetTasks
@@ -60,8 +60,9 @@ def run_episodes(
     check_rate(false_rejection)
     settings = method_settings(Settings.episodic, seed, changes)
     tasks = split_tasks(data, split, open_set, ways, shots, queries, episodes, seed)
-    results, evaluations = [], {}
-    for method in dict.fromkeys(methods):
+    evaluations = {}
+
+    def run(method: str) -> Result:
         start, extras = time.perf_counter(), {}
         if method in BASELINES:
             evaluation = run_baseline(method, tasks, false_rejection, device)
@@ -77,9 +78,11 @@ def run_episodes(
             extras["unknown_scores"] = evaluation.unknown_scores.numpy()
             extras["is_unknown"] = evaluation.is_unknown.numpy()
         evaluations[method] = evaluation
-        results.append(Result(method, time.perf_counter() - start, {}, extras))
-    for result in results:
-        result.scores.update(scores_of(evaluations[result.method], evaluations.get(REFERENCE)))
+        return Result(method, time.perf_counter() - start, {}, extras)
+
+    with comparing(methods, run) as results:
+        for result in results:
+            result.scores.update(scores_of(evaluations[result.method], evaluations.get(REFERENCE)))
     return results
 
 
@@ -133,12 +136,13 @@ def run_baseline(
 ) -> Evaluation:
     """A baseline gets the base features and the validation episodes that HDFA gets."""
     encoder = Encoder(backbone, device)
-    validation = list(encoder.batches(tasks.val, min(len(tasks.val), VALIDATION_EPISODES)))
-    method, threshold = BASELINES[name](*encoder.classes(tasks.train), validation), math.inf
-    if tasks.val.unknown:
-        known = [method(b.support, b.query).unknown[b.labels != UNKNOWN] for b in validation]
-        threshold = float(torch.cat(known).quantile(1 - false_rejection))
-    return evaluate(method, encoder, tasks.test, threshold)
+    with encoder.autocast_backbone_only():
+        validation = list(encoder.batches(tasks.val, min(len(tasks.val), VALIDATION_EPISODES)))
+        method, threshold = BASELINES[name](*encoder.classes(tasks.train), validation), math.inf
+        if tasks.val.unknown:
+            known = [method(b.support, b.query).unknown[b.labels != UNKNOWN] for b in validation]
+            threshold = float(torch.cat(known).cpu().quantile(1 - false_rejection))
+        return evaluate(method, encoder, tasks.test, threshold)
 
 
 def scores_of(evaluation: Evaluation, reference: Evaluation | None) -> dict[str, float]:

@@ -25,10 +25,8 @@ def extract_features(
 
     if batch_size < 1 or (size is not None and size < 1):
         raise ValueError(f"The batch size ({batch_size}) and image size ({size}) must be positive.")
-    model = _create(backbone, size, pretrained).eval().to(device)
-    config = timm.data.resolve_model_data_config(model)
-    if size is not None:
-        config["input_size"] = (3, size, size)
+    model, config = load_backbone(backbone, size, pretrained)
+    model.to(device)
     dataset = images.dataset(timm.data.create_transform(**config))
 
     @torch.no_grad()
@@ -47,6 +45,17 @@ def extract_features(
     for start in progress(rows[::batch_size], "Extracting features"):
         features[start : start + batch_size] = embed(rows[start : start + batch_size])
     return FeatureSet(features, images.labels, images.class_names, images.is_train, images.split)
+
+
+def load_backbone(
+    name: str, size: int | None, pretrained: bool = True
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The network in eval mode, and how its images are prepared."""
+    import timm
+
+    model = _create(name, size, pretrained).eval()
+    config = timm.data.resolve_model_data_config(model)
+    return model, config | ({} if size is None else {"input_size": (3, size, size)})
 
 
 def _create(backbone: str, size: int | None, pretrained: bool) -> nn.Module:

@@ -10,8 +10,13 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.utils.data import DataLoader
 
+from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.modules import evaluating
-from hdfa_plugins.method.classifier import ABSENT
+from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.moments import within_classes
+
+# These heads give no probabilities of their own, so their scores are scaled to serve as logits.
+_RIDGE_SHARPNESS, _COSINE_SHARPNESS = 12.0, 25.0
 
 
 class RowwiseFeCAM(FeCAMClassifier):
@@ -78,10 +83,93 @@ class GaussianClassifier(nn.Module):
             scores[:, label] = (
                 -white.square().sum(1) / 2 - self.log_det * root.diagonal().log().sum()
             )
-        return scores.log_softmax(1).clamp_min(ABSENT)
+        return scores.log_softmax(1).clamp_min(-1000)
 
 
-class GaussianUpdate(SupervisedPlugin):
+class RandomRidge(nn.Module):
+    """Ridge regression to one-hot labels, from a fixed random ReLU layer. It never forgets.
+
+    This is the head of RanPAC (McDonnell et al., 2023) and of ACIL (Zhuang et al., 2022), whose
+    recursion gives the same weights. ACIL fixes the `ridge`, here in units of the Gram matrix's
+    mean diagonal. Without one, it is chosen as RanPAC does, on a held-out fifth of the first data.
+    A class of n samples counts n^(1 − balance): without that, scarce classes are never predicted.
+    """
+
+    RIDGES = (1e-3, 1e-2, 0.1, 1.0, 10.0)
+
+    def __init__(
+        self, dim: int, classes: int, ridge: float | None, balance: float, width: int = 4096
+    ) -> None:
+        super().__init__()
+        self.ridge, self.balance, width = ridge, balance, min(width, 64 * dim)
+        self.projection = nn.Buffer(torch.randn(dim, width) / dim**0.5)
+        self.gram, self.targets = (
+            nn.Buffer(torch.zeros(width, width)),
+            nn.Buffer(torch.zeros(width, classes)),
+        )
+        self.weight: Tensor | None = None
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        weights = labels.bincount()[labels].to(features) ** -self.balance
+        held = torch.arange(len(labels), device=labels.device) % 5 == 4
+        self._add(features[~held], labels[~held], weights[~held])
+        if self.ridge is None:
+            hidden = (features[held] @ self.projection).relu()
+            wanted = nn.functional.one_hot(labels[held], self.targets.shape[1])
+            self.ridge = min(
+                self.RIDGES, key=lambda r: float((hidden @ self.solve(r) - wanted).square().sum())
+            )
+        self._add(features[held], labels[held], weights[held])
+        self.weight = self.solve(self.ridge)
+
+    def solve(self, ridge: float) -> Tensor:
+        gram = in_float64(self.gram).clone()
+        gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-12)
+        return like(
+            torch.cholesky_solve(in_float64(self.targets), torch.linalg.cholesky(gram)), self.gram
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        assert self.weight is not None
+        scores = _RIDGE_SHARPNESS * (features @ self.projection).relu() @ self.weight
+        return scores.masked_fill(~self.targets.any(0), -1000)
+
+    def _add(self, features: Tensor, labels: Tensor, weights: Tensor) -> None:
+        for x, y, w in zip(*(t.split(4096) for t in (features, labels, weights)), strict=True):
+            hidden = (x @ self.projection).relu()
+            self.gram.addmm_(hidden.mT, hidden * w[:, None])
+            self.targets.index_add_(1, y, hidden.mT * w)
+
+
+class CalibratedMeans(nn.Module):
+    """TEEN (Wang et al., 2023): the cosine to class means, with new ones drawn to the base ones.
+
+    A new mean p becomes own · p + (1 − own) Σ_b softmax_b(sharpness · cos(p, p_b)) p_b.
+    """
+
+    def __init__(self, dim: int, classes: int, own: float, sharpness: float) -> None:
+        super().__init__()
+        self.own, self.sharpness = own, sharpness
+        self.means = nn.Buffer(torch.zeros(classes, dim))
+        self.base: Tensor | None = None
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        means = normalize(within_classes(features, labels)[0])
+        if self.base is None:
+            self.base = means
+        else:
+            drawn = (self.sharpness * means @ self.base.mT).softmax(1) @ self.base
+            means = normalize(self.own * means + (1 - self.own) * drawn)
+        self.means[labels.unique()] = means
+
+    def forward(self, features: Tensor) -> Tensor:
+        scores = _COSINE_SHARPNESS * normalize(features) @ self.means.mT
+        return scores.masked_fill(~self.means.any(1), -1000)
+
+
+class Update(SupervisedPlugin):
+    """Gives each experience's features to the classifier's `learn`."""
+
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         model, loader = strategy.model, DataLoader(strategy.experience.dataset.eval(), 256)
         with evaluating(model):
@@ -89,4 +177,6 @@ class GaussianUpdate(SupervisedPlugin):
                 (model.feature_extractor(x.to(strategy.device)), y.to(strategy.device))
                 for x, y, *_ in loader
             ]
-        model.eval_classifier.learn(*(torch.cat(column) for column in zip(*rows, strict=True)))
+        features, labels = (torch.cat(column) for column in zip(*rows, strict=True))
+        with full_precision(features.device):
+            model.eval_classifier.learn(features.float(), labels)

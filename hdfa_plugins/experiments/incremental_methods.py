@@ -21,13 +21,16 @@ from hdfa_plugins._support.table import Table
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.experiments.backbones import Multiscale
 from hdfa_plugins.experiments.incremental_baselines import (
+    CalibratedMeans,
     GaussianClassifier,
-    GaussianUpdate,
+    RandomRidge,
     RowwiseFeCAM,
+    Update,
 )
 from hdfa_plugins.experiments.training import Schedule, augment
 from hdfa_plugins.method import presets
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.incremental.stored import pack
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,10 @@ class Hdfa(Replay):
     def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
         state = next(p for p in strategy.plugins if isinstance(p, HDFAPlugin))._state
         assert state is not None
-        held = state.model.state_dict().values()
+        held = [
+            *pack(state.model).values(),
+            *(state.first.state_dict().values() if state.first else ()),
+        ]
         return sum(t.nbytes for t in held) // len(state.model.statistics)
 
 
@@ -168,7 +174,7 @@ class Gaussian(Ncm):
         )
 
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
-        return GaussianClassifier(setup.classes), GaussianUpdate()
+        return GaussianClassifier(setup.classes), Update()
 
     def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
         return 4 * setup.width * (setup.width + 1)
@@ -178,6 +184,27 @@ class Fecam(Gaussian):
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
         centred = isinstance(setup.network.backbone, Multiscale)
         return RowwiseFeCAM(setup.non_negative and not centred, centred), CurrentDataFeCAMUpdate()
+
+
+@dataclass
+class Ridge(Ncm):
+    ridge: float | None
+    balance: float
+
+    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
+        return RandomRidge(setup.width, setup.classes, self.ridge, self.balance), Update()
+
+    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
+        return sum(t.nbytes for t in strategy.model.eval_classifier.buffers()) // setup.classes
+
+
+@dataclass
+class Teen(Ncm):
+    own: float
+    sharpness: float
+
+    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
+        return CalibratedMeans(setup.width, setup.classes, self.own, self.sharpness), Update()
 
 
 METHODS = Table[Method](
@@ -191,6 +218,10 @@ METHODS = Table[Method](
         "ncm": Ncm(),
         "fecam": Fecam(),
         "gaussian": Gaussian(),
+        # benchmarks/results/baseline_settings.md has how these were chosen.
+        "ranpac": Ridge(ridge=None, balance=1.0),
+        "acil": Ridge(ridge=0.1, balance=1.0),
+        "teen": Teen(own=0.7, sharpness=16.0),
     },
 )
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.experiments.backbones import make_backbone
+from hdfa_plugins.experiments.backbones import Adapted, make_backbone
 from hdfa_plugins.experiments.streams import Stream
 from hdfa_plugins.experiments.training import Schedule, fingerprint, train
 
@@ -21,14 +21,24 @@ class Recipe:
     base: Schedule | None
     step: Schedule
     paper_settings: bool = False
+    pretrained: bool = False  # `backbone` is then a timm model, whose last blocks train.
+    size: int = 32
+    mirror: bool = True
 
 
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
-DEMO = Recipe("mlp", None, Schedule(8, 0.02, batch_size=32, cosine=False))
 RECIPES = {
     "small": Recipe("multiscale", Schedule(20, 0.1), Schedule(2, 0.005, batch_size=64)),
     "paper": Recipe(
         "resnet18", Schedule(100, 1e-3, cosine=False), Schedule(5, 3e-4, cosine=False), True
+    ),
+    "pretrained": Recipe(
+        "resnet18.a1_in1k",
+        None,
+        Schedule(5, 0.02, batch_size=32),
+        pretrained=True,
+        size=64,
+        mirror=False,
     ),
 }
 
@@ -38,7 +48,7 @@ def base_network(
 ) -> tuple[nn.Sequential, float]:
     """`backbone` then `head`, as every method starts with it, and the seconds it took to train."""
     with seeded(seed):
-        backbone, width = _backbone(stream, recipe.backbone)
+        backbone, width = _backbone(stream, recipe)
         parts = OrderedDict(backbone=backbone, head=nn.Linear(width, sum(stream.sizes)))
     network = nn.Sequential(parts).to(device)
     if recipe.base is None:
@@ -55,14 +65,13 @@ def base_network(
     return network, train(network, loss, pixels, labels, recipe.base, seed, checkpoint)
 
 
-def _backbone(stream: Stream, name: str) -> tuple[nn.Module, int]:
-    if name not in ("none", "mlp"):
-        backbone = make_backbone(name, size=stream.inputs.shape[-1])
-        return backbone, backbone.out_features
-    dim, scale = stream.inputs.shape[1], _Scale(stream.inputs[stream.base])
-    if name == "none":
-        return scale, dim
-    return nn.Sequential(scale, nn.Linear(dim, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()), 64
+def _backbone(stream: Stream, recipe: Recipe) -> tuple[nn.Module, int]:
+    if recipe.backbone == "none":
+        return _Scale(stream.inputs[stream.base]), stream.inputs.shape[1]
+    size = stream.inputs.shape[-1]
+    if recipe.pretrained:
+        return (adapted := Adapted(recipe.backbone, size)), adapted.out_features
+    return (backbone := make_backbone(recipe.backbone, size=size)), backbone.out_features
 
 
 class _Scale(nn.Module):
@@ -70,7 +79,7 @@ class _Scale(nn.Module):
 
     def __init__(self, features: Tensor) -> None:
         super().__init__()
-        self.gain = 10 / max(float(features.norm(dim=1).mean()), 1e-12)
+        self.gain = 10 / (float(features.double().norm(dim=1).mean()) or 1)
 
     def forward(self, features: Tensor) -> Tensor:
         return features * self.gain

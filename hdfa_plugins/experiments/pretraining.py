@@ -23,15 +23,15 @@ SCHEDULE = {
 IMAGENET_BACKBONE = "resnet101.tv_in1k"
 _CHUNK = 256
 
-_PAPER_METHOD = {"whiten": False} | {
+_PAPER_METHOD = {"whiten": False, "pairs": 10} | {
     name: presets.PAPER[name]
-    for name in ("loss", "readout", "scale", "calibrate", "hierarchy_hinge")
+    for name in ("estimator", "loss", "readout", "scale", "calibrate", "hierarchy_hinge")
 }
 # The papers do not say how long zero-shot training lasts.
 _PAPER_SCHEDULE: dict[str, dict[str, Any]] = {
     "fewshot": {"curvature": -0.3, "meta_lr": 1e-3, "meta_steps": 4000, "meta_batch": 1},
     "openset": {"curvature": -0.1, "meta_lr": 1e-4, "meta_steps": 60_000, "meta_batch": 1},
-    "zeroshot": {"curvature": -0.001, "meta_lr": 1e-3},
+    "zeroshot": {"curvature": -0.001, "meta_lr": 1e-3, "meta_steps": 48},
 }
 
 

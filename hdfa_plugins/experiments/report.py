@@ -46,25 +46,30 @@ dd { margin: 0; }
 def write_report(
     path: str | os.PathLike[str], title: str, settings: Mapping[str, Any], results: Sequence[Result]
 ) -> None:
-    plots = "\n".join(_figure(plot, _CAPTIONS[name]) for name, plot in figures(results).items())
+    plots = "\n".join(figure_html(plot, _CAPTIONS[name]) for name, plot in figures(results).items())
     plots = plots and f'<h2>Plots</h2>\n<div class="plots">\n{plots}\n</div>'
+    body = f"""{_table(results)}
+<p>Scores are percent. A ci95 is half the width of a 95% interval.</p>
+{plots}
+<h2>Settings</h2>
+<dl>{"".join(_entries(settings))}</dl>
+<h2>Versions</h2>
+<dl>{"".join(_entries(versions()))}</dl>"""
+    write_html(path, title, body)
+
+
+def write_html(path: str | os.PathLike[str], title: str, body: str, style: str = "") -> None:
     page = f"""<!DOCTYPE html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(title)}</title>
-<style>{_STYLE}</style>
+<style>{_STYLE}{style}</style>
 </head>
 <body>
 <h1>{escape(title)}</h1>
-{_table(results)}
-<p>Scores are percent. A ci95 is half the width of a 95% interval.</p>
-{plots}
-<h2>Settings</h2>
-<dl>{"".join(_entries(settings))}</dl>
-<h2>Versions</h2>
-<dl>{"".join(_entries(versions()))}</dl>
+{body}
 </body>
 </html>
 """
@@ -82,7 +87,7 @@ def _table(results: Sequence[Result]) -> str:
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead>\n{body}</table></div>'
 
 
-def _figure(figure: Figure, caption: str) -> str:
+def figure_html(figure: Figure, caption: str) -> str:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=DPI)
     source, text = base64.b64encode(png.getvalue()).decode(), escape(caption)

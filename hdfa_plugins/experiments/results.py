@@ -2,8 +2,10 @@
 
 import json
 import platform
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import statistics
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,51 @@ class Result:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
+class Unfinished(ValueError):
+    """Some methods of a comparison failed. `results` are those of the others."""
+
+    def __init__(self, results: list[Result], failures: dict[str, str]) -> None:
+        causes = "; ".join(f"{method} failed ({cause})" for method, cause in failures.items())
+        super().__init__(f"{causes}. The results of the other methods are kept.")
+        self.results, self.failures = results, failures
+
+
+@contextmanager
+def comparing(methods: Sequence[str], run: Callable[[str], Result]) -> Iterator[list[Result]]:
+    """Yield the results of the methods that finish. After the block, raise if any did not."""
+    results, errors = [], dict[str, BaseException]()
+    for method in dict.fromkeys(methods):
+        try:
+            results.append(run(method))
+        except (Exception, KeyboardInterrupt) as error:
+            errors[method] = error
+            if isinstance(error, KeyboardInterrupt):
+                break
+    first = next(iter(errors.values()), None)
+    if first is not None and not results:
+        raise first
+    yield results
+    if errors:
+        causes = {method: f"{type(error).__name__}: {error}" for method, error in errors.items()}
+        raise Unfinished(results, causes) from first
+
+
+def mean_of(runs: Sequence[Result]) -> Result:
+    """The mean over seeds. With several, "sd" holds each number's standard deviation."""
+    if len(runs) == 1:
+        return runs[0]
+
+    def mean(values: Sequence[Any]) -> Any:
+        if isinstance(values[0], list):
+            return [mean(column) for column in zip(*values, strict=True)]
+        return statistics.mean(values) if isinstance(values[0], float) else values[0]
+
+    columns = {key: [run.scores[key] for run in runs] for key in runs[0].scores}
+    scores = {key: mean(values) for key, values in columns.items()}
+    scores["sd"] = {k: statistics.stdev(v) for k, v in columns.items() if isinstance(v[0], float)}
+    return replace(runs[0], seconds=mean([run.seconds for run in runs]), scores=scores)
+
+
 def check_methods(methods: Sequence[str], known: Collection[str]) -> None:
     unknown = [method for method in methods if method not in known]
     if unknown or not methods:
@@ -47,13 +94,14 @@ def cells(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
     keys = list(
         dict.fromkeys(k for r in results for k, v in r.scores.items() if isinstance(v, int | float))
     )
-    rows = [
-        [r.method, *(_number(r.scores.get(k)) for k in keys), f"{r.seconds:.1f}"] for r in results
-    ]
+    rows = [[r.method, *(_number(r, k) for k in keys), f"{r.seconds:.1f}"] for r in results]
     return ["method", *(key.replace("_", " ") for key in keys), "seconds"], rows
 
 
-def _number(value: float | None) -> str:
+def _number(result: Result, key: str) -> str:
+    value, deviation = result.scores.get(key), result.scores.get("sd", {}).get(key)
+    if deviation is not None:
+        return f"{value:.2f} ± {deviation:.2f}"
     return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 
 

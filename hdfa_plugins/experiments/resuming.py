@@ -16,7 +16,7 @@ class Run:
     """The file is a pickle, as Avalanche's own checkpoints are, without the stream's `inputs`."""
 
     strategy: Any
-    accuracies: list[float] = field(default_factory=list)
+    answers: list[Any] = field(default_factory=list)  # after each experience
     seconds: float = 0.0
 
     def save(self, path: Path, inputs: Tensor) -> None:

@@ -33,6 +33,16 @@ class Stream:
         kept = self.labels < sum(sizes)
         return replace(self, train=self.train & kept, test=self.test & kept, sizes=sizes)
 
+    def with_shots(self, shots: int | None, seed: int) -> "Stream":
+        """The same stream with at most `shots` training samples of each later class."""
+        if shots is None:
+            return self
+        train, generator = self.base, torch.Generator().manual_seed(seed)
+        for label in range(self.sizes[0], sum(self.sizes)):
+            rows = (self.train & (self.labels == label)).nonzero()[:, 0]
+            train[rows[torch.randperm(len(rows), generator=generator)[:shots]]] = True
+        return replace(self, train=train)
+
     def benchmark(
         self, train_transform: Callable | None = None, eval_transform: Callable | None = None
     ) -> Any:

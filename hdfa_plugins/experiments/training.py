@@ -46,17 +46,17 @@ def to_float(pixels: Tensor) -> Tensor:
     return (pixels.float() - 120) / 64
 
 
-def augment(pixels: Tensor) -> Tensor:
+def augment(pixels: Tensor, mirror: bool = True) -> Tensor:
     """One (3, H, W) uint8 image, shifted by up to an eighth and mirrored at random, as floats."""
     height, width = pixels.shape[-2:]
     margin = height // 8
-    top, left, mirror = (
+    top, left, flip = (
         (torch.rand(3) * torch.tensor([2 * margin + 1, 2 * margin + 1, 2])).int().tolist()
     )
     crop = nn.functional.pad(to_float(pixels), (margin,) * 4)[
         :, top : top + height, left : left + width
     ]
-    return crop.flip(-1) if mirror else crop
+    return crop.flip(-1) if mirror and flip else crop
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

@@ -11,8 +11,9 @@ from torch import Tensor
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.data import ZeroShotSet
 from hdfa_plugins.experiments.episodes import REFERENCE, method_settings, plot_arrays
-from hdfa_plugins.experiments.results import Result, check_methods
+from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.tasksets import make_taskset
+from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.learn2learn import ZeroShotEvaluation, ZeroShotLearner, ZeroShotTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._zero_shot import evaluate, samples_of
@@ -51,26 +52,30 @@ def run_zero_shot(
     check_methods(methods, METHODS)
     settings = method_settings(zero_shot_settings, seed, changes)
     parts = _Parts(*(_tasks(data, part, seed) for part in _Parts._fields))
-    results, evaluations = [], {}
-    for method in dict.fromkeys(methods):
+    evaluations = {}
+
+    def run(method: str) -> Result:
         start, extras = time.perf_counter(), {}
         if method in settings:
             learner = ZeroShotLearner(settings=settings[method], device=device)
             evaluations[method] = learner.fit(*parts[:2]).evaluate(*parts[2:])
             trace: list[Tensor] = []
-            with torch.no_grad():
+            with torch.no_grad(), full_precision(torch.device(device)):
                 fitted = learner._core.estimate(parts.test_unseen.attributes.to(device), trace)
             extras = plot_arrays([fitted], [trace])
         else:
-            evaluations[method] = _baseline(parts, method, Encoder(device=device))
-        results.append(Result(method, time.perf_counter() - start, {}, extras))
-    for result in results:
-        ours, scores = evaluations[result.method], result.scores
-        scores |= {key: getattr(ours, key) for key in ("t1", "unseen", "seen", "harmonic")}
-        if reference := evaluations.get(REFERENCE):
-            scores["difference"], scores["difference_ci95"] = ours.difference(reference)
-            gain = ours.difference(reference, "harmonic")
-            scores["harmonic_difference"], scores["harmonic_difference_ci95"] = gain
+            with full_precision(torch.device(device)):
+                evaluations[method] = _baseline(parts, method, Encoder(device=device))
+        return Result(method, time.perf_counter() - start, {}, extras)
+
+    with comparing(methods, run) as results:
+        for result in results:
+            ours, scores = evaluations[result.method], result.scores
+            scores |= {key: getattr(ours, key) for key in ("t1", "unseen", "seen", "harmonic")}
+            if reference := evaluations.get(REFERENCE):
+                scores["difference"], scores["difference_ci95"] = ours.difference(reference)
+                gain = ours.difference(reference, "harmonic")
+                scores["harmonic_difference"], scores["harmonic_difference_ci95"] = gain
     return results
 
 

@@ -4,6 +4,7 @@ Features are tangent vectors at the origin, and `pairwise_distance` and `distanc
 they are: that stays exact where ball points would round to the boundary. The maps take and give
 ball points where their names say so. Everything broadcasts over leading dimensions, accepts a
 learnable `c`, is twice differentiable, and computes in at least float32, under autocast too.
+`c` may also be geoopt's `PoincareBall`, whose own attribute `c` has the opposite sign.
 `use_backend` chooses between PyTorch and the Triton kernels.
 """
 

@@ -11,6 +11,7 @@ The first line does not cancel; the second is one matrix product.
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins.geometry._numerics import (
     Curvature,
     dot,
@@ -32,7 +33,7 @@ def distance(x: Tensor, w: Tensor, c: Curvature = -1.0) -> Tensor:
     Computed in float64 and in logarithms, so that it neither cancels nor overflows.
     """
     x, w = promote(x, w)
-    dtype, x, w = x.dtype, x.double(), w.double()
+    given, x, w = x, in_float64(x), in_float64(w)
     kappa = kappa_of(c, x)
     norm_x, norm_w = (dot(x, x) + _TINY).sqrt(), (dot(w, w) + _TINY).sqrt()
     # A and B go through each function together.
@@ -57,7 +58,7 @@ def distance(x: Tensor, w: Tensor, c: Curvature = -1.0) -> Tensor:
 
     half = log_root.clamp_max(30).exp().asinh() + (log_root - 30).relu()
     half = half.masked_fill((x == w).all(-1, keepdim=True), 0)
-    return (2 * half / kappa).squeeze(-1).to(dtype)
+    return like((2 * half / kappa).squeeze(-1), given)
 
 
 def pairwise_distance(x: Tensor, w: Tensor, c: Curvature = -1.0) -> Tensor:

@@ -7,6 +7,7 @@ from hdfa_plugins.geometry._numerics import (
     atanhc,
     boundary,
     dot,
+    inside,
     kappa_of,
     promote,
     tanhc,
@@ -40,7 +41,7 @@ def _mobius_add(x: Tensor, y: Tensor, kappa: Tensor) -> Tensor:
     k2, total = kappa**2, x + y
     spread, gap = k2 * dot(total, total), _gap(x, k2)
     denominator = gap * _gap(y, k2) + spread
-    return (gap / denominator) * total + (spread / denominator) * x
+    return inside((gap / denominator) * total + (spread / denominator) * x, kappa)
 
 
 def expmap(x: Tensor, v: Tensor, c: Curvature = -1.0) -> Tensor:

@@ -7,14 +7,21 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from hdfa_plugins._support.torch_internals import is_traced, wanted
 
-Curvature = float | Tensor
+
+class Ball(Protocol):
+    """A manifold of geoopt's, such as `PoincareBall`."""
+
+    k: Any
+
+
+Curvature = float | Tensor | Ball
 
 # The pairwise distance's limits, in the terms of `_pairwise`. Its kernel shares them.
 # Beyond A = 18, going further out adds just that length to every distance that is not near.
@@ -41,19 +48,38 @@ def promote(*tensors: Tensor) -> list[Tensor]:
 
 
 def kappa_of(c: Curvature, like: Tensor) -> Tensor:
-    """κ = √|c|, in the dtype of `like`. A tensor on a GPU goes unchecked, to spare a host sync."""
-    if isinstance(c, Tensor):
-        valid = c.device.type != "cpu" or bool(((c < 0) & c.isfinite()).all())
+    """κ = √|c|, in the dtype of `like`. Checking a tensor makes its device wait for the host."""
+    c = c if isinstance(c, Tensor) else getattr(c, "k", c)
+    if not isinstance(c, Tensor):
+        valid = c < 0 and math.isfinite(c)  # type: ignore[operator, arg-type]
+    elif c.is_meta or is_traced() or (c.is_cuda and torch.cuda.is_current_stream_capturing()):
+        valid = True  # Its value cannot be read there.
     else:
-        valid = c < 0 and math.isfinite(c)
+        valid = bool(((c < 0) & c.isfinite()).all())
     if not valid:
+        shown = c.detach().cpu() if isinstance(c, Tensor) else c
         raise ValueError(
-            f"The curvature must be negative and finite, but c = {c}. "
-            "Pass c=-1.0 for the unit ball, or c=-1e-8 for nearly flat space."
+            f"The curvature must be negative and finite, but c = {shown}. Pass c=-1.0 for the unit "
+            "ball, or c=-1e-8 for nearly flat space. geoopt's ball.c has the other sign: pass the "
+            "ball itself, or ball.k."
         )
     if isinstance(c, Tensor):
-        return (-c.to(like)).sqrt()
-    return like.new_full((), math.sqrt(-c))
+        return (-c.to(like.device).to(like.dtype) if like.is_cpu else -c.to(like)).sqrt()
+    return like.new_full((), math.sqrt(-c))  # type: ignore[operator]
+
+
+def exact_inner(a: Tensor, b: Tensor) -> Tensor:
+    """`inner`, at about float32's precision even where the user has allowed TF32 or bfloat16.
+
+    Those round the factors, so each is split into a part that they hold exactly and a small rest.
+    """
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if is_traced() or a.dtype != torch.float32:
+        return inner(a, b)
+    if not {backend.fp32_precision for backend in backends} & {"tf32", "bf16"}:
+        return inner(a, b)
+    high_a, high_b = (t.detach().bfloat16().float() for t in (a, b))
+    return inner(high_a, high_b) + (inner(a - high_a, b) + inner(high_a, b - high_b))
 
 
 def dot(x: Tensor, y: Tensor) -> Tensor:
@@ -137,6 +163,12 @@ def log_sinhc(z2: Tensor) -> Tensor:
     z = z2.clamp_min(0.5).sqrt()
     large = z + torch.log1p(-torch.exp(-2 * z)) - torch.log(2 * z)
     return torch.where(z2 < 1, sinhc(z2.clamp_max(2)).log(), large)
+
+
+def inside(x: Tensor, kappa: Tensor) -> Tensor:
+    """Bring back points that rounding has put on or beyond the boundary."""
+    radius = (kappa * x.norm(dim=-1, keepdim=True)).detach()
+    return x * (boundary(x) / radius.clamp_min(boundary(x)))
 
 
 def boundary(like: Tensor) -> float:

@@ -26,7 +26,7 @@ import math
 import torch
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import FAR, FLOOR, NEAR, dot, inner, sinhc
+from hdfa_plugins.geometry._numerics import FAR, FLOOR, NEAR, dot, exact_inner, sinhc
 from hdfa_plugins.geometry.kernels import dispatch
 from hdfa_plugins.geometry.kernels._operation import HandWritten
 
@@ -48,7 +48,7 @@ def _reference(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:
     a, gain_x, excess_x = _radial(4 * kappa**2 * dot(x, x), kappa)
     b, gain_w, excess_w = _radial(4 * kappa**2 * dot(w, w), kappa)
     apart = a + b.mT * (1 + 2 * a)
-    h = apart - (x @ w.mT) * gain_x * gain_w.mT
+    h = apart - exact_inner(x, w) * gain_x * gain_w.mT
     distances = h.clamp_min(FLOOR).sqrt().asinh() * (2 / kappa) + excess_x + excess_w.mT
     return distances, h <= NEAR * apart
 
@@ -66,7 +66,7 @@ def _forward(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[list[Tensor], list[Te
     (a, b), (gain_x, gain_w), (excess_x, excess_w) = (_sides(t, x) for t in terms)
 
     apart = (b * (1 + 2 * a)).add_(a)
-    h = inner(x.expand(*batch, -1, -1), w).mul_(gain_x)
+    h = exact_inner(x.expand(*batch, -1, -1), w).mul_(gain_x)
     torch.addcmul(apart, h, gain_w, value=-1, out=h)
     near = h <= apart.mul_(NEAR)
     root = torch.addcmul(h.clamp_min_(FLOOR), h, h, out=apart).sqrt_()

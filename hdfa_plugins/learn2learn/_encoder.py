@@ -1,8 +1,9 @@
 """From the wrappers' samples to features, through the user's backbone if there is one."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import check_finite, evaluating
 from hdfa_plugins._support.progress import progress
+from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.learn2learn._episodes import Episode
+from hdfa_plugins.learn2learn._outputs import Reader, in_chunks
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
 from hdfa_plugins.tasks.episodic.learner import Batch
 
@@ -45,17 +48,38 @@ class Encoder:
                 )
         if device is not None:
             self.backbone.to(device)
-        weight = next(self.backbone.parameters(), torch.empty(0, device=device))
-        self.device, self.workers, self.show_progress = weight.device, workers, show_progress
-        self.tuning = False
+        self._device, self._read = torch.empty(0, device=device).device, Reader(self.backbone)
+        self.workers, self.show_progress, self.tuning = workers, show_progress, False
+        self._autocast: Callable[[], AbstractContextManager[object]] = nullcontext
 
-    def __call__(self, samples: Tensor) -> Tensor:
+    @property
+    def device(self) -> torch.device:
+        weight = next(self.backbone.parameters(), None)
+        return self._device if weight is None else weight.device
+
+    def to(self, device: torch.device | str) -> None:
+        self.backbone.to(device)
+        self._device = torch.empty(0, device=device).device
+
+    @contextmanager
+    def autocast_backbone_only(self) -> Iterator[None]:
+        """Inside the block, the caller's autocast reaches the backbone and no decomposition."""
+        kind, before = self.device.type, self._autocast
+        if torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+            self._autocast = partial(torch.autocast, kind, dtype, cache_enabled=False)
+        try:
+            with full_precision(self.device):
+                yield
+        finally:
+            self._autocast = before
+
+    def __call__(self, samples: Any) -> Tensor:
         through = self.tuning and torch.is_grad_enabled()
         # Eval mode even when fine-tuning: batch statistics would differ from those of the base.
-        with evaluating(self.backbone), torch.set_grad_enabled(through):
-            chunks = torch.as_tensor(samples).split(_CHUNK)
-            parts = [self.backbone(chunk.to(self.device)) for chunk in chunks]
-            features = (torch.cat(parts) if parts[1:] else parts[0]).flatten(1).float()
+        with evaluating(self.backbone), torch.set_grad_enabled(through), self._autocast():
+            parts = [self._read(chunk) for chunk in in_chunks(samples, _CHUNK, self.device)]
+        features = (torch.cat(parts) if parts[1:] else parts[0]).float()
         if not features.detach().sum().isfinite():
             check_finite(features, "The features", "Check the data and the backbone.")
         return features

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
+from hdfa_plugins._support.structures import leaves
 from hdfa_plugins._support.torch_internals import teach_default_collate
 
 
@@ -19,12 +20,15 @@ class _Stackable:
         parts = []
         for field in fields(cls):
             values = [getattr(episode, field.name) for episode in episodes]
-            if len(shapes := {tuple(value.shape) for value in values}) > 1:
+            shapes = {tuple(tuple(x.shape) for x in leaves(value).values()) for value in values}
+            if len(shapes) > 1:
                 raise ValueError(
                     f"These episodes do not stack: `{field.name}` has shapes {sorted(shapes)}. "
                     "Give the tasks a number of `queries`, so that every class has the same."
                 )
-            parts.append(torch.stack(values) if torch.is_tensor(values[0]) else np.stack(values))
+            parts.append(
+                np.stack(values) if isinstance(values[0], np.ndarray) else default_collate(values)
+            )
         return cls(*parts)
 
 

@@ -70,7 +70,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
         check_rate(false_rejection)
         if _share_ids(train, validation):
             refuse_overlap(train.classes, validation.classes, "training and validation")
-        encoder, settings, base = self._encoder, self.settings, np.array(train.classes)
+        encoder, settings, base = self._encoder, self._plan(backbone_lr), np.array(train.classes)
 
         def encode(episode: Episode) -> Batch:
             kept = torch.tensor(~np.isin(base, episode.query_classes), device=encoder.device)
@@ -98,9 +98,9 @@ class FewShotLearner(Learner[EpisodicLearner]):
         """
         require(validation, OpenSetTasks, "validation")
         check_rate(false_rejection)
-        with seeded(self.settings.seed, self._encoder.device):
+        with self._training(0.0):
             self._core.calibrate_rejection(self._validation_batches(validation), false_rejection)
-        follow_first_rank(self._core)
+            follow_first_rank(self._core)
         self._notes["calibrated_for"] = [validation.ways, validation.shots]
         return self
 
@@ -113,12 +113,12 @@ class FewShotLearner(Learner[EpisodicLearner]):
             return evaluate(self._core, self._encoder, tasks, float(self._core.rejector.threshold))
 
     @torch.no_grad()
-    def predict(self, support: Tensor, labels: Any, query: Tensor) -> Prediction:
+    def predict(self, support: Any, labels: Any, query: Any) -> Prediction:
         """Classify `query` samples, given `support` samples and their labels, of any kind."""
         core = self._core
         classes, padded, mask = by_class(self._encoder(support), labels)
         self._check_calibration(*mask.shape)
-        with seeded(self.settings.seed, self._encoder.device):
+        with core.estimator.repeatable(padded.device):
             logits, unknown = core.score(core.fit(padded, mask), self._encoder(query))
         best = classes[logits.argmax(-1).cpu().numpy()]
         return Prediction(best, classes, logits, unknown, unknown > core.rejector.threshold)

@@ -1,15 +1,21 @@
 """A stand-in for learn2learn's PrototypicalClassifier."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.method.moments import centred
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics import centred
 from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted, Scores
+from hdfa_plugins.tasks.labels import index_labels, label_array
+
+_PAIRS_V1 = 10
 
 
 class HDFAHead(nn.Module):
@@ -22,6 +28,9 @@ class HDFAHead(nn.Module):
     Args:
         support: (N, d) features to fit at once.
         labels: Their N labels.
+        distance: "euclidean" or "cosine". HDFA measures in its own way, so all that remains of
+            the difference is that "cosine" implies `normalize`.
+        normalize: Whether to scale features to unit length first.
 
     Example:
         >>> head = HDFAHead(torch.randn(6, 16), ["cat", "dog", "eel"] * 2)
@@ -29,20 +38,34 @@ class HDFAHead(nn.Module):
         torch.Size([4, 3])
     """
 
-    def __init__(self, support: Tensor | None = None, labels: Any = None) -> None:
+    def __init__(
+        self,
+        support: Tensor | None = None,
+        labels: Any = None,
+        distance: str = "euclidean",
+        normalize: bool = False,
+    ) -> None:
         super().__init__()
+        if distance not in ("euclidean", "cosine"):
+            raise ValueError(
+                f"HDFAHead has a distance of its own, and cannot use {distance!r}. Pass "
+                "'euclidean' or 'cosine', or leave it out."
+            )
+        self.normalize = normalize or distance == "cosine"
         self.core: EpisodicLearner | None = None
         self.classes: np.ndarray | None = None
-        self.prototypes: Tensor | None = None
+        self.prototypes: Tensor | None
+        self.register_buffer("prototypes", None, persistent=False)
+        self.register_load_state_dict_pre_hook(_take_core)
         self._fitted: Fitted | None = None
         if support is not None and labels is not None:
             self.fit_(support, labels)
 
     def fit_(self, support: Tensor, labels: Any) -> Tensor:
         """Fit (N, d) features with N labels of any kind, and return the class means (ways, d)."""
-        support = support.flatten(1)
+        support = self._features(support)
         if self.core is None:
-            settings = Settings.episodic(flows=False, pairs=0)
+            settings = Settings.episodic()
             dtype = torch.promote_types(support.dtype, torch.float32)
             self.core = frozen(EpisodicLearner(support.shape[1], settings)).to(
                 support.device, dtype
@@ -63,7 +86,45 @@ class HDFAHead(nn.Module):
     def _score(self, query: Tensor) -> Scores:
         if self.core is None or self._fitted is None:
             raise ValueError("The head has no classes yet. Call fit_(support, labels) first.")
-        return self.core.score(self._fitted, query.flatten(1))
+        assert self.prototypes is not None
+        # `.to` has moved the prototypes, but knows nothing of what was fitted to them.
+        device, dtype = self.prototypes.device, self.core.metric.gain.dtype
+        if (device, dtype) != (self._fitted.readout.kappa.device, self._fitted.readout.kappa.dtype):
+            self._fitted = _each(
+                self._fitted, lambda t: t.to(device, dtype if t.is_floating_point() else None)
+            )
+        return self.core.score(self._fitted, self._features(query))
+
+    def _features(self, x: Tensor) -> Tensor:
+        return nn.functional.normalize(x.flatten(1), dim=1) if self.normalize else x.flatten(1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the fit, but not its graph, which torch cannot copy."""
+        own = {name: _each(vars(self)[name], Tensor.detach) for name in ("_fitted", "_buffers")}
+        return super().__getstate__() | own
+
+
+def _each(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    tensors = {path: x for path, x in leaves(value).items() if isinstance(x, Tensor)}
+    return with_leaves(value, {path: change(x) for path, x in tensors.items()})
+
+
+def _take_core(head: HDFAHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Version 1 state dicts hold the local estimator, with that release's defaults."""
+    start, gain = f"{prefix}core.estimator.", state.get(f"{prefix}core.metric.gain")
+    parts = {key.removeprefix(start).split(".")[0] for key in state if key.startswith(start)}
+    if gain is None or (head.core is not None and head.core.estimator.bounded):
+        return
+    settings = Settings.episodic() if head.core is None else head.core.settings
+    if "shared" not in parts:
+        pairs = (settings.pairs or _PAIRS_V1) * ("synthesiser" in parts)
+        settings = replace(settings, estimator="local", flows="mean_flow" in parts, pairs=pairs)
+    elif head.core is None:
+        settings = replace(settings, meta_steps=int("mean_flow" in parts))
+    else:
+        return
+    place = gain if head.core is None else head.core.metric.gain
+    head.core, head._fitted = frozen(EpisodicLearner(len(gain), settings)).to(place), None
 
 
 def frozen(core: EpisodicLearner) -> EpisodicLearner:
@@ -78,13 +139,19 @@ def frozen(core: EpisodicLearner) -> EpisodicLearner:
 
 def by_class(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor]:
     """The sorted class ids, features (ways, most shots, d), and a mask that is False at padding."""
-    ids = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels).reshape(-1)
+    ids = labels.cpu().numpy() if isinstance(labels, Tensor) else labels
+    ids = np.asarray(ids, dtype=None if isinstance(ids, np.ndarray) else object).reshape(-1)
     if len(ids) != len(features) or not len(ids):
         raise ValueError(
             f"There are {len(features)} support samples and {len(ids)} labels. Give at least one "
             "sample, and one label for each."
         )
-    classes, rows, counts = np.unique(ids, return_inverse=True, return_counts=True)
+    if ids.dtype.kind == "f" and not np.isnan(ids).any():
+        classes, rows = np.unique(ids, return_inverse=True)
+    else:
+        names, rows = index_labels(ids, len(ids))
+        classes = label_array(names) if ids.dtype == object else np.array(names, ids.dtype)
+    counts = np.bincount(rows)
     mask = np.arange(counts.max()) < counts[:, None]
     index = np.zeros(mask.shape, dtype=np.int64)
     index[mask] = rows.argsort(kind="stable")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -15,7 +15,8 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.storage import Format
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.method.meta_training import History
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.presets import FINE_TUNING_STEPS
+from hdfa_plugins.method.settings import PLUGIN_ONLY, Settings, warn_if_idle
 from hdfa_plugins.tasks.training import Training
 
 Core = TypeVar("Core", bound=nn.Module)
@@ -36,10 +37,17 @@ class Learner(Generic[Core]):
     ) -> None:
         """Without a `backbone`, samples are features. `workers` processes load the episodes."""
         self.settings = settings or self._defaults()
+        idle = (*PLUGIN_ONLY, "refit", "estimate_from", "probes", "rank")
+        warn_if_idle(self.settings, type(self).__name__, *idle)
         self.history = History()
         self._encoder = Encoder(backbone, device, workers, show_progress)
         self._trained: Core | None = None
         self._notes: dict[str, Any] = {}
+
+    def to(self, device: torch.device | str) -> Self:
+        """Move the learner and its backbone."""
+        self._encoder.to(device)
+        return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the learner and its backbone's weights. Under torchrun, only rank 0 writes."""
@@ -74,16 +82,26 @@ class Learner(Generic[Core]):
     def _core(self) -> Core:
         if self._trained is None:
             raise ValueError("This learner is not trained yet. Call fit, or load a saved one.")
+        # The user may have moved the backbone since.
+        if next(self._trained.buffers()).device != self._encoder.device:
+            self._trained.to(self._encoder.device)
         return self._trained
+
+    def _plan(self, backbone_lr: float) -> Settings:
+        """The settings of a fit. The shipped flows need no steps, but a backbone does."""
+        if backbone_lr > 0 and not self.settings.meta_steps:
+            self.settings = replace(self.settings, meta_steps=FINE_TUNING_STEPS)
+        return self.settings
 
     @contextmanager
     def _training(self, backbone_lr: float) -> Iterator[Training]:
         encoder, settings = self._encoder, self.settings
         with encoder.fine_tuning(backbone_lr), seeded(settings.seed, encoder.device):
             follow_first_rank(encoder.backbone)
-            yield Training(
-                settings, encoder.backbone, backbone_lr, encoder.show_progress, self._checkpoint
-            )
+            with encoder.autocast_backbone_only():
+                yield Training(
+                    settings, encoder.backbone, backbone_lr, encoder.show_progress, self._checkpoint
+                )
 
     def _defaults(self) -> Settings:
         return Settings.episodic()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import Subset
 
 from hdfa_plugins._support.modules import seeded
 
@@ -36,15 +37,15 @@ def seeded_generators(*keys: int) -> Iterator[None]:
     learn2learn samples from the first, and users' transforms draw on the others.
     """
     seed = int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        random.seed(seed)
-        np.random.seed(seed)
-        with seeded(seed):
+    with seeded(seed):
+        python, numpy = random.getstate(), np.random.get_state()
+        try:
+            random.seed(seed)
+            np.random.seed(seed)
             yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 class Sampler:
@@ -84,21 +85,42 @@ class Sampler:
                         "support and query. Set replacement=False."
                     )
         self.classes = [label for label in self.dataset.labels if label in allowed]
+        self._allowed = allowed
         self._check_bookkeeping()
 
         known = (t.CythonFusedNWaysKShots, t.CythonNWays, t.CythonKShots, t.CythonFilterLabels)
         self.loading = [s for s in steps[steps.index(loader) :] if not isinstance(s, known)]
         choosing = steps[: steps.index(loader)]
-        if self.ways and self.samples and all(isinstance(s, known) for s in choosing):
-            choosing = [
-                t.FusedNWaysKShots(self.dataset, self.ways, self.samples, False, self.classes)
-            ]
+        plain = all(isinstance(s, known) for s in choosing) and not (
+            self.loading[1:] and any(isinstance(s, known) for s in steps[len(choosing) :])
+        )
+        if self.ways and self.samples and plain:
+            fused = t.FusedNWaysKShots(self.dataset, self.ways, self.samples, False, self.classes)
+            self.taskset.task_transforms = [fused, *self.loading]
         else:
-            # The user's own transforms keep their places, and one set of ways is drawn after them.
-            choosing = [s for s in choosing if not isinstance(s, known)]
-            choosing.append(_Ways(self.dataset, self.ways, self.classes))
-            choosing += [t.KShots(self.dataset, self.samples)] if self.samples else []
-        self.taskset.task_transforms = choosing + self.loading
+            # Every step keeps its place. Only those that fail on Python 3.11+ are replaced.
+            self.taskset.task_transforms = [new for s in steps for new in self._working(s)]
+
+    def _working(self, step: Any) -> list[Any]:
+        t = l2l_data().transforms
+        fused = isinstance(step, t.CythonFusedNWaysKShots)
+        if fused or isinstance(step, t.CythonNWays):
+            ways = _Ways(self.dataset, step.n, self.classes)
+            return [ways, t.KShots(self.dataset, step.k)] if fused else [ways]
+        if isinstance(step, t.CythonFilterLabels):
+            return [_Ways(self.dataset, 0, self.classes)]
+        return [step]
+
+    def origin(self, index: int) -> int:
+        """A sample's number in the data set under any subsets and filters."""
+        dataset = self.dataset
+        while isinstance(dataset, l2l_data().MetaDataset | Subset):
+            if isinstance(dataset, Subset):
+                index = dataset.indices[index]
+            elif isinstance(dataset, l2l_data().FilteredMetaDataset):
+                index = dataset.to_true_indices[index]
+            dataset = getattr(dataset, "dataset", None)
+        return int(index)
 
     def size(self, label: Hashable) -> int:
         return len(self.dataset.labels_to_indices.get(label, ()))
@@ -109,7 +131,7 @@ class Sampler:
         for _ in range(_DRAWS):
             description = list(self.taskset.sample_task_description())
             random.shuffle(description)
-            task = list(_group(self.dataset, description).items())
+            task = [g for g in _group(self.dataset, description).items() if g[0] in self._allowed]
             random.shuffle(task)
             groups |= {label: samples for label, samples in task if label not in groups}
             if len(groups) >= count:

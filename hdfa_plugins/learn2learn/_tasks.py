@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from hdfa_plugins.learn2learn._apart import QuerySet, divide
 from hdfa_plugins.learn2learn._episodes import Episode, ZeroShotEpisode
 from hdfa_plugins.learn2learn._sampling import Sampler, l2l_data, seeded_generators
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN
+from hdfa_plugins.tasks.labels import label_array
 
 E = TypeVar("E")
 
@@ -87,7 +89,8 @@ class FewShotTasks(Tasks[Episode]):
         ways: Classes an episode; the Taskset's if left out.
         queries: Queries a class; all that are left if left out.
         episodes: The length: by default the Taskset's `num_tasks`, or 2,000 if that is endless.
-        query_set: Any data set of (x, class id) to draw the queries from instead.
+        query_set: Any data set of (x, class id) to draw the queries from instead. It may be another
+            view of the same samples, in the same order: no support sample is then a query.
         seed: Episode i depends on this and on i alone.
 
     Example:
@@ -111,24 +114,27 @@ class FewShotTasks(Tasks[Episode]):
     ) -> None:
         check_counts(1, shots=shots)
         super().__init__(taskset, ways, queries, episodes, seed)
-        self.shots, self._query_sampler = shots, None
+        self.shots, self._query_set = shots, None
         if query_set is not None:
-            data = l2l_data()
-            indexed = isinstance(query_set, data.MetaDataset)
-            source = query_set if indexed else data.MetaDataset(query_set)
-            self._query_sampler = Sampler(data.Taskset(source, [data.transforms.LoadData(source)]))
-            _check_classes(self._query_sampler, self.classes, queries or 1, "The query set")
+            self._query_set = QuerySet(query_set, self._sampler, self.classes, shots, queries or 1)
+            need = (queries or 1) + shots * self._query_set.is_view
+            _check_classes(self._query_set.sampler, self.classes, need, "The query set")
         self._check_sizes(shots, (queries or 1) if query_set is None else 0)
 
     def _draw(self) -> Episode:
         groups = self._sampler.draw(self.ways + self.unknown)
-        ids, drawn = np.array(list(groups)), list(groups.values())
-        support = [sample for group in drawn[: self.ways] for sample in group[: self.shots]]
-        if self._query_sampler is None:
-            source, queries = self._sampler, [g[self.shots :][: self.queries] for g in drawn]
-        else:
-            source = self._query_sampler
-            queries = [source.describe(label, self.queries) for label in groups]
+        ids, source = label_array(list(groups)), self._sampler
+        divided = [divide(source, group, self.shots) for group in groups.values()]
+        support = [sample for own, _ in divided[: self.ways] for sample in own]
+        queries = [rest[: self.queries] for _, rest in divided]
+        if self._query_set is not None:
+            source, pairs = self._query_set.sampler, zip(groups, divided, strict=True)
+            queries = [self._query_set.draw(label, own, self.queries) for label, (own, _) in pairs]
+        if not all(queries):
+            raise ValueError(
+                "A class has no sample left for a query, as none may be both support and query. "
+                "Let the Taskset draw more different samples, or ask for fewer shots."
+            )
         query, rows = _load(source, queries)
         return Episode(
             support=self._sampler.load(support),
@@ -199,7 +205,7 @@ class ZeroShotTasks(Tasks[ZeroShotEpisode]):
         groups = self._sampler.draw(self.ways)
         query, labels = _load(self._sampler, [g[: self.queries] for g in groups.values()])
         attributes = self.attributes[[self._rows[label] for label in groups]]
-        return ZeroShotEpisode(attributes, query, labels, np.array(list(groups)))
+        return ZeroShotEpisode(attributes, query, labels, label_array(list(groups)))
 
 
 def attribute_matrix(attributes: Mapping[Any, Any], classes: tuple[Hashable, ...]) -> Tensor:

@@ -15,6 +15,7 @@ from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.labels import label_array
 from hdfa_plugins.tasks.zero_shot.fitting import fit_zero_shot
 from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner, zero_shot_settings
 from hdfa_plugins.tasks.zero_shot.regression import AttributeRegression, Samples, class_accuracies
@@ -60,7 +61,7 @@ class ZeroShotLearner(Learner[AttributeLearner]):
                 f"Holding {train.ways} of the {len(train.classes)} training classes out leaves "
                 "fewer than 2 to learn from. Ask for fewer ways, or add classes."
             )
-        encoder, settings = self._encoder, self.settings
+        encoder, settings = self._encoder, self._plan(backbone_lr)
         row_of = {label: row for row, label in enumerate(train.classes)}
 
         def encode(episode: ZeroShotEpisode) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,7 +76,7 @@ class ZeroShotLearner(Learner[AttributeLearner]):
                 ([encode(episode) for episode in step] for step in steps),
                 training,
             )
-        self._notes = {"seen": np.array(train.classes + validation.classes).tolist()}
+        self._notes = {"seen": label_array(train.classes + validation.classes).tolist()}
         return self
 
     def evaluate(
@@ -96,10 +97,10 @@ class ZeroShotLearner(Learner[AttributeLearner]):
         refuse_overlap(seen, unseen, "seen and unseen")
         matrix = attribute_matrix(attributes, unseen)
         _check_width(matrix, core.attributes)
-        with seeded(self.settings.seed, self._encoder.device):
+        with core.estimator.repeatable(self._encoder.device):
             logits = core(self._encoder(query), matrix)
         first = 0 if generalised else len(seen)
-        return np.array([*seen, *unseen][first:])[logits[:, first:].argmax(-1).cpu().numpy()]
+        return label_array([*seen, *unseen][first:])[logits[:, first:].argmax(-1).cpu().numpy()]
 
     def _defaults(self) -> Settings:
         return zero_shot_settings()

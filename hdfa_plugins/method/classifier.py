@@ -1,6 +1,8 @@
 """The classifier layer, with both readouts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +10,16 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import GrowingModule, check_finite, rows_of
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.embedding import Embedding
-from hdfa_plugins.method.readout import Density, Readout
+from hdfa_plugins.method.readout import READOUTS, Density, Readout
 from hdfa_plugins.method.settings import ReadoutName, Settings
+from hdfa_plugins.method.shipped.student import StudentT
 
-ABSENT = -1000.0  # The logit of a class that is not known: finite, as Avalanche's own masks are.
+_UNLIKELY = (
+    16.0  # Log-probabilities fall only slowly below minus this, and absent classes lie there.
+)
+_FARTHEST = 1e6  # times a typical feature. Squares of more could overflow.
 _RUNNING_SAMPLES = 2048
+_CHUNK_ELEMENTS = 2**22
 
 
 class HyperbolicClassifier(GrowingModule):
@@ -54,7 +61,8 @@ class HyperbolicClassifier(GrowingModule):
         Settings(curvature=curvature, scale=scale, readout=readout)
         self.in_features, self.readout = in_features, readout
         self.embedding = Embedding(in_features)
-        self.density = _FittedDensity()
+        self.density, self.student = _Held(Density, "rows", "basis", "evidence"), _Held(StudentT)
+        self.register_load_state_dict_pre_hook(_accept_version_1)
         self.register_buffer("classes", torch.arange(num_classes))
         self.register_buffer("geometry", torch.tensor([-curvature, scale]))
         self.register_buffer("settled", torch.tensor(False))
@@ -96,17 +104,62 @@ class HyperbolicClassifier(GrowingModule):
         if not len(self.classes):
             return features.new_zeros(*features.shape[:-1], 1)
         with full_precision(features.device):
-            x, weights, ids = self.embedding(features), self.to_tangent(self.weight), self.classes
-            if use_fit and len(rows := self.density.rows):
-                readout = self._by_distance(weights[rows])
-                if self.readout == "likelihood":
-                    readout = self.density.join(readout)
-                logits = readout.logits(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], len(rows))
-                logits, ids = logits.log_softmax(-1).clamp_min(ABSENT / 2), ids[rows]
+            if use_fit and len(self.density.rows):
+                readout, ids = self.fitted(self.readout), self.classes[self.density.rows]
+                flat = features.reshape(-1, features.shape[-1])
+                parts = [readout.logits(self.inputs(part)) for part in flat.split(self.chunk())]
+                logits = torch.cat(parts).view(*features.shape[:-1], len(ids))
+                logits = self.log_chances(logits)
             else:
-                logits = self.distance_logits(x, weights)
-        output = logits.new_full((*logits.shape[:-1], int(self.classes.max()) + 1), ABSENT)
-        return output.index_copy(-1, ids, logits)
+                weights, ids = self.to_tangent(self.weight), self.classes
+                logits = self.distance_logits(self.embedding(features), weights)
+        return widened(logits, ids, int(self.classes.max()) + 1)
+
+    def log_chances(self, logits: Tensor) -> Tensor:
+        """Log-probabilities, whose order is kept but whose tail is short enough for any loss."""
+        chances = logits.log_softmax(-1)
+        if not self.student.is_set():
+            return chances.clamp_min(-500)
+        return chances.clamp_min(-_UNLIKELY) - (-_UNLIKELY - chances).relu().log1p()
+
+    def by_class(self) -> Callable[[Tensor], Tensor]:
+        """(N, d) features to log-probabilities of the fitted classes, in order of their ids.
+
+        What does not depend on the query is computed once, so it holds until the next fit.
+        """
+        columns = self.classes[self.density.rows].argsort()
+        return partial(self._read, self.fitted(self.readout), columns)
+
+    def _read(self, readout: Readout, columns: Tensor, features: Tensor) -> Tensor:
+        with full_precision(features.device):
+            logits = readout.logits(self.inputs(features))
+        return self.log_chances(logits).index_select(-1, columns)
+
+    def fitted(self, name: str) -> Readout:
+        """The readout of that name, over the fitted classes in the order of `density.rows`."""
+        density, student = self.density.get(), self.student.get()
+        weights = self.to_tangent(self.weight.index_select(0, self.density.rows))
+        readout = self._by_distance(weights)._replace(bounded=student is None)
+        if not READOUTS[name].reads_density:
+            return readout
+        if density is None and student is None:
+            raise ValueError(
+                "This classifier was fitted for the distance readout and holds no densities. "
+                "Fit it with readout='likelihood', which serves both."
+            )
+        evidence, basis = self.density.evidence, self.density.basis
+        return readout._replace(density=density, student=student, evidence=evidence, basis=basis)
+
+    def inputs(self, features: Tensor) -> Tensor:
+        """Features as the fitted readout takes them."""
+        if not self.student.is_set():
+            return self.embedding(features)
+        return self.embedding.place(self.embedding.prepare(features)).clamp(-_FARTHEST, _FARTHEST)
+
+    def chunk(self) -> int:
+        """How many queries to score at once."""
+        rank = self.student.downdate.shape[1:2].numel()
+        return max(16, _CHUNK_ELEMENTS // (len(self.classes) * (rank + 16) + self.in_features))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, classes={len(self.classes)}, readout={self.readout!r}"
@@ -137,51 +190,77 @@ class HyperbolicClassifier(GrowingModule):
 
     def _by_distance(self, weights: Tensor) -> Readout:
         scale = self.geometry[1]
-        return Readout(weights, len(weights), self.kappa, scale, 0 * scale, None)
+        return Readout(weights, len(weights), self.kappa, scale, 0 * scale)
 
     @torch.no_grad()
-    def install(self, ids: Tensor, result: Readout, basis: Tensor, weights: bool) -> None:
-        """Take a fit that was made on the axes `basis`, with or without its weights."""
-        self.add_classes(ids.tolist())
-        rows = rows_of(self.classes, ids)
-        scale = result.scale if weights else self.geometry[1]
-        self.geometry = torch.stack([result.kappa.squeeze() ** 2, scale]).to(self.geometry)
-        if weights:
-            self.weight[rows] = self.from_tangent(result.weights[: len(ids)] @ basis.mT)
-        self.density.hold(rows, result, basis)
+    def set_weights(self, ids: Tensor, weights: Tensor, scale: Tensor) -> None:
+        """Give the classes `ids` tangent weights, and the logits a scale."""
+        self.geometry = torch.stack([self.geometry[0], scale.to(self.geometry)])
+        self.weight[rows_of(self.classes, ids)] = self.from_tangent(weights)
+
+    def hold(
+        self,
+        ids: Tensor,
+        basis: Tensor,
+        density: Density | None,
+        student: StudentT | None,
+        evidence: Tensor,
+    ) -> None:
+        """Predict among the classes `ids`, with densities on the axes `basis`."""
+        self.density.set(density)
+        self.student.set(student)
+        self.density.rows = rows_of(self.classes, ids)
+        if density or student:
+            self.density.basis, self.density.evidence = (
+                basis.contiguous(),
+                evidence.detach().clone(),
+            )
+
+    def forget_fit(self) -> None:
+        self.density.set(None)
+        self.student.set(None)
 
 
-class _FittedDensity(GrowingModule):
-    """The likelihood readout's state. `rows` are the classifier's rows that were fitted."""
+def widened(logits: Tensor, ids: Tensor, width: int) -> Tensor:
+    """The logits of the classes `ids` among `width` columns. The others get just less than any."""
+    low, high = logits.detach().amin(-1, keepdim=True), logits.detach().amax(-1, keepdim=True)
+    absent = torch.minimum(low - 1, high - _UNLIKELY - 4)
+    return absent.expand(*logits.shape[:-1], width).index_copy(-1, ids, logits)
 
-    rows: Tensor
+
+class _Held(GrowingModule):
+    """The tensors of a NamedTuple, and some `others`, as buffers. They are empty without one."""
+
+    rows: Tensor  # of the classifier, that were fitted
     basis: Tensor
     evidence: Tensor
+    downdate: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, kind: Any, *others: str) -> None:
         super().__init__()
-        self.register_buffer("rows", torch.zeros(0, dtype=torch.long))
-        for name in ("basis", "evidence", *Density._fields):
-            self.register_buffer(name, torch.zeros(0))
+        self.kind = kind
+        for name in (*others, *kind._fields):
+            dtype = torch.long if name in ("rows", "lenders") else None
+            self.register_buffer(name, torch.zeros(0, dtype=dtype))
 
-    def clear(self) -> None:
+    def is_set(self) -> bool:
+        return bool(self.downdate.shape[0])
+
+    def get(self) -> Any:
+        if not self.is_set():
+            return None
+        return self.kind(*(getattr(self, name) for name in self.kind._fields))
+
+    def set(self, value: Any) -> None:
         for name, buffer in list(self.named_buffers()):
             setattr(self, name, buffer.new_zeros(0))
+        # Laid out as a saved file's tensors are, so that a loaded copy rounds alike.
+        for name, tensor in value._asdict().items() if value else ():
+            setattr(self, name, tensor.detach().contiguous())
 
-    def hold(self, rows: Tensor, result: Readout, basis: Tensor) -> None:
-        self.clear()
-        self.rows = rows
-        if result.density is not None:
-            # Laid out as a saved file's tensors are, so that a loaded copy rounds alike.
-            self.basis, self.evidence = basis.contiguous(), result.evidence.detach().clone()
-            for name, value in result.density._asdict().items():
-                setattr(self, name, value.contiguous())
 
-    def join(self, readout: Readout) -> Readout:
-        if not len(self.basis):
-            raise ValueError(
-                "This classifier was fitted for the distance readout and holds no densities. "
-                "Fit it with readout='likelihood', which serves both."
-            )
-        density = Density(*(getattr(self, name) for name in Density._fields))
-        return readout._replace(evidence=self.evidence, density=density, basis=self.basis)
+def _accept_version_1(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Version 1 had no Student-t classes."""
+    own = {f"{prefix}student.{name}": torch.zeros(0) for name in StudentT._fields}
+    if f"{prefix}weight" in state and not own.keys() & state.keys():
+        state.update(own)

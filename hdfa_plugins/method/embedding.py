@@ -1,21 +1,51 @@
 """From a backbone's features, of any scale, to tangent vectors of radius about 1."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.devices import in_float64, like
+
 # The radius is bounded softly, so that features of different norms keep different radii.
 _SOFTNESS2 = 0.1
+_ROOT_FROM = 48  # dimensions; narrower features are more often a table's
+ROOT_SOFTNESS = 0.02  # times the mean feature, where gradients pass
 
 
 def bound(x: Tensor, typical2: Tensor | float) -> Tensor:
     """Scale (..., d) vectors: squared norm `typical2` gets radius 1, and none gets 1.05."""
-    norm2 = x.square().sum(-1, keepdim=True)
-    return x * ((norm2 + _SOFTNESS2 * typical2 + 1e-20) / (1 + _SOFTNESS2)).rsqrt()
+    return x * bound_gain(x.square().sum(-1, keepdim=True), typical2)
+
+
+def bound_gain(norm2: Tensor, typical2: Tensor | float) -> Tensor:
+    return ((norm2 + _SOFTNESS2 * typical2 + 1e-20) / (1 + _SOFTNESS2)).rsqrt()
+
+
+def suits_root(features: Tensor) -> Tensor:
+    """Whether (N, d) features look like a ReLU's, whose skew a square root takes away."""
+    return (features >= 0).all() & (features.shape[-1] >= _ROOT_FROM)
+
+
+def root(x: Tensor, softness: Tensor | float) -> Tensor:
+    """The signed square root. It is linear below `softness`, which keeps its slope finite."""
+    size = x.abs() + softness
+    return x / size.where(size > 0, 1).sqrt()
 
 
 class Embedding(nn.Module):
-    """Centres features and bounds their radius. The centre and the scale come from the data."""
+    """Three steps: `prepare`, `place` and `bound`.
 
+    `prepare` is fixed by the first data. It takes the square root of features that suit one, and
+    then moves them near zero and unit size, which only protects float32's precision. `place`
+    centres and scales the columns, and may change as classes arrive.
+    """
+
+    rooted: Tensor
+    softness: Tensor
+    shift: Tensor
+    unit: Tensor
+    gain: Tensor
     centre: Tensor
     typical2: Tensor
     observed: Tensor
@@ -25,27 +55,82 @@ class Embedding(nn.Module):
         self.register_buffer("centre", torch.zeros(dim))
         self.register_buffer("typical2", torch.ones(()))
         self.register_buffer("observed", torch.zeros((), dtype=torch.long))
+        for name, value in _identity(dim).items():
+            self.register_buffer(name, value)
+        self.register_load_state_dict_pre_hook(_accept_version_1)
+
+    @torch.no_grad()
+    def fix(self, features: Tensor, may_root: bool, soft: bool) -> None:
+        """Choose `prepare` from some of the first (N, d) features. `soft` is for training."""
+        features = in_float64(features)
+        rooted, softness = suits_root(features) & may_root, soft * ROOT_SOFTNESS * features.mean()
+        features = root(features, softness) if rooted else features
+        shift = features[0].to(self.shift.dtype)  # Constant columns become exact zeros.
+        unit = (features - shift).abs().max()
+        unit = unit if len(features) > 1 and unit > 0 else shift.abs().max()
+        unit = unit.where(unit > 0, 1)
+        self.rooted, self.shift = rooted.to(self.rooted), shift.to(self.shift)
+        self.softness, self.unit = like(softness * rooted, self.unit), like(unit, self.unit)
 
     @torch.no_grad()
     def observe(self, features: Tensor, memory: int | None = None) -> None:
         """Take in (N, d) features, remembering at most `memory` earlier ones."""
-        features = features.to(self.centre)
+        features = self.prepare(features.to(self.centre.device))
         earlier = self.observed.clamp(0, memory)
         share = (len(features) / (earlier + len(features))).to(features)
         mean = features.mean(0)
         step = mean - self.centre
-        spread = (features - mean).square().sum(-1).mean() + (1 - share) * step.square().sum()
+        spread = ((features - mean) * self.gain).square().sum(-1).mean()
+        spread = spread + (1 - share) * (step * self.gain).square().sum()
         # New tensors, not updates in place: an earlier forward pass may still need the old ones.
         self.typical2 = self.typical2.lerp(spread, share)
         self.centre = self.centre + share * step
         self.observed = self.observed + len(features)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def prepare(self, features: Tensor) -> Tensor:
         if features.shape[-1] != len(self.centre):
             raise ValueError(
                 f"Features have {features.shape[-1]} dimensions, but this classifier was made for "
                 f"{len(self.centre)}. Use the backbone that it was fitted with."
             )
+        x = features.to(torch.promote_types(features.dtype, self.centre.dtype))
+        x = torch.where(self.rooted, root(x, self.softness), x)
+        return ((x - self.shift) / self.unit).to(self.centre.dtype)
+
+    def place(self, prepared: Tensor) -> Tensor:
+        """Centred features, whose typical norm is 1."""
         # Until two features differ there is no scale, and so no finite gradient.
-        features = features.where(self.typical2 > 0, features.detach())
-        return bound(features.to(self.centre.dtype) - self.centre, self.typical2)
+        prepared = prepared.where(self.typical2 > 0, prepared.detach())
+        return (prepared - self.centre) * self.scaling()
+
+    def scaling(self) -> Tensor:
+        return self.gain * self.typical2.where(self.typical2 > 0, 1).rsqrt()
+
+    def zero(self) -> Tensor:
+        """A feature of zeros, prepared."""
+        return -self.shift / self.unit
+
+    def spread(self) -> Tensor:
+        """About how far a raw feature must move for its tangent vector to move by 1."""
+        slope = 2 * (self.centre * self.unit + self.shift).mean().abs()  # 1 / that of the root
+        return self.typical2.sqrt() * self.unit / self.gain.mean() * slope.where(self.rooted, 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return bound(self.place(self.prepare(features)), 1.0)
+
+
+def _identity(dim: int) -> dict[str, Tensor]:
+    return {
+        "rooted": torch.tensor(False),
+        "softness": torch.zeros(()),
+        "shift": torch.zeros(dim),
+        "unit": torch.ones(()),
+        "gain": torch.ones(dim),
+    }
+
+
+def _accept_version_1(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Version 1 only centred and bounded."""
+    identity = {prefix + name: value for name, value in _identity(len(module.centre)).items()}
+    if prefix + "centre" in state and not identity.keys() & state.keys():
+        state.update(identity)

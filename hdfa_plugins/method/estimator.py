@@ -1,20 +1,23 @@
 """The one path of the method: statistics in, distributions out, and a classifier fitted to them."""
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.method.blocks import in_blocks
 from hdfa_plugins.method.distributions import Classes, wrap
 from hdfa_plugins.method.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
 from hdfa_plugins.method.inner_loop import fit_weights
 from hdfa_plugins.method.knobs import Knobs, TunedKnobs, accept_unnamed_knobs
 from hdfa_plugins.method.losses import Objective, augmentation_loss
+from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import Constants
 from hdfa_plugins.method.readout import READOUTS, Readout
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics import Moments
 from hdfa_plugins.method.synthesis import Synthesiser
 
 
@@ -29,20 +32,35 @@ class Estimate(NamedTuple):
 
 
 class Estimator(nn.Module):
-    """The six flows and the inner loop. Untrained, it gives the plain statistical estimates."""
+    """The paper's six flows and its inner loop, for features that are in the ball already.
+
+    Its flows work on the feature axes, so they must be meta-trained on each data set. Untrained,
+    it gives the plain statistical estimates.
+    """
+
+    bounded = True  # whether it takes the moments of features in the ball
 
     def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
         super().__init__()
         self.settings, self.knobs = settings, TunedKnobs(settings, constants)
+        self.allowance = constants.allowance
         self.register_load_state_dict_pre_hook(accept_unnamed_knobs)
-        size, flows = (settings.flow_width, settings.flow_steps), settings.flows
-        with seeded(settings.seed):
+        size, flows = (settings.flow_width, settings.flow_steps), self._has_axis_flows()
+        with seeded(settings.seed) if flows else nullcontext():
             bend = flows and settings.learn_curvature
             self.curvature_flow = Flow(1, dim + 1, *size) if bend else None
             self.mean_flow = Flow(dim, dim + 1, *size) if flows else None
             self.covariance_flow = Flow(3, dim + 1, *size) if flows else None
             synthesise = settings.augment and settings.pairs
-            self.synthesiser = Synthesiser(dim, settings) if synthesise else None
+            self.synthesiser = Synthesiser(dim, settings, flows) if synthesise else None
+
+    def repeatable(self, device: torch.device) -> AbstractContextManager[object]:
+        """Seeds the sampled loss. Nothing else here draws, so no generator is touched for it."""
+        draws = self.settings.augment and self.settings.loss == "sampled"
+        return seeded(self.settings.seed, device) if draws else nullcontext()
+
+    def _has_axis_flows(self) -> bool:
+        return self.settings.flows
 
     def forward(
         self, moments: Moments, trace: list[Tensor] | None = None
@@ -53,6 +71,7 @@ class Estimator(nn.Module):
     def estimate(self, moments: Moments) -> Estimate:
         """F1 to F3 refine each class's shrunken moments; F4 to F6 place classes between them."""
         knobs, basis = self.knobs(), moments.basis
+        moments, shrink = self._in_ball(moments)
         context = torch.cat([to_fixed_axes(moments.mean, basis), moments.count.rsqrt()], -1)
         zero = torch.zeros_like(moments.count)
         kappa = self._curvature(knobs, zero[..., :1, :], context).sqrt()
@@ -61,13 +80,13 @@ class Estimator(nn.Module):
         log_gains = zero.expand(*zero.shape[:-1], 3)
         if self.covariance_flow:
             log_gains = self.covariance_flow(log_gains, context)
-        gains = knobs.strength * bounded_exp(log_gains)
+        gains = knobs.strength * bounded_exp(log_gains) * shrink
         freedom = moments.count - 1
         share = knobs.own_odds / (1 + knobs.own_odds) * freedom / (freedom + knobs.prior_count)
         shared_gain, own_gain, floor_gain = gains.chunk(3, -1)
         own_gain = own_gain * share + 1e-12
         diagonal = shared_gain * (1 - share) * moments.spectrum + own_gain * moments.residual
-        diagonal = diagonal + floor_gain * (0.02 * moments.spectrum.mean())
+        diagonal = diagonal + floor_gain * (0.02 * moments.spectrum.mean(-1, keepdim=True))
         real = wrap(moments.mean, diagonal, moments.factor * own_gain.sqrt()[..., None], kappa)
         if self.mean_flow:
             real = real._replace(mean=flow_vector(self.mean_flow, real.mean, context, basis))
@@ -75,6 +94,10 @@ class Estimator(nn.Module):
         if self.synthesiser is None or moments.mean.shape[-2] < 2:
             return Estimate(kappa, real, None, zero[..., 0, 0])
         return Estimate(kappa, real, *self.synthesiser(real, basis))
+
+    def _in_ball(self, moments: Moments) -> tuple[Moments, Tensor | float]:
+        """The moments in the ball, but for a factor on each class's covariance."""
+        return moments, 1.0
 
     def _curvature(self, knobs: Knobs, log_gain: Tensor, context: Tensor) -> Tensor:
         """|c|, which stays within e^±4 of the setting and at most 10."""
@@ -86,7 +109,8 @@ class Estimator(nn.Module):
 
     def objective(self, classes: Classes, kappa: Tensor, scale: Tensor | float) -> Objective:
         s = self.settings
-        return augmentation_loss(s.loss, classes, kappa, scale, rivals=s.rivals, draws=s.draws)
+        options = {"kappa": kappa, "scale": scale, "rivals": s.rivals, "draws": s.draws}
+        return in_blocks(partial(augmentation_loss, s.loss, **options), classes)  # type: ignore[arg-type]
 
     def fit(
         self, moments: Moments, estimate: Estimate, trace: list[Tensor] | None = None
@@ -96,7 +120,8 @@ class Estimator(nn.Module):
         weights = self.starting_weights(moments, estimate, classes)
         if not self.settings.augment:
             return weights
-        relative = moments.spectrum / moments.spectrum.mean()
+        spectrum = self._in_ball(moments)[0].spectrum
+        relative = spectrum / spectrum.mean(-1, keepdim=True)
         return fit_weights(
             self.objective(classes, estimate.kappa, knobs.scale),
             weights,
@@ -116,5 +141,19 @@ class Estimator(nn.Module):
     def readout(self, moments: Moments, estimate: Estimate, weights: Tensor) -> Readout:
         knobs, real = self.knobs(), estimate.real
         density = READOUTS[self.settings.readout].density(real, moments.spectrum, knobs)
+        if density is not None:
+            allowance = self._few_sample_allowance(moments, knobs)
+            density = density._replace(log_det=density.log_det - allowance)
         count = real.mean.shape[-2]
         return Readout(weights, count, estimate.kappa, knobs.readout_scale, knobs.evidence, density)
+
+    def _few_sample_allowance(self, moments: Moments, knobs: Knobs) -> Tensor:
+        """What to take off each class's squared Mahalanobis distances, (..., C, 1).
+
+        A mean of n samples is off by enough to add about dimensions / n to each, so without this
+        a class of few samples loses to any class of many. On held-out training data, 1 / n was
+        too much for one sample and too little for twenty.
+        """
+        ridge = knobs.ridge * moments.spectrum.mean(-1, keepdim=True)
+        dimensions = (moments.spectrum / (moments.spectrum + ridge)).sum(-1, keepdim=True)
+        return self.allowance * dimensions / (moments.count + 3)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.method.embedding import Embedding, bound
-from hdfa_plugins.method.statistics import principal_axes, within_classes
+from hdfa_plugins.method.moments import principal_axes, within_classes
 
 SHRINKAGES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0)
 NO_WHITENING = 1e6
@@ -100,5 +100,8 @@ class BaseMetric(GrowingModule):
         moment = means.mT @ (means if kept is None else means * kept.unsqueeze(-1))
         tau = _BOOST_FLOOR * means.square().sum() / rank + 1e-12
         identity = torch.eye(rank, dtype=z.dtype, device=z.device)
-        trust = self.boost * torch.linalg.solve_ex(moment + tau * identity, moment).result
+        # B (B + τ)⁻¹ = I − τ (B + τ)⁻¹. A batched LU would go to MAGMA, which waits for the host.
+        root = torch.linalg.cholesky_ex(moment + tau * identity).L
+        inverse = torch.linalg.solve_triangular(root, identity.expand_as(root), upper=False)
+        trust = self.boost * (identity - tau * inverse.mT @ inverse)
         return bound((((z @ self.axes) @ trust) @ self.axes.mT).add_(z), 1.0)

@@ -1,15 +1,20 @@
 """The model of classes that keep arriving."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.modules import rows_of
+from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
-from hdfa_plugins.method.estimator import Estimator
+from hdfa_plugins.method.frame import derive_frame
 from hdfa_plugins.method.meta_training import History
+from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import INCREMENTAL_CONSTANTS
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics import ClassStatistics, Moments
+from hdfa_plugins.method.shipped.estimator import ShippedEstimator, make_estimator
+from hdfa_plugins.method.statistics import ClassStatistics
 
 
 class Model(nn.Module):
@@ -25,55 +30,112 @@ class Model(nn.Module):
         super().__init__()
         self.settings, self.history, self.classifier = settings, History(), classifier
         dim, like = classifier.in_features, classifier.geometry
-        self.statistics = ClassStatistics(dim, settings.rank).to(like)
-        self.estimator = Estimator(dim, settings, INCREMENTAL_CONSTANTS).to(like)
+        self.statistics = ClassStatistics(dim, settings.rank, settings.probes).to(like)
+        self.estimator = make_estimator(dim, settings, INCREMENTAL_CONSTANTS).to(like)
         self.register_buffer("meta_trained", torch.tensor(False, device=like.device))
 
     def forward(self, features: Tensor) -> Tensor:
         """Log-probabilities, with class k in column k."""
         return self.classifier.scores(features)
 
-    def settle(self, features: Tensor) -> None:
-        """Fix the embedding from a sample of the first data. Statistics depend on it."""
-        self.classifier.embedding.observe(features, memory=0)
+    def fork(self) -> "Model":
+        """A copy that shares the large tensors, which are replaced but never changed in place."""
+        parts = (self.statistics, self.classifier.density, self.classifier.student)
+        return copy.deepcopy(self, {id(t): t for part in parts for t in part.buffers()})
+
+    def settle(self, features: Tensor, *, trains: bool = False, keep_frame: bool = False) -> None:
+        """Fix the embedding, from a sample of the first data.
+
+        `trains` says that gradients will pass through it. `keep_frame` is for weights that have
+        been trained and will not be refitted.
+        """
+        embedding = self.classifier.embedding
+        if not keep_frame:
+            embedding.fix(features, may_root=not self.estimator.bounded, soft=trains)
+        embedding.observe(features, memory=0)
         self.classifier.settled.fill_(True)
 
     def embed(self, features: Tensor) -> Tensor:
         """Features as the statistics take them."""
-        return self.classifier.embedding(features)
+        embedding = self.classifier.embedding
+        return embedding(features) if self.estimator.bounded else embedding.prepare(features)
 
-    def new_statistics(self) -> ClassStatistics:
-        mean = self.statistics.mean
-        return ClassStatistics(mean.shape[1], self.settings.rank).to(mean)
+    def place(self, embedded: Tensor) -> Tensor:
+        """From there to the space of `moments`, but for their basis."""
+        return embedded if self.estimator.bounded else self.classifier.embedding.place(embedded)
+
+    def moments(self, statistics: ClassStatistics | None = None) -> Moments:
+        statistics = self.statistics if statistics is None else statistics
+        if self.estimator.bounded:
+            return statistics.moments()
+        embedding = self.classifier.embedding
+        moments = statistics.moments(embedding.centre, embedding.scaling())
+        assert moments.basis is not None
+        return moments._replace(origin=embedding.place(embedding.zero())[None] @ moments.basis)
+
+    def reframe(self, statistics: ClassStatistics | None = None) -> None:
+        """Derive the centre and the scales from statistics of raw features."""
+        if not self.estimator.bounded:
+            statistics = self.statistics if statistics is None else statistics
+            derive_frame(self.classifier.embedding, statistics)
+
+    def remove(self, ids: list[int]) -> None:
+        """Forget the classes of these sorted ids, and number the others without gaps."""
+        classifier, statistics = self.classifier, self.statistics
+        gone = statistics.classes.new_tensor(ids)
+        statistics.remove(gone)
+        kept = ~torch.isin(classifier.classes, gone)
+        classifier.weight = nn.Parameter(classifier.weight.detach()[kept])
+        classifier.classes, statistics.classes, statistics.probe_classes = (
+            own - torch.searchsorted(gone, own)
+            for own in (classifier.classes[kept], statistics.classes, statistics.probe_classes)
+        )
+        classifier.forget_fit()
 
     @torch.no_grad()
-    def refit(self, weights: bool = True) -> None:
-        """Estimate every class, and give the classifier its densities and perhaps its weights."""
-        moments = self.statistics.moments()
-        assert moments.basis is not None
-        with seeded(self.settings.seed, moments.mean.device):
+    def refit(self, only: Tensor | None = None) -> None:
+        """Estimate every class and fit its weight. Given ids, `only` their weights change."""
+        classifier, ids = self.classifier, self.statistics.classes
+        chosen = torch.ones_like(ids, dtype=torch.bool) if only is None else torch.isin(ids, only)
+        with self.estimator.repeatable(ids.device), full_precision(ids.device):
+            if only is None:
+                self.reframe()
+            moments = self.moments()
+            assert moments.basis is not None
             estimate = self.estimator.estimate(moments)
-            fitted = self.estimator.fit(moments, estimate) if weights else estimate.real.prototype
-            result = self.estimator.readout(moments, estimate, fitted)
-        if result.density is not None:
-            log_det = result.density.log_det - self._few_sample_allowance(moments)
-            result = result._replace(density=result.density._replace(log_det=log_det))
-        if not all(
-            t.isfinite().all() for t in (result.weights, result.kappa, *(result.density or ()))
-        ):
-            raise FloatingPointError(
-                "A flow diverged: the estimated distributions are not finite. The classifier keeps "
-                "its last state. Lower `meta_lr`, or pass flows=False."
-            )
-        self.classifier.install(self.statistics.classes, result, moments.basis, weights)
+            _require_finite(estimate.kappa, *estimate.real[:3])
+            classifier.add_classes(ids.tolist())
+            if chosen.any():
+                weights = self.estimator.fit(moments, estimate)[: len(ids)] @ moments.basis.mT
+                _require_finite(weights)
+                scale = self.estimator.knobs().readout_scale
+                classifier.set_weights(ids[chosen], weights[chosen], scale)
+            classifier.curvature = -float(estimate.kappa.square().clamp(1e-8, 10))
+            if self.estimator.bounded:
+                readout = self.estimator.readout(moments, estimate, estimate.real.prototype)
+                _require_finite(*(readout.density or ()))
+                classifier.hold(ids, moments.basis, readout.density, None, readout.evidence)
+            else:
+                del estimate  # It is as large as the statistics.
+                self.read_out(moments)
 
-    def _few_sample_allowance(self, moments: Moments) -> Tensor:
-        """What to take off each class's squared Mahalanobis distances, (C, 1).
+    @torch.no_grad()
+    def read_out(self, moments: Moments | None = None) -> None:
+        """Give the classifier the shipped estimator's densities, for its weights as they are."""
+        assert isinstance(self.estimator, ShippedEstimator)
+        classifier, ids = self.classifier, self.statistics.classes
+        with full_precision(ids.device):
+            moments = moments or self.moments()
+            assert moments.basis is not None
+            weights = classifier.to_tangent(classifier.weight[rows_of(classifier.classes, ids)])
+            student = self.estimator.classes(moments, weights @ moments.basis)
+        _require_finite(student.bias, student.pull, student.signs)
+        classifier.hold(ids, moments.basis, None, student, weights.new_ones(()))
 
-        A mean of n samples is off by enough to add about dimensions / n to each, so without this
-        a class of few samples loses to any class of many. The constants were chosen on held-out
-        training data, where 1 / n was too much for one sample and too little for twenty.
-        """
-        ridge = self.estimator.knobs().ridge * moments.spectrum.mean()
-        dimensions = (moments.spectrum / (moments.spectrum + ridge)).sum()
-        return 2 * dimensions / (moments.count + 3)
+
+def _require_finite(*tensors: Tensor) -> None:
+    if not all(t.isfinite().all() for t in tensors):
+        raise FloatingPointError(
+            "A flow diverged: the estimated distributions are not finite. The classifier keeps "
+            "its last state. Lower `meta_lr`, or pass flows=False."
+        )

@@ -6,21 +6,26 @@ from typing import Any, NamedTuple
 # Chosen on the validation classes of CIFAR-FS and FC100.
 EPISODIC: dict[str, Any] = {
     "whiten": True,
-    "pairs": 10,
     "scale": 8.0,
     "inner_steps": 3,
     "step_size": 0.2,
-    "meta_steps": 48,
     "meta_batch": 8,
     "meta_lr": 3e-4,
     "flow_width": 64,
 }
 
+FINE_TUNING_STEPS = 48  # for a backbone that is to be tuned, where `meta_steps` is left at 0
+
 # On top of EPISODIC. Chosen on held-out seen classes of CUB.
-ZERO_SHOT: dict[str, Any] = {"meta_batch": 2}
+ZERO_SHOT: dict[str, Any] = {"meta_batch": 2, "readout": "distance"}
 
 # The paper's class-incremental settings, where it states them.
 PAPER: dict[str, Any] = {
+    "estimator": "local",
+    "pairs": 16,
+    "rank": 64,
+    "inner_steps": 20,
+    "step_size": 1.0,
     "loss": "paper",
     "readout": "distance",
     "curvature": -1.0,
@@ -51,6 +56,7 @@ class Constants(NamedTuple):
     ridge: float
     log_det_weight: float
     first_scale: float  # The starting weights are shortened to give logits of at most this scale.
+    allowance: float = 0.0  # for classes of few samples beside classes of many
     own_odds: float = 9.0
     prior_count: float = 40.0
     strength: float = 1.0
@@ -59,7 +65,7 @@ class Constants(NamedTuple):
 
 # Chosen on held-out training data of CIFAR-100.
 INCREMENTAL_CONSTANTS = Constants(
-    damping=0.3, evidence=0.22, ridge=0.12, log_det_weight=0.1, first_scale=10.0
+    damping=0.3, evidence=0.22, ridge=0.12, log_det_weight=0.1, first_scale=10.0, allowance=2.0
 )
 # Chosen with EPISODIC.
 EPISODIC_CONSTANTS = Constants(

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.table import Table
+from hdfa_plugins._support.torch_internals import is_traced
 from hdfa_plugins.geometry._hyperboloid import gram_distance, lift, seen_from
 from hdfa_plugins.geometry._numerics import asinhc, dot, log_sinhc
 from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.embedding import bound
 from hdfa_plugins.method.knobs import Knobs
+from hdfa_plugins.method.shipped.student import StudentT
 
 _CHUNK_ELEMENTS = 2**23
 
@@ -37,6 +40,8 @@ class Density(NamedTuple):
 
     def log_likelihood(self, x: Tensor, kappa: Tensor) -> Tensor:
         """log P(x) of tangent vectors (..., N, d) -> (..., N, C), up to one constant for all."""
+        if is_traced():
+            return self._chunk(x, kappa).mT
         rows = max(1, _CHUNK_ELEMENTS // max(1, self.downdate.shape[:-1].numel()))
         return torch.cat([self._chunk(part, kappa) for part in x.split(rows, -2)], -1).mT
 
@@ -63,15 +68,21 @@ class Density(NamedTuple):
 
 
 class Readout(NamedTuple):
-    """logit = −scale · d(x, w) + evidence · log P(x); the distance readout has no density."""
+    """logit = −scale · d(x, w) + what the class's density adds.
+
+    A Gaussian `density` adds evidence · log P(x). The shipped estimator's `student` also gives each
+    class a scale of its own. With neither, this is the paper's readout.
+    """
 
     weights: Tensor  # (..., C + P, d): real classes, then synthetic ones
     real: int  # C
     kappa: Tensor  # (..., 1, 1)
     scale: Tensor
     evidence: Tensor
-    density: Density | None
-    basis: Tensor | None = None  # (d, d): the density's axes, where they are not the weights'
+    density: Density | None = None
+    student: StudentT | None = None
+    basis: Tensor | None = None  # (d, d): the densities' axes, where they are not the weights'
+    bounded: bool = True  # whether inputs are in the ball already
 
     def logits(self, x: Tensor) -> Tensor:
         """(..., N, d) -> (..., N, C), over the real classes."""
@@ -79,18 +90,38 @@ class Readout(NamedTuple):
 
     def all_logits(self, x: Tensor) -> Tensor:
         """(..., N, d) -> (..., N, C + P). Synthetic classes are as likely as the best real one."""
-        logits = -self.scale * gram_distance(x, self.weights, self.kappa)
+        if self.student is not None:
+            return self.student.terms(self._turned(x), self.nearness(x)).logits
+        logits = -self.scale * self.distances(x)
         if self.density is None:
             return logits
-        likelihood = self.density.log_likelihood(
-            x if self.basis is None else x @ self.basis, self.kappa
-        )
+        likelihood = self.density.log_likelihood(self._turned(x), self.kappa)
         relative = self.evidence * (likelihood - likelihood.amax(-1, keepdim=True))
         return logits + torch.nn.functional.pad(relative, (0, logits.shape[-1] - self.real))
+
+    def logits_and_unknown(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits (..., N, C), and the shipped estimator's unknown score (..., N)."""
+        assert self.student is not None
+        nearness = self.nearness(x)
+        terms = self.student.terms(self._turned(x), nearness)
+        return terms.logits, self.student.unknown(terms, nearness)
+
+    def distances(self, x: Tensor) -> Tensor:
+        return gram_distance(x if self.bounded else bound(x, 1.0), self.weights, self.kappa)
+
+    def nearness(self, x: Tensor) -> Tensor:
+        """How much nearer each real class's weight is than the average one."""
+        distances = self.distances(x)[..., : self.real]
+        return distances.mean(-1, keepdim=True) - distances
+
+    def _turned(self, x: Tensor) -> Tensor:
+        return x if self.basis is None else x @ self.basis
 
 
 class ByDistance:
     """The paper's readout: the distances to the weights alone."""
+
+    reads_density = False
 
     def density(self, classes: Classes, spectrum: Tensor, knobs: Knobs) -> Density | None:
         return None
@@ -99,9 +130,11 @@ class ByDistance:
 class ByLikelihood(ByDistance):
     """Adds each class's log-density, with its covariance shrunk further toward the shared one."""
 
+    reads_density = True
+
     def density(self, classes: Classes, spectrum: Tensor, knobs: Knobs) -> Density:
         share = knobs.readout_odds / (1 + knobs.readout_odds)
-        shared = (1 - share) * spectrum + knobs.ridge * spectrum.mean()
+        shared = (1 - share) * spectrum + knobs.ridge * spectrum.mean(-1, keepdim=True)
         share = share / knobs.strength
         smooth = classes._replace(
             diagonal=share * classes.diagonal + shared, factor=share.sqrt() * classes.factor

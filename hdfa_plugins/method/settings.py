@@ -1,6 +1,7 @@
 """Every choice in the method, as one frozen and checked value."""
 
 import math
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -22,25 +23,27 @@ class Settings:
     """
 
     # Which parts run
+    estimator: Literal["shipped", "local"] = "shipped"
     augment: bool = True
     flows: bool = True
-    pairs: int = 16
+    pairs: int = 0
     loss: Loss = "geodesic"
     draws: int = 5
     readout: ReadoutName = "likelihood"
     # Geometry and class statistics
     curvature: float = -0.003
     learn_curvature: bool = True
-    rank: int = 64
+    rank: int = 56
+    probes: int = 600
     whiten: bool = False
     # Fitting the weights
     scale: float = 100.0
-    inner_steps: int = 20
-    step_size: float = 1.0
+    inner_steps: int = 10
+    step_size: float = 2.0
     rivals: int = 24
     calibrate: bool = True
     # Meta-training
-    meta_steps: int = 40
+    meta_steps: int = 0
     meta_batch: int = 1
     meta_lr: float = 1e-4
     cuda_graph: bool = False
@@ -55,6 +58,7 @@ class Settings:
     distillation_weight: float = 10.0
     estimate_from: int = 0
     refit: bool = True
+    keep_first: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -72,6 +76,15 @@ class Settings:
         return cls(**PAPER | changes)
 
 
+def warn_if_idle(settings: Settings, user: str, *names: str) -> None:
+    """Warn of each of `names`, which cannot act for this `user`, that was changed."""
+    for name in names:
+        if all(getattr(settings, name) != getattr(p, name) for p in (Settings(), Settings.paper())):
+            warnings.warn(f"{user} has no use for the setting {name}. Leave it out.", stacklevel=3)
+
+
+# These act only while the plugin trains a network.
+PLUGIN_ONLY = ("exemplars", "augmentation_weight", "distillation_weight", "keep_first")
 _POSITIVE = {"draws", "rank", "scale", "rivals", "meta_batch", "flow_width", "flow_steps"}
 
 

@@ -33,13 +33,13 @@ def hierarchy_penalty(
 class Synthesiser(nn.Module):
     """F4, F5 and F6: class i plus a learned offset, which starts at half the way to class j."""
 
-    def __init__(self, dim: int, settings: Settings) -> None:
+    def __init__(self, dim: int, settings: Settings, flows: bool) -> None:
         super().__init__()
         self.settings = settings
         size = (settings.flow_width, settings.flow_steps)
-        self.prototype_flow = Flow(dim, dim, *size) if settings.flows else None
-        self.mean_flow = Flow(dim, dim, *size) if settings.flows else None
-        self.covariance_flow = Flow(2, dim, *size) if settings.flows else None
+        self.prototype_flow = Flow(dim, dim, *size) if flows else None
+        self.mean_flow = Flow(dim, dim, *size) if flows else None
+        self.covariance_flow = Flow(2, dim, *size) if flows else None
 
     def forward(self, real: Classes, basis: Tensor | None) -> tuple[Classes, Tensor]:
         """The synthetic classes and their hierarchy penalty (...)."""

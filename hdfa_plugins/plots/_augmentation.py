@@ -1,6 +1,7 @@
 """Explicit draws from the distributions that HDFA trains on in closed form."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.synthesis import nearest_pairs
+from hdfa_plugins.method.synthesis import Synthesiser, nearest_pairs
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
+
+_PAIRS = 16
 
 
 class Augmentation(NamedTuple):
@@ -29,7 +32,8 @@ def augment(
 ) -> Augmentation:
     """Draw features of a fitted model's `classes`, and of the synthetic classes between them.
 
-    The pairs come most alike first, and `model.settings.pairs` bounds their number.
+    The pairs come most alike first, and `model.settings.pairs` bounds their number. A model that
+    is fitted without synthetic classes, as by default, shows up to 16 that it could have had.
     """
     state, known = model._fitted(), model.classes
     names = known if classes is None else chosen(classes, known)
@@ -37,9 +41,14 @@ def augment(
         raise ValueError(f"draws must be 1 or more, but it is {draws}.")
     statistics = state.statistics
     rows = statistics.rows_of(statistics.classes.new_tensor([known.index(n) for n in names]))
-    moments = statistics.moments().select(rows)
+    moments = state.moments().select(rows)
     assert moments.basis is not None
     estimate = state.estimator.estimate(moments)
+    if not (state.estimator.bounded or model.settings.pairs):
+        synthesise = Synthesiser(
+            moments.mean.shape[-1], replace(model.settings, pairs=_PAIRS), False
+        )
+        estimate = estimate._replace(synthetic=synthesise(estimate.real, moments.basis)[0])
     with seeded(seed, rows.device):
         drawn = estimate.all_classes().sample(draws, estimate.kappa) @ moments.basis.mT
     parents = zip(*nearest_pairs(estimate.real.prototype, len(drawn) - len(names)), strict=True)
@@ -49,7 +58,7 @@ def augment(
         [(names[first], names[second]) for first, second in parents],
         drawn[len(names) :],
         -(float(estimate.kappa) ** 2),
-        state.embed,
+        state.classifier.embedding,
     )
 
 

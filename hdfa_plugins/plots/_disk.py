@@ -11,12 +11,13 @@ from matplotlib.patches import Circle, Patch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.moments import by_label
 from hdfa_plugins.plots._augmentation import Augmentation, augment, chosen
 from hdfa_plugins.plots._projection import PROJECTIONS
 from hdfa_plugins.plots._style import colour, legend
-from hdfa_plugins.tasks.incremental.hdfa import HDFA, _as_features, _group
-from hdfa_plugins.tasks.incremental.learning import MIN_CLASSES
+from hdfa_plugins.tasks.incremental.hdfa import HDFA
+from hdfa_plugins.tasks.incremental.rows import Rows
+from hdfa_plugins.tasks.labels import index_labels
 
 _DEFAULT_CLASSES, _MAX_CLASSES = 5, 10
 _POINTS = 30  # of each kind, a class
@@ -48,8 +49,13 @@ def disk(
         raise ValueError(
             f"Unknown projection {projection!r}. Choose from {', '.join(PROJECTIONS)}."
         )
-    x, generator = _as_features(features), torch.Generator().manual_seed(seed)
-    known, groups = _group(labels, len(x))
+    x = (
+        Rows(features, model._columns if model else None)
+        .take(slice(None), torch.device("cpu"))
+        .float()
+    )
+    (known, places), generator = index_labels(labels, len(x)), torch.Generator().manual_seed(seed)
+    groups = by_label(torch.from_numpy(places)).values()
     names = known[:_DEFAULT_CLASSES] if classes is None else chosen(classes, known)
     if not 2 <= len(names) <= _MAX_CLASSES:
         raise ValueError(
@@ -80,8 +86,7 @@ def _fit(x: Tensor, rows: dict[Any, Tensor], shown: Sequence[Any], seed: int) ->
     names = list(dict.fromkeys([*shown, *rows]))[:_FIT_CLASSES]
     picks = [rows[name][:_FIT_SAMPLES] for name in names]
     labels = [name for name, pick in zip(names, picks, strict=True) for _ in pick]
-    steps = Settings.meta_steps if len(names) >= MIN_CLASSES else 0
-    return HDFA(Settings(seed=seed, meta_steps=steps)).fit(x[torch.cat(picks)], labels)
+    return HDFA(seed=seed).fit(x[torch.cat(picks)], labels)
 
 
 def _scatter(axes: Axes, parts: Sequence[Tensor], drawn: Augmentation) -> None:

@@ -11,7 +11,7 @@ from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.distributions import Classes, wrap
 from hdfa_plugins.method.losses import augmentation_loss
-from hdfa_plugins.method.statistics import centred
+from hdfa_plugins.method.moments import centred
 
 _WINDOW = 32
 _MOST_SYNTHETIC = 200  # classes, whose 19,900 pairs each need a logit

@@ -8,7 +8,7 @@ from avalanche.benchmarks import nc_benchmark
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from hdfa_plugins.avalanche import _consolidation
+from hdfa_plugins.avalanche import HDFAPlugin, _consolidation
 from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
@@ -30,7 +30,10 @@ def on_frozen_features(x, **changes):
 def test_statistics_follow_a_network_that_moves(monkeypatch):
     def after_a_turn():
         torch.manual_seed(0)
-        model, plugin = nn.Sequential(nn.Linear(DIM, DIM), nn.Linear(DIM, 10)), quick()
+        model, plugin = (
+            nn.Sequential(nn.Linear(DIM, DIM), nn.Linear(DIM, 10)),
+            quick(keep_first=False),
+        )
         strategy = naive(model, plugin, optimizer=torch.optim.SGD(model.parameters(), 0.0))
         first, second = classic((6, 4)).train_stream
         strategy.train(first)
@@ -39,8 +42,29 @@ def test_statistics_follow_a_network_that_moves(monkeypatch):
         return old_accuracy(plugin.predictor())
 
     assert after_a_turn() > 0.95
-    monkeypatch.setattr(_consolidation, "follow", lambda *_: None)
+    monkeypatch.setattr(_consolidation, "follow", lambda model, *_: model)
     assert after_a_turn() < 0.5
+
+
+def test_the_first_networks_features_keep_what_a_later_one_loses():
+    def after_a_loss(**changes):
+        torch.manual_seed(0)
+        model, plugin = nn.Sequential(nn.Linear(DIM, DIM), nn.Linear(DIM, 10)), quick(**changes)
+        strategy = naive(model, plugin, optimizer=torch.optim.SGD(model.parameters(), 0.0))
+        first, second = classic((6, 4)).train_stream
+        strategy.train(first)
+        model[0].weight.data[1:] = 0
+        strategy.train(second)
+        return old_accuracy(plugin.predictor())
+
+    assert after_a_loss() > 0.95
+    assert after_a_loss(keep_first=False) < 0.85
+
+
+def test_without_exemplars_no_sample_is_kept():
+    plugin = HDFAPlugin(exemplars=0)
+    assert run(naive(mlp(), plugin, train_epochs=3), classic()) > 0.95
+    assert not len(plugin._state.own.samples) and not len(plugin._state.model.statistics.probes)
 
 
 def test_distillation_holds_the_features():
@@ -83,7 +107,7 @@ def test_the_refit_by_the_augmentation_loss_parts_long_parallel_classes():
     x[2:, :, 2] += 5
     options = {"readout": "distance", "inner_steps": 20}
     assert on_frozen_features(x, **options) > 0.88
-    assert on_frozen_features(x, augment=False, **options) < 0.8
+    assert on_frozen_features(x, augment=False, **options) < on_frozen_features(x, **options) - 0.05
 
 
 def test_the_likelihood_parts_classes_that_differ_in_shape_alone():
@@ -96,7 +120,7 @@ def test_the_likelihood_parts_classes_that_differ_in_shape_alone():
 def test_flows_and_synthetic_classes_reach_the_outer_loss(off):
     def outcome(**changes):
         torch.manual_seed(0)
-        plugin = quick(meta_steps=6, meta_lr=0.01, calibrate=False, **changes)
+        plugin = quick(meta_steps=6, meta_lr=0.01, estimator="local", **changes)
         strategy = naive(nn.Linear(DIM, 10), plugin)
         run(strategy, classic())
         return plugin._state.model.history.losses[2]

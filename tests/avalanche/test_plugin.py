@@ -37,7 +37,7 @@ def test_defaults_stop_naive_from_forgetting():
     without = run(naive(copy.deepcopy(model), train_epochs=5), classic())
     strategy = naive(model, plugin, train_epochs=5)
     assert run(strategy, classic()) > max(0.95, without + 0.1)
-    assert plugin._state.model.history.losses
+    assert not plugin._state.model.history.losses
     assert set(plugin._state.own.counts.values()) == {20}
     assert all(c < 0 for c in logged(strategy, "curvature"))
     assert logged(strategy, "cross_entropy")[4] < logged(strategy, "cross_entropy")[0]
@@ -52,12 +52,12 @@ def test_frozen_features_are_not_distilled():
     assert "HDFA/distillation" not in strategy.evaluator.get_all_metrics()
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_only_frozen_features_are_calibrated_on(frozen):
-    model, plugin = mlp(), quick()
-    model[0].requires_grad_(not frozen)
-    naive(model, plugin).train(classic().train_stream[0])
-    assert plugin._state.model.estimator.knobs.log_gain.ridge.requires_grad == frozen
+@pytest.mark.parametrize("calibrate", [True, False])
+def test_the_setting_calibrate_acts_on_a_network_that_trains(calibrate):
+    plugin = quick(meta_steps=2, calibrate=calibrate)
+    naive(mlp(), plugin).train(classic().train_stream[0])
+    assert plugin._state.model.estimator.knobs.log_gain.ridge.requires_grad == calibrate
+    assert plugin.settings.calibrate == calibrate
 
 
 def test_frozen_batch_norm_still_drifts():
@@ -146,14 +146,14 @@ def test_nan_features_stop_the_run_before_any_update():
     model, plugin, benchmark = mlp(), quick(), classic()
     strategy = naive(model, plugin)
     strategy.train(benchmark.train_stream[0])
-    saved = copy.deepcopy((model, plugin._state.model))
+    saved = copy.deepcopy((model, plugin._state.model.statistics))
     model[1].register_forward_hook(
         lambda module, _, out: out * torch.nan if module.training else out
     )
     with pytest.raises(ValueError, match=r"NaN.*Check the inputs"):
         strategy.train(benchmark.train_stream[1])
     assert same_state(model, saved[0])
-    assert same_state(plugin._state.model, saved[1])
+    assert same_state(plugin._state.model.statistics, saved[1])
 
 
 def test_a_non_finite_loss_is_named():
@@ -193,7 +193,7 @@ def test_small_features_do_not_magnify_the_gradient():
 
 
 def test_a_diverging_flow_leaves_statistics_and_exemplars_as_they_were(monkeypatch):
-    plugin, benchmark = quick(), classic()
+    plugin, benchmark = quick(estimator="local", meta_steps=2), classic()
     strategy = naive(mlp(), plugin)
     strategy.train(benchmark.train_stream[0])
     saved = copy.deepcopy((plugin._state.model.statistics, plugin._state.classifier.embedding))
@@ -203,5 +203,5 @@ def test_a_diverging_flow_leaves_statistics_and_exemplars_as_they_were(monkeypat
         strategy.train(benchmark.train_stream[1])
     assert same_state(plugin._state.model.statistics, saved[0])
     assert same_state(plugin._state.classifier.embedding, saved[1])
-    assert len(plugin._state.own.dataset) == plugin._state.own.counts.total() == 30
+    assert len(plugin._state.own.samples) == plugin._state.own.counts.total() == 30
     assert plugin.predictor()(torch.randn(3, DIM)).isfinite().all()

@@ -62,9 +62,14 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
         )
         assert (predictor(x).argmax(1) == y).float().mean() > 0.9
         if index == 0:
-            for name in ("mean", "pooled"):
-                own = getattr(single._state.model.statistics, name)
-                torch.testing.assert_close(
-                    first[f"learner.statistics.{name}"], own, atol=1e-4, rtol=1e-3
-                )
+            # Statistics are held about a sample of the first data, which the ranks draw otherwise.
+            def raw(state):
+                unit, shift = (state[f"classifier.embedding.{name}"] for name in ("unit", "shift"))
+                means = state["statistics.mean"][state["statistics.classes"].argsort()]
+                return means * unit + shift, state["statistics.pooled"] * unit**2
+
+            ranks = {k.removeprefix("learner."): v for k, v in first.items()}
+            torch.testing.assert_close(
+                raw(ranks), raw(single._state.model.state_dict()), atol=1e-3, rtol=1e-3
+            )
             assert torch.equal(predictor(x).argmax(1), expected.argmax(1))

@@ -36,7 +36,7 @@ def test_sparse_shuffled_and_returning_ids():
 
 
 def test_a_small_first_experience_warns_and_meta_trains_later():
-    plugin, benchmark = quick(), from_groups([0], [1, 2], range(3, 10))
+    plugin, benchmark = quick(meta_steps=2), from_groups([0], [1, 2], range(3, 10))
     strategy = naive(mlp(), plugin)
     with pytest.warns(UserWarning, match="statistical estimates"):
         strategy.train(benchmark.train_stream[0])

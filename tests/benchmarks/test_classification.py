@@ -4,6 +4,8 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.studies.classification import ISDA, Recipe, run_classification
 from hdfa_plugins.experiments.training import Schedule
+from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.losses import augmentation_loss
 
 
 def test_isda_is_the_log_of_the_expectation_under_each_class_s_covariance():
@@ -28,3 +30,18 @@ def test_each_loss_learns_colours(method):
     train, recipe = torch.arange(36) < 24, Recipe("small", Schedule(12, 0.01, batch_size=6))
     [result] = run_classification(pixels, labels, train, ~train, recipe, [method])
     assert result.scores["accuracy"] > 90
+
+
+@pytest.mark.parametrize("loss", ["paper", "geodesic"])
+def test_in_flat_space_with_a_linear_head_the_loss_is_isdas(loss):
+    """A weight far from all samples makes its distance linear, with its direction as the slope."""
+    features, labels = torch.randn(90, 6).double(), torch.arange(90) % 3
+    isda = ISDA(6, 3, samples=90, strength=2.0)
+    weight = 0.7 * torch.nn.functional.normalize(isda.classifier.weight.detach().double())
+    isda.classifier.weight.data, isda.classifier.bias.data = weight.float(), torch.zeros(3)
+    expected, layers = isda(features, labels).double(), features.view(30, 3, 6)
+    factor, zero = (layers - layers.mean(0)).transpose(0, 1) * (2.0 / 30) ** 0.5, 0 * layers[0]
+    classes, kappa = Classes(layers, zero, zero, factor), torch.full((1, 1), 1e-9).double()
+    weights, scale = (weight, 1.0) if loss == "paper" else (1e5 * weight, 0.35)
+    found = augmentation_loss(loss, classes, kappa, scale)(weights).mean()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

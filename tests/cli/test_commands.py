@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -55,15 +56,64 @@ def test_cil_runs_every_method(features, tmp_path, capsys):
         "ncm",
         "fecam",
         "gaussian",
+        "ranpac",
+        "acil",
+        "teen",
     }
     for result in results.values():
         assert len(result["accuracies"]) == 3
         assert result["final_accuracy"] == result["accuracies"][-1]
         assert result["average_accuracy"] == pytest.approx(np.mean(result["accuracies"]))
-    assert min(results[name]["final_accuracy"] for name in ("hdfa", "gaussian", "ncm")) > 85
+    assert (
+        min(
+            results[name]["final_accuracy"]
+            for name in ("hdfa", "gaussian", "ncm", "ranpac", "acil", "teen")
+        )
+        > 85
+    )
     assert results["ncm"]["bytes_per_class"] == 16 * 4
     assert f"{results['hdfa']['final_accuracy']:.2f}" in capsys.readouterr().out
     assert "er-ace" in (tmp_path / "r.html").read_text()
+
+
+def test_cil_with_few_shots_over_seeds(features, tmp_path):
+    options = ["cil", features, "--base", 20, "--steps", 2, "--methods", "ncm,no-aug", "--shots", 1]
+    with np.load(features) as clean:
+        noisy = clean["features"] + np.random.RandomState(0).randn(600, 16)
+        arrays = {"features": noisy, "labels": clean["labels"]}
+    np.savez(features, **arrays)
+    one, both = (results_of(tmp_path, *options, "--seeds", n) for n in (1, 2))
+    scores = one["ncm"]
+    base, new, matrix = scores["base_accuracy"], scores["new_accuracy"], scores["matrix"]
+    assert new < base and scores["final_accuracy"] == pytest.approx((2 * base + new) / 3)
+    assert scores["harmonic"] == pytest.approx(2 * base * new / (base + new))
+    assert [len(row) for row in matrix] == [1, 2, 3] and matrix[2][0] == base
+    assert scores["forgetting"] == pytest.approx(
+        (matrix[0][0] - base + matrix[1][1] - matrix[2][1]) / 2
+    )
+    assert both["ncm"]["sd"]["ece"] == pytest.approx(
+        2**0.5 * abs(both["ncm"]["ece"] - scores["ece"])
+    )
+    assert both["ncm"]["sd"]["ece"] > 0
+    assert one["no-aug"]["settings"]["augment"] is False
+
+
+@pytest.mark.parametrize(
+    ("command", "broken", "methods"),
+    [
+        ("cil", "incremental_methods.Fecam.parts", "ncm,fecam,teen"),
+        ("fewshot", "episodes.FewShotLearner.fit", "protonet,hdfa,whitened"),
+    ],
+)
+def test_a_failed_method_loses_no_other_result(
+    features, tmp_path, monkeypatch, command, broken, methods
+):
+    monkeypatch.setattr(f"hdfa_plugins.experiments.{broken}", lambda *_, **__: 1 / 0)
+    small = ["--ways", 2, "--episodes", 2] if command == "fewshot" else []
+    status = hdfa(command, features, *small, "--methods", methods, "--json", tmp_path / "r.json")
+    results = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert [result["method"] for result in results] == methods.split(",")[::2]
+    assert f"{methods.split(',')[1]} failed (ZeroDivisionError" in status
 
 
 @pytest.mark.parametrize(("command", "key"), [("fewshot", "accuracy"), ("openset", "auroc")])
@@ -142,14 +192,10 @@ def test_plot(features, tmp_path):
 
 def test_demo(tmp_path, capsys):
     assert hdfa("demo", "--out", tmp_path / "curves.png") == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    final = {
-        row[0]: float(row[1])
-        for row in rows
-        if row and row[0] in ("naive", "replay", "no-aug", "hdfa")
-    }
-    assert len(final) == 4
-    assert final["hdfa"] > 90 > final["naive"]
+    text = capsys.readouterr().out
+    steps = [tuple(map(float, pair)) for pair in re.findall(r"([\d.]+)% right.*: ([\d.]+)%", text)]
+    assert len(steps) == 4 and all(ours > theirs for ours, theirs in steps)
+    assert int(re.search(r"'unknown' for (\d+)%", text)[1]) > 40
     assert Image.open(tmp_path / "curves.png").width > 300
 
 

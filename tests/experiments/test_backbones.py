@@ -1,7 +1,8 @@
 import pytest
+import timm
 import torch
 
-from hdfa_plugins.experiments.backbones import make_backbone
+from hdfa_plugins.experiments.backbones import Adapted, make_backbone
 
 
 @pytest.mark.parametrize(
@@ -36,3 +37,17 @@ def test_impossible_requests_name_the_choices():
         make_backbone("vgg")
     with pytest.raises(ValueError, match="no pretrained weights"):
         make_backbone("small", pretrained=True)
+
+
+def test_only_the_last_blocks_of_a_pretrained_backbone_train(tmp_path):
+    timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
+    backbone = Adapted(f"local-dir:{tmp_path}", 32).train()
+    before = {name: t.clone() for name, t in backbone.network.state_dict().items()}
+    backbone(torch.randn(4, 3, 32, 32)).square().sum().backward()
+    torch.optim.SGD(backbone.parameters(), 0.1).step()
+    moved = {
+        n.split(".")[0]
+        for n, t in backbone.network.state_dict().items()
+        if not torch.equal(t, before[n])
+    }
+    assert moved == {"layer4"}

@@ -10,7 +10,12 @@ from hdfa_plugins.method import meta_training as meta
 from tests.learn2learn.support import ATTRIBUTES, TEST, TRAIN, VAL, Blobs
 
 SPLIT = ClassSplit(list(TRAIN), list(VAL), list(TEST))
-SMALL = {"ways": 3, "queries": 4, "episodes": 20, "changes": {"meta_steps": 2, "flow_width": 8}}
+SMALL = {
+    "ways": 3,
+    "queries": 4,
+    "episodes": 20,
+    "changes": {"meta_steps": 2, "flow_width": 8, "pairs": 10},
+}
 
 
 @pytest.fixture

@@ -66,6 +66,27 @@ def test_every_kernel_compiles_as_it_is_launched(capability, monkeypatch):
         assert kernel.metadata.shared <= 99 * 1024  # What the smallest Ampere cards allow.
 
 
+@needs_triton
+def test_the_distance_kernel_compiles_for_amd():
+    code = """
+import torch, triton
+torch.version.hip = "6.0"
+from triton.backends.compiler import GPUTarget
+from hdfa_plugins.geometry.kernels import _distance
+
+def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
+    types = [triton.runtime.jit.mangle_type(a) for a in arguments] + ["constexpr"] * len(constants)
+    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types)), constants)
+    print(bool(triton.compile(source, GPUTarget("hip", "gfx942", 64)).asm["hsaco"]))
+
+triton.JITFunction.run = compile_instead
+inputs = torch.ones(2, 64), torch.ones(2, 64, requires_grad=True), torch.ones(1, 1)
+outputs, saved = _distance.forward(*inputs)
+_distance.backward(outputs[0], *inputs, *saved)
+"""
+    assert run_python("-c", code).split() == ["True", "True"]
+
+
 def test_triton_is_not_imported_until_it_is_asked_for():
     code = (
         "import sys, torch; from hdfa_plugins.geometry import pairwise_distance; "

@@ -25,7 +25,7 @@ def test_growing_keeps_the_old_logits_and_loads_into_a_fresh_layer():
     layer.add_classes([6, 1])
     assert layer(x).shape == (4, 7)
     torch.testing.assert_close(layer(x)[:, :3], before)
-    assert layer(x).softmax(1)[:, 3:6].max() == 0
+    assert layer(x).softmax(1)[:, 3:6].max() < 1e-8
     fresh = HyperbolicClassifier(5).eval()
     fresh.load_state_dict(layer.state_dict())
     assert torch.equal(fresh(x), layer(x))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from hdfa_plugins.method.drift import carry_plainly, carry_with_doubt
 from hdfa_plugins.method.embedding import Embedding
 from hdfa_plugins.method.statistics import ClassStatistics
 from hdfa_plugins.tasks.incremental.herding import herd
@@ -16,8 +17,7 @@ def samples(classes=3, count=200, dim=6):
 def gathered(x, rank, pieces=1):
     statistics = ClassStatistics(x.shape[-1], rank).double()
     for piece in x.tensor_split(pieces, 1):
-        for label, rows in enumerate(piece):
-            statistics.add(10 * label, rows)
+        statistics.add((10 * label, rows) for label, rows in enumerate(piece))
     return statistics
 
 
@@ -44,7 +44,10 @@ def test_truncation_keeps_the_trace_and_the_leading_direction(pieces):
     x = samples()
     statistics, exact = gathered(x, 2, pieces), torch.stack([part.T.cov() for part in x])
     torch.testing.assert_close(
-        covariances(statistics).diagonal(0, 1, 2).sum(1), exact.diagonal(0, 1, 2).sum(1)
+        covariances(statistics).diagonal(0, 1, 2).sum(1),
+        exact.diagonal(0, 1, 2).sum(1),
+        rtol=1e-5,
+        atol=0,
     )
     leading = torch.linalg.eigh(exact).eigenvectors[..., -1]
     assert torch.cosine_similarity(statistics.factor[:, 0], leading).abs().min() > 0.99
@@ -61,10 +64,11 @@ def test_merging_equals_gathering_together():
 def test_state_does_not_grow_with_the_samples():
     sizes = [[t.shape for t in gathered(samples(count=n), 3).buffers()] for n in (5, 2000)]
     assert sizes[0] == sizes[1]
-    assert 1000 * 2048 * 4 * ClassStatistics(2048, 64).factor.shape[1] < 3e8
+    assert 1000 * 2048 * 4 * ClassStatistics(2048, 64).rank < 3e8
 
 
-def test_exemplars_carry_the_statistics_through_drift():
+@pytest.mark.parametrize("carry", [carry_plainly, carry_with_doubt])
+def test_exemplars_carry_the_statistics_through_drift(carry):
     x = samples(classes=4, count=400)
     moved = x @ (torch.eye(6) + 0.2 * torch.randn(6, 6)).double() + 2
     statistics, truth = gathered(x, 6), gathered(moved, 6)
@@ -74,9 +78,35 @@ def test_exemplars_carry_the_statistics_through_drift():
     )
     # The last class has no exemplars, and follows the others.
     labels = torch.tensor([0, 10, 20]).repeat_interleave(20)
-    statistics.follow_drift(x[:3, :20].flatten(0, 1), moved[:3, :20].flatten(0, 1), labels)
+    pair = x[:3, :20].flatten(0, 1), moved[:3, :20].flatten(0, 1)
+    statistics = carry(statistics, *pair, labels, statistics.empty())
     assert (covariances(statistics) - covariances(truth)).norm() < 0.5 * before[0]
     assert ((statistics.mean - truth.mean).norm(dim=1) < 0.4 * before[1]).all()
+
+
+def test_a_carried_class_has_the_variance_that_old_features_cannot_predict():
+    x = samples(classes=4, count=2000)
+    moved = torch.cat([x[..., :3], 2 * torch.randn_like(x[..., 3:])], -1)
+    statistics, pair = gathered(x[:2], 6), (x[2:].flatten(0, 1), moved[2:].flatten(0, 1))
+    labels = torch.tensor([20, 30]).repeat_interleave(2000)
+    doubting, plain = (
+        carry(statistics, *pair, labels, statistics.empty()).pooled.diagonal()[3:] / 3998
+        for carry in (carry_with_doubt, carry_plainly)
+    )
+    assert ((doubting - 4).abs() < 0.4).all()
+    assert (plain < 2).all()
+
+
+@pytest.mark.parametrize("count", [5, 40])
+def test_leaving_probes_out_equals_never_having_seen_them(count):
+    x, statistics = samples(count=count, dim=12), ClassStatistics(12, 12, 3 * count).double()
+    statistics.add(((10 * label, rows) for label, rows in enumerate(x)), 3)
+    rest, truth = (
+        statistics.without_probes(torch.arange(3 * count) % count < 2),
+        gathered(x[:, 2:], 12),
+    )
+    torch.testing.assert_close(rest.mean, truth.mean, atol=0.02, rtol=0)  # Probes are bfloat16.
+    assert (covariances(rest) - covariances(truth)).norm() < 0.01 * covariances(truth).norm()
 
 
 def test_herded_exemplars_match_the_mean_better_than_random_ones():

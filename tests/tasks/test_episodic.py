@@ -88,7 +88,7 @@ def test_the_cues_weights_are_those_of_logistic_regression():
 
 @pytest.mark.parametrize("loss", ["geodesic", "paper", "sampled"])
 def test_the_loss_reaches_all_six_flows_from_long_features_at_curvature_one(loss):
-    model = learner(loss=loss, curvature=-1.0, hierarchy_weight=0.0)
+    model = learner(loss=loss, curvature=-1.0, hierarchy_weight=0.0, estimator="local", pairs=10)
     model.loss(batch(scale=10.0)).backward()
     writes = [p.grad for name, p in model.named_parameters() if name.endswith("write.weight")]
     assert len(writes) == 6

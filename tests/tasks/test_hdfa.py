@@ -98,14 +98,14 @@ def test_bad_files_are_named(model, tmp_path):
 
 
 def test_an_interrupted_save_keeps_the_old_file(model, tmp_path, monkeypatch):
-    def interrupted(path, content):
+    def interrupted(tensors, path, header):
         path.write_text("half")
         raise KeyboardInterrupt
 
     path = tmp_path / "model.safetensors"
     model.save(path)
     before = path.read_bytes()
-    monkeypatch.setattr(Path, "write_bytes", interrupted)
+    monkeypatch.setattr("hdfa_plugins._support.storage.save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.save(path)
     assert path.read_bytes() == before
@@ -140,10 +140,10 @@ def test_a_diverged_flow_changes_nothing(model):
     np.testing.assert_array_equal(model.predict_proba(x), before)
 
 
-def test_one_sample_a_class_warns_and_works():
+def test_too_few_samples_to_meta_train_on_warn_and_work():
     x, _ = data(count=1)
     with pytest.warns(UserWarning, match="statistical estimates"):
-        model = HDFA().fit(torch.tensor(x), torch.arange(8) * 7 - 3)
+        model = HDFA(QUICK).fit(torch.tensor(x), torch.arange(8) * 7 - 3)
     assert (model.predict(data(1)[0]) == (np.arange(8) * 7 - 3).repeat(30)).mean() > 0.9
 
 

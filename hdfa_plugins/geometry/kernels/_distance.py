@@ -5,7 +5,8 @@
 """Pairwise distance: the norms, the matrix product and the law of cosines in one tiled kernel.
 
 geometry/_pairwise.py defines the operation and derives its gradient. The products run on tensor
-cores in three TF32 parts, which keeps about float32's precision.
+cores in three TF32 parts, which keeps about float32's precision. Triton has that mode only for
+NVIDIA, so AMD's GPUs multiply in plain float32.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from hdfa_plugins.geometry._numerics import FAR, FLOOR, NEAR
 from hdfa_plugins.geometry.kernels._shared import asinh_of_root, clamp_min, dense, launch, sinhc
 
 _FAR, _FLOOR, _NEAR = tl.constexpr(FAR), tl.constexpr(FLOOR), tl.constexpr(NEAR)
+_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 
 
 @triton.jit
@@ -62,7 +64,7 @@ def _forward(X, W, KAPPA, OUT, CLOSE, H, QX, QW, n, m, dim, TILE: tl.constexpr, 
     for start in range(0, dim, STEP):
         k = start + tl.arange(0, STEP)
         x, w = _load(X, batch, i, n, k, dim), _load(W, batch, j, m, k, dim)
-        gram = tl.dot(x, tl.trans(w), gram, input_precision="tf32x3")
+        gram = tl.dot(x, tl.trans(w), gram, input_precision=_PRECISION)
         xx, ww = xx + tl.sum(x * x, 1), ww + tl.sum(w * w, 1)
     kappa = tl.load(KAPPA + batch)
     qx, qw = 4 * kappa * kappa * xx, 4 * kappa * kappa * ww
@@ -98,7 +100,7 @@ def _backward(
         safe = clamp_min(h, _FLOOR)
         dh = tl.where(h < _FLOOR, 0.0, g / (kappa * tl.sqrt(safe) * tl.sqrt(1 + safe)))
         w = _load(W, batch, j, m, k, dim)
-        pulled = tl.dot(dh * column[1], w, pulled, input_precision="tf32x3")
+        pulled = tl.dot(dh * column[1], w, pulled, input_precision=_PRECISION)
         d_log_gain = dh * (h - a - column[0] * (1 + 2 * a))
         through_a = dh * (1 + 2 * column[0]) * a_slope
         dq += tl.sum(through_a + d_log_gain * log_gain_slope + g * excess_slope, 1)

@@ -73,7 +73,9 @@ def _mobius(x, y, g, k2):
     d_total = of_total * g + (2 * k2 * d_spread) * total
     dx = d_total + of_x * g - (2 * k2 * d_gap_x) * x
     dy = d_total - (2 * k2 * d_gap_y) * y
-    return of_total * total + of_x * x, dx, dy, d_spread * ss - d_gap_x * xx - d_gap_y * yy
+    out = of_total * total + of_x * x
+    out *= _BOUNDARY / clamp_min(tl.sqrt(k2 * tl.sum(out * out)), _BOUNDARY)
+    return out, dx, dy, d_spread * ss - d_gap_x * xx - d_gap_y * yy
 
 
 @triton.jit

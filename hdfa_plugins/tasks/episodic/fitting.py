@@ -29,6 +29,7 @@ def fit_episodic(
     learner.metric.fit(features, rows)
     validation = read_validation()
     learner.choose_metric(validation, BOOSTS if boost else [0.0])
+    learner.choose_bypass(validation)
     if open_set:
         learner.calibrate_rejection(validation)
 
@@ -42,7 +43,8 @@ def fit_episodic(
         return total.sum() / sum(len(batch.query) for batch in batches)
 
     def measure_again() -> None:
-        learner.metric.fit(*read_base())
+        if learner.bypass is None or not len(learner.bypass):
+            learner.metric.fit(*read_base())
         validation[:] = read_validation()
 
     history = training.run(

@@ -7,19 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.geometry._numerics import full_precision
-from hdfa_plugins.method.estimator import Estimate, Estimator
+from hdfa_plugins.method.estimator import Estimate
 from hdfa_plugins.method.meta_training import UNKNOWN, outer_loss
 from hdfa_plugins.method.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
+from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
-from hdfa_plugins.method.readout import Readout
+from hdfa_plugins.method.readout import READOUTS, Readout
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics import Moments
+from hdfa_plugins.method.shipped.estimator import make_estimator
 from hdfa_plugins.tasks.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
+from hdfa_plugins.tasks.episodic.support import SupportFrame
 
 BOOSTS = (0.0, 0.25, 0.5, 1.0, 1.5, 2.5)
 # Validation classes are few, so a small gain on them says nothing about other classes.
-_BOOST_MARGIN = 0.005
+_MARGIN = 0.005
 
 
 class Batch(NamedTuple):
@@ -41,12 +44,13 @@ class Fitted(NamedTuple):
 
     readout: Readout
     estimate: Estimate
+    frame: SupportFrame | None = None  # in place of the metric, where that is not used
 
 
 Method = Callable[[Tensor, Tensor], Scores]
 
 
-class EpisodicLearner(nn.Module):
+class EpisodicLearner(GrowingModule):
     """Base metric, estimator and unknown score. A query's result depends on no other query.
 
     `fitting.fit_episodic` trains one.
@@ -56,8 +60,16 @@ class EpisodicLearner(nn.Module):
         super().__init__()
         self.settings = settings
         self.metric = BaseMetric(dim)
-        self.estimator = Estimator(dim, settings, EPISODIC_CONSTANTS)
-        self.rejector = Rejector()
+        self.estimator = make_estimator(dim, settings, EPISODIC_CONSTANTS)
+        self.rejector = Rejector(self.reads_unknown)
+        # Of length 1 where the metric is passed by. A length, unlike a value, is known on the host.
+        self.bypass: Tensor | None
+        self.register_buffer("bypass", None if self.estimator.bounded else torch.zeros(0))
+
+    @property
+    def reads_unknown(self) -> bool:
+        """Whether the readout has an unknown score of its own, which is then one of the cues."""
+        return not self.estimator.bounded and READOUTS[self.settings.readout].reads_density
 
     def forward(self, support: Tensor, query: Tensor) -> Scores:
         return self.score(self.fit(support), query)
@@ -71,6 +83,9 @@ class EpisodicLearner(nn.Module):
     ) -> Fitted:
         """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
         with full_precision(support.device):
+            if self.bypass is not None and (len(self.bypass) or not len(self.metric.class_means)):
+                frame, moments = SupportFrame.of(support, mask, may_normalise=not len(self.bypass))
+                return Fitted(*self.estimator(moments, trace))._replace(frame=frame)
             samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
             moments = Moments.from_samples(samples, self.metric.spectrum, mask)
             return Fitted(*self.estimator(moments, trace))
@@ -98,6 +113,17 @@ class EpisodicLearner(nn.Module):
             self.metric.adjust(NO_WHITENING, 0.0)
 
     @torch.no_grad()
+    def choose_bypass(self, batches: Sequence[Batch]) -> None:
+        """Leave the features as they are if that validates clearly better.
+
+        It does for a backbone that was trained on episodes, whose features' lengths matter.
+        """
+        if self.bypass is not None and self.reads_unknown:
+            with_metric, self.bypass = self.validate(batches), self.bypass.new_zeros(1)
+            if self.validate(batches) < with_metric + _MARGIN:
+                self.bypass = self.bypass.new_zeros(0)
+
+    @torch.no_grad()
     def calibrate_rejection(self, batches: Sequence[Batch], false_rejection: float = 0.05) -> None:
         """Weigh the unknown score's cues and set its threshold, on validation episodes."""
         cues = [self._read(self.fit(b.support), b.query)[1] for b in batches]
@@ -109,10 +135,17 @@ class EpisodicLearner(nn.Module):
         """Logits over real and synthetic classes, and the cues of the unknown score."""
         readout, means = fitted.readout, fitted.estimate.real.prototype
         with full_precision(query.device):
-            query = self.metric(query, kept)
-            logits, landmarks = readout.all_logits(query), self.metric.landmarks(kept)
-            closeness = logits[..., : readout.real] / readout.scale
-            return logits, cues_of(closeness, query, means, landmarks, kept)
+            query = self.metric(query, kept) if fitted.frame is None else fitted.frame(query)
+            if self.reads_unknown:
+                logits, unknown = readout.logits_and_unknown(query)
+                closeness = -readout.distances(query)[..., : readout.real]
+            else:
+                logits, unknown = readout.all_logits(query), None
+                closeness = logits[..., : readout.real] / readout.scale
+            landmarks = self.metric.landmarks(kept)
+            if fitted.frame is not None:
+                landmarks, kept = landmarks[..., :0, :], None
+            return logits, cues_of(closeness, query, means, landmarks, kept, unknown)
 
 
 def nearest_mean(embed: Callable[[Tensor], Tensor], support: Tensor, query: Tensor) -> Scores:
@@ -133,7 +166,7 @@ def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence
     def merit_at(shrinkage: float, boost: float) -> float:
         metric.adjust(shrinkage, boost)
         score = merit(partial(nearest_mean, metric.stretch), rotated)
-        return score - _BOOST_MARGIN * (boost > 0)
+        return score - _MARGIN * (boost > 0)
 
     metric.adjust(*ascend(merit_at, SHRINKAGES, boosts))
 

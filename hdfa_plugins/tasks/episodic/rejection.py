@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.devices import like
+
 _CUES = 5
 _SHARPNESS = 20.0  # Cues are cosines and distances near 1, whose differences are about 0.05.
 _RIDGE = 3e-3
@@ -16,11 +18,13 @@ def cues_of(
     means: Tensor,
     landmarks: Tensor,
     kept: Tensor | None,
+    unknown: Tensor | None = None,
 ) -> Tensor:
-    """(..., Q, 5) signs that a query is known, from its `closeness` (..., Q, C) to the classes.
+    """(..., Q, 5 or 6) signs that a query is known, from its `closeness` (..., Q, C) to classes.
 
     They are its closeness to the best class, and how that stands against the average class, all
-    classes softly, the plain class means and the base classes.
+    classes softly, the plain class means and the base classes. The sixth is the readout's own
+    `unknown` score, if it has one.
     """
     best = closeness.amax(-1)
     cosine = (query @ nn.functional.normalize(means, dim=-1).mT).amax(-1)
@@ -34,7 +38,8 @@ def cues_of(
         return (_SHARPNESS * values).logsumexp(-1) / _SHARPNESS
 
     others = [closeness.mean(-1), soft_best(closeness)]
-    return torch.stack([best, *(best - other for other in others), cosine, soft_best(base)], -1)
+    cues = [best, *(best - other for other in others), cosine, soft_best(base)]
+    return torch.stack(cues if unknown is None else [*cues, -unknown / _SHARPNESS], -1)
 
 
 def auroc(score: Tensor, unknown: Tensor) -> Tensor:
@@ -61,14 +66,16 @@ def check_rate(false_rejection: float) -> None:
 
 
 class Rejector(nn.Module):
-    """A weighted sum of the cues. Uncalibrated, it is the distance to the nearest weight."""
+    """A weighted sum of the cues. It starts as the readout's score, or the least distance."""
 
     weights: Tensor
     threshold: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, reads_unknown: bool = False) -> None:
         super().__init__()
-        self.register_buffer("weights", torch.zeros(_CUES))
+        self.register_buffer(
+            "weights", torch.tensor([-1.0, 0, 0, 0, 0, 1]) if reads_unknown else torch.zeros(_CUES)
+        )
         self.register_buffer("threshold", torch.tensor(torch.inf))
 
     def forward(self, cues: Tensor) -> Tensor:
@@ -92,13 +99,13 @@ class Rejector(nn.Module):
         known = torch.cat(
             [self(values)[~flags] for values, flags in zip(cues, unknown, strict=True)]
         )
-        self.threshold = known.detach().quantile(1 - false_rejection)
+        self.threshold = known.detach().cpu().quantile(1 - false_rejection).to(known.device)
 
     def _regress(self, gaps: Tensor) -> None:
         """Logistic regression on known-minus-unknown differences of cues."""
         # The cues are nearly collinear: in float32 the search stops short.
         gaps = gaps.cpu().double()
-        weights = gaps.new_zeros(_CUES, requires_grad=True)
+        weights = gaps.new_zeros(len(self.weights), requires_grad=True)
         optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
 
         def loss() -> Tensor:
@@ -109,4 +116,4 @@ class Rejector(nn.Module):
             return value.detach()
 
         optimizer.step(loss)
-        self.weights = weights.detach().to(self.weights)
+        self.weights = like(weights.detach(), self.weights)

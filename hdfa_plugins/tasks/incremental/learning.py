@@ -1,7 +1,7 @@
-"""How a model takes in new data: statistics, one round of meta-training, and drift."""
+"""How a model takes in new data: statistics, and meta-training if that is asked for."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,8 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.method.estimator import Estimator
 from hdfa_plugins.method.meta_training import meta_train, outer_loss
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.statistics import ClassStatistics, Moments
+from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.statistics import ClassStatistics
 
 MIN_CLASSES = 6
 _EVERY = 5  # One sample in five is a query in meta-training, and joins the statistics after it.
@@ -22,49 +23,39 @@ _EPISODE_QUERIES = 30  # a class
 
 
 def absorb(
-    model: Model, ids: Tensor, blocks: Iterable[tuple[int, Tensor]], meta: bool = True
+    model: Model, classes: int, blocks: Iterable[tuple[int, Tensor]], meta: bool = True
 ) -> None:
-    """Take in (class id, embedded features) blocks of classes `ids`; meta-train if it is due.
+    """Take in (class id, embedded features) blocks of that many classes; meta-train if it is due.
 
     Nothing is kept until all have been read. Ranks pool the blocks that each was given.
     """
     meta = meta and not model.meta_trained and model.settings.meta_steps > 0
-    fresh, queries = model.new_statistics(), dict[int, Tensor]()
-    fresh.reserve(ids.to(fresh.classes))
-    for label, x in blocks:
-        if meta and label not in queries and len(x) >= _EVERY and len(queries) < _MAX_META_CLASSES:
-            held = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-            held[_EVERY - 1 : _EVERY * _MAX_QUERIES : _EVERY] = True
-            queries[label], x = x[held], x[~held]
-        if model.settings.estimate_from:
-            x = x[: model.settings.estimate_from]
-        fresh.add(label, x)
+    fresh, queries, limit = (
+        model.statistics.empty(),
+        dict[int, Tensor](),
+        model.settings.estimate_from,
+    )
+
+    def without_queries() -> Iterator[tuple[int, Tensor]]:
+        for label, x in blocks:
+            if (
+                meta
+                and label not in queries
+                and len(x) >= _EVERY
+                and len(queries) < _MAX_META_CLASSES
+            ):
+                held = torch.zeros(len(x), dtype=torch.bool, device=x.device)
+                held[_EVERY - 1 : _EVERY * _MAX_QUERIES : _EVERY] = True
+                queries[label], x = x[held], x[~held]
+            yield label, x[: limit or None]
+
+    fresh.add(without_queries(), classes)
     fresh, queries = _pool(model, fresh, queries)
     if meta:
         _meta_train(model, fresh, queries)
-    if not model.settings.estimate_from:
-        for label, x in queries.items():
-            fresh.add(label, x)
+    if queries and not limit:
+        fresh.add(queries.items())
     model.statistics.merge(fresh)
-
-
-def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> None:
-    """Follow a network that has changed, by its features of the same samples."""
-    parts = zip(*distributed.gather((before.cpu(), after.cpu(), labels.cpu())), strict=True)
-    before, after, labels = (torch.cat(part).to(after.device) for part in parts)
-    before = model.embed(before)
-    if model.settings.refit:
-        # The centre and the scale follow too. Weights that are kept must keep their frame.
-        model.settle(after)
-    after = model.embed(after)
-    known, limit = model.statistics.classes, model.settings.estimate_from
-    if not limit or not torch.isin(known, labels).all():
-        model.statistics.follow_drift(before, after, labels)
-        return
-    model.statistics = model.new_statistics()
-    model.statistics.reserve(known)
-    for label in known.tolist():
-        model.statistics.add(label, after[labels == label][:limit])
 
 
 def _pool(
@@ -72,7 +63,7 @@ def _pool(
 ) -> tuple[ClassStatistics, dict[int, Tensor]]:
     if distributed.world_size() == 1:
         return fresh, queries
-    pooled, parts = model.new_statistics(), dict[int, list[Tensor]]()
+    pooled, parts = model.statistics.empty(), dict[int, list[Tensor]]()
     for statistics, held in distributed.gather(
         (fresh.cpu(), {k: x.cpu() for k, x in queries.items()})
     ):
@@ -87,17 +78,21 @@ def _meta_train(model: Model, statistics: ClassStatistics, queries: dict[int, Te
         if not len(model.statistics):
             warnings.warn(
                 f"HDFA meta-trains on at least {MIN_CLASSES} classes of {_EVERY} samples or "
-                f"more, and the first data has {len(queries)}. It goes on with the statistical "
-                "estimates, and will meta-train when that many arrive together.",
+                f"more, and the first data has {len(queries)}. It goes on "
+                "with statistical estimates, and will meta-train when that many arrive together.",
                 stacklevel=2,
             )
         return
-    moments = statistics.moments()
+    if model.settings.refit:
+        model.reframe(statistics)
+    moments = model.moments(statistics)
     basis, ids = moments.basis, sorted(queries)
     assert basis is not None
     moments = moments.select(statistics.rows_of(statistics.classes.new_tensor(ids)))
     with seeded(model.settings.seed, moments.mean.device):
-        episodes = _Episodes(model.estimator, moments, [queries[k] @ basis for k in ids])
+        episodes = _Episodes(
+            model.estimator, moments, [model.place(queries[k]) @ basis for k in ids]
+        )
         model.history = meta_train(
             model.estimator,
             episodes.loss,
@@ -135,9 +130,9 @@ class _Episodes:
         return outer_loss(logits, labels, estimate.penalty, settings)
 
     def validate(self) -> float:
-        """Minus the cross-entropy at its best temperature, which accuracy does not depend on."""
+        """Minus the cross-entropy. The local estimator is not calibrated, so at its best scale."""
         logits = self.estimator(self.moments)[0].logits(self.held_queries)
-        temperatures = torch.logspace(-1, 2, 61).tolist()
+        temperatures = torch.logspace(-1, 2, 61).tolist() if self.estimator.bounded else [1.0]
         return -min(
             float(nn.functional.cross_entropy(logits * t, self.held_labels)) for t in temperatures
         )

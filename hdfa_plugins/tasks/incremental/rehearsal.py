@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.modules import rows_of, seeded
+from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.distributions import Classes
@@ -25,18 +25,26 @@ class Rehearsal:
         self.model, self.classifier = model, model.classifier
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self._classes: Classes | None = None
+        self.projector: Tensor | None = None
+        if len(model.statistics) and model.settings.refit and not model.estimator.bounded:
+            self.projector = nn.Parameter(
+                self.synthetic.new_zeros([self.classifier.in_features] * 2)
+            )
         if len(model.statistics) and model.settings.augment:
             with full_precision(self.synthetic.device):
                 self._estimate()
 
+    def parameters(self) -> list[Tensor]:
+        return [p for p in (self.synthetic, self.projector) if p is not None]
+
     @torch.no_grad()
     def _estimate(self) -> None:
-        estimator, moments = self.model.estimator, self.model.statistics.moments()
+        estimator, moments = self.model.estimator, self.model.moments()
         assert moments.basis is not None
         estimate = estimator.estimate(moments)
         self._basis, self._classes = moments.basis, estimate.all_classes().with_rank(_RANK)
         if estimate.synthetic is not None:
-            with seeded(estimator.settings.seed, moments.mean.device):
+            with estimator.repeatable(moments.mean.device):
                 weights = estimator.fit(moments, estimate)[len(moments.mean) :] @ moments.basis.mT
             self.synthetic = nn.Parameter(self.classifier.from_tangent(weights))
 
@@ -45,7 +53,7 @@ class Rehearsal:
 
         The embedding divides by the features' spread, so a small spread magnifies the gradient.
         """
-        return (self.classifier.embedding.typical2.sqrt() / _SPREAD).clamp(1e-4, 1)
+        return (self.classifier.embedding.spread() / _SPREAD).clamp(1e-4, 1)
 
     def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
         """Over real and synthetic classes."""
@@ -70,6 +78,15 @@ class Rehearsal:
             return loss(head.to_tangent(torch.cat([weights[order], others])) @ self._basis).mean()
 
     def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
-        """The mean geodesic distance from the previous network's features of the same inputs."""
+        """How far the features are from the previous network's, of the same inputs.
+
+        Where the statistics can be carried along and the weights refitted, the features may move
+        freely, so long as a learned linear map still recovers the previous ones. Otherwise this is
+        the mean geodesic distance, as in the paper.
+        """
         embed = self.classifier.embedding
-        return distance(embed(features), embed(previous), -self.classifier.geometry[0]).mean()
+        with full_precision(features.device):
+            x, target = embed(features), embed(previous)
+            if self.projector is None:
+                return distance(x, target, -self.classifier.geometry[0]).mean()
+            return (x + x @ self.projector - target).square().sum(-1).mean()

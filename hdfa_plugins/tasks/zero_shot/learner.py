@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.method.embedding import bound
-from hdfa_plugins.method.estimator import Estimator
 from hdfa_plugins.method.meta_training import outer_loss
+from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS, ZERO_SHOT
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics import Moments
+from hdfa_plugins.method.shipped.estimator import make_estimator
 from hdfa_plugins.tasks.episodic.learner import Fitted
 from hdfa_plugins.tasks.zero_shot.regression import (
     POWERS,
@@ -40,7 +40,7 @@ class AttributeLearner(AttributeRegression):
     def __init__(self, dim: int, settings: Settings) -> None:
         super().__init__(dim, settings.whiten)
         self.settings = settings
-        self.estimator = Estimator(dim, settings, EPISODIC_CONSTANTS)
+        self.estimator = make_estimator(dim, settings, EPISODIC_CONSTANTS)
 
     def loss(self, query: Tensor, labels: Tensor, hidden: Tensor) -> Tensor:
         """Treat the seen classes at rows `hidden` as unseen; `labels` count among those."""
@@ -78,8 +78,10 @@ class AttributeLearner(AttributeRegression):
         means = torch.cat([seen, predict @ seen]) @ axes
         gain = (1 + doubt * error / error.mean().clamp_min(1e-30)).rsqrt()
         gain = gain * (gain**2 @ (within + means.square().mean(0))).rsqrt()
+        count = torch.cat([self.counts[kept], torch.ones_like(unseen[:, 0])])[:, None]
         moments = Moments(
-            count=torch.cat([self.counts[kept], torch.ones_like(unseen[:, 0])])[:, None],
+            # The seen-class penalty balances the two kinds, so the shipped flows must not.
+            count=count if self.estimator.bounded else torch.ones_like(count),
             mean=means * gain,
             factor=means.new_zeros(len(means), 0, len(gain)),
             residual=(within * gain**2).expand_as(means),

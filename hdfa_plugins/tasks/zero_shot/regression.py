@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
@@ -74,12 +75,13 @@ def regress(
     has no residual in row c, and the residuals are λ G M. So (G M)_c − G_cc (m_c − m̂) = 0, and the
     error m_c − m̂ is (G M)_c / G_cc, with no fit repeated.
     """
-    both = torch.cat([seen, unseen]).double()
+    both = in_float64(torch.cat([seen, unseen]))
+    ridge, power = (torch.as_tensor(value).to(both.device).to(both) for value in (ridge, power))
     both, count = both.sign() * both.abs() ** power, len(seen)
     both = both - both[:count].mean(0)
     kernel = both @ both[:count].mT / both[:count].square().sum(-1).mean().clamp_min(1e-30) + 1
     inverse = torch.linalg.inv(kernel[:count] + ridge * torch.eye(count).to(kernel))
-    return (kernel[count:] @ inverse).to(seen), (inverse / inverse.diagonal()[:, None]).to(seen)
+    return like(kernel[count:] @ inverse, seen), like(inverse / inverse.diagonal()[:, None], seen)
 
 
 class AttributeRegression(GrowingModule):
@@ -147,7 +149,9 @@ class AttributeRegression(GrowingModule):
         def trial(logits_of: Callable[[Tensor, Tensor], Tensor]) -> float:
             logits = logits_of(x, unseen)
             lead = logits[:, :seen].amax(-1) - logits[:, seen:].amax(-1)
-            penalties = lead.quantile(torch.linspace(0, 1, _PENALTIES).to(lead))
+            penalties = (
+                lead.cpu().quantile(torch.linspace(0, 1, _PENALTIES).to(lead.dtype)).to(lead)
+            )
             scores = class_accuracies(logits, both.rows, seen, penalties[:, None])
             # The peak is flat and jagged, so it is found on a running mean.
             smooth = nn.functional.avg_pool1d(scores.harmonic()[None], 15, 1, 7)[0]

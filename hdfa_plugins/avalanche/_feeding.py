@@ -1,0 +1,139 @@
+"""Running any batch through any network the way that the strategy runs its own."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins._support.modules import check_finite, evaluating
+from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.avalanche._samples import Samples, same_leaves
+from hdfa_plugins.method.moments import by_label
+from hdfa_plugins.tasks.incremental.predictor import features_of
+
+_BORROWED = ("mbatch", "mb_output", "model", "device")
+_EVAL_CALLBACKS = ("before_eval_iteration", "before_eval_forward")
+_TRAINING_CALLBACKS = ("before_training_iteration", "before_forward")
+
+
+class Feeder:
+    """Lends batches to the strategy, whose `mb_x`, `mb_y` and `forward` a user may have changed."""
+
+    def __init__(self, strategy: Any, device: torch.device, workers: int = 0) -> None:
+        self.strategy, self.device, self.workers = strategy, device, workers
+        self.batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, 32)
+        self.heads: tuple[str, ...] = ()
+        self.editors: list[Any] = []  # other plugins, which change each batch
+
+    @contextmanager
+    def holding(self, batch: Any, network: nn.Module | None = None) -> Iterator[Any]:
+        """The strategy, with a `batch` that is `ready`, and with `network` for its model."""
+        strategy = self.strategy
+        saved = {name: getattr(strategy, name) for name in _BORROWED}
+        strategy.mbatch, strategy.device = batch, self.device
+        strategy.model = strategy.model if network is None else network
+        try:
+            yield strategy
+        finally:
+            for name, value in saved.items():
+                setattr(strategy, name, value)
+
+    def ready(self, collated: Any, editors: Sequence[Any] | None = None) -> Any:
+        """A collated batch as it would reach the forward pass."""
+        with self.holding(collated) as strategy:
+            strategy._unpack_minibatch()  # Avalanche has no public name for this step.
+            for name in _EVAL_CALLBACKS:
+                for editor in self.editors if editors is None else editors:
+                    getattr(editor, name)(strategy)
+            return strategy.mbatch
+
+    def labels(self, batch: Any) -> Tensor:
+        with self.holding(batch) as strategy:
+            labels = torch.as_tensor(strategy.mb_y)
+        if labels.ndim != 1 or (labels != labels.long()).any():
+            raise ValueError(
+                "HDFAPlugin needs one whole-number class id for each sample, but a batch's labels "
+                f"are {labels.dtype} of shape {tuple(labels.shape)}. Give class ids."
+            )
+        return labels.long().to(self.device)
+
+    def features(self, network: nn.Module, batch: Any) -> Tensor:
+        """In the network's present mode, with gradients if they are on."""
+        with self.holding(batch, network) as strategy:
+            return features_of(network, self.heads, strategy.forward)
+
+    def read(
+        self, networks: Sequence[nn.Module], samples: Samples, rows: Sequence[int]
+    ) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Each network's features in eval mode, and the labels, batch by batch."""
+        for batch in map(self.ready, samples.batches(rows, self.batch_size, self.workers)):
+            found = {}
+            for network in dict.fromkeys(networks):
+                with evaluating(network):
+                    found[network] = checked(self.features(network, batch))
+            yield [found[network] for network in networks], self.labels(batch)
+
+    def labelled(self, samples: Samples, targets: Tensor | None) -> Samples:
+        """With the labels that training sees, which a transform may have changed."""
+
+        def read(rows: Sequence[int]) -> Tensor:
+            batches = samples.batches(rows, self.batch_size, 0)
+            return torch.cat([self.labels(self.ready(batch)).cpu() for batch in batches])
+
+        if targets is not None:
+            ends = [int(rows[k]) for rows in by_label(targets).values() for k in (0, -1)]
+            if torch.equal(read(ends), targets[ends]):
+                return replace(samples, labels=targets)
+        return replace(samples, labels=read(range(len(samples))))
+
+    def find_editors(self, samples: Samples, ours: object) -> None:
+        """Try the user's plugins that act on each batch, as copies, and note those that edit it."""
+        strategy, self.editors = self.strategy, []
+        for plugin in strategy.plugins:
+            if plugin is not ours and all(
+                any(_is_users(plugin, name) for name in names)
+                for names in (_TRAINING_CALLBACKS, _EVAL_CALLBACKS)
+            ):
+                double = copy.copy(plugin)
+                for name, value in vars(plugin).items():
+                    if isinstance(value, list | dict | set):
+                        setattr(double, name, copy.copy(value))
+                batch = samples.batch([0, len(samples) - 1])
+                before, after = (self.ready(copy.deepcopy(batch), e) for e in ([], [double]))
+                self.editors += [] if same_leaves(before, after) else [plugin]
+
+    def is_sliceable(self, samples: Samples) -> bool:
+        """Whether a batch is only tensors that each have a row for each sample."""
+        return all(
+            isinstance(leaf, Tensor) and leaf.shape[:1] == (size,)
+            for size in (2, 3)
+            for leaf in leaves(self.ready(samples.batch([0] * size))).values()
+        )
+
+
+def joined(first: Any, second: Any) -> Any | None:
+    """Two sliceable batches as one; None if they differ in shape, as padded ones do."""
+    a, b = leaves(first), leaves(second)
+    if a.keys() != b.keys() or any(a[key].shape[1:] != b[key].shape[1:] for key in a):
+        return None
+    return with_leaves(first, {key: torch.cat([a[key], b[key]]) for key in a})
+
+
+def checked(features: Tensor) -> Tensor:
+    if features.ndim != 2:
+        raise ValueError(
+            f"The head's input has shape {tuple(features.shape)}, not (samples, dimensions). "
+            "Flatten or pool before the head, or name another layer with head=."
+        )
+    remedy = "Check the inputs, or lower the learning rate."
+    check_finite(features, "The features that enter the head", remedy)
+    return features
+
+
+def _is_users(plugin: object, callback: str) -> bool:
+    home = getattr(getattr(plugin, callback, None), "__module__", None) or "avalanche."
+    return not home.startswith("avalanche.")

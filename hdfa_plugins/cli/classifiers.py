@@ -1,0 +1,223 @@
+"""Commands that make, use, judge, edit and export a stored classifier."""
+
+import csv
+import json as json_format
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from hdfa_plugins.cli import options as o
+
+if TYPE_CHECKING:
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+
+_SHOWN = 10  # classes and pairs that `evaluate` prints
+
+
+def fit(
+    data: o.Data,
+    out: Annotated[Path, Option(help="The classifier to write.")] = Path("classifier.safetensors"),
+    add_to: Annotated[Path | None, Option(help="A saved classifier to go on from.")] = None,
+    replace: Annotated[bool, Option(help="With --add-to: DATA's classes start afresh.")] = False,
+    backbone: o.Backbone = None,
+    size: o.Size = None,
+    labels: o.Labels = None,
+    label_column: o.LabelColumn = None,
+    changes: o.Changes = None,
+    device: o.Device = None,
+    cache: o.Cache = o.CACHE,
+) -> None:
+    """Fit a classifier to images or features, or add their samples to a saved one."""
+    from hdfa_plugins.data import ImageSet
+    from hdfa_plugins.experiments import service
+    from hdfa_plugins.method.settings import Settings
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+    from hdfa_plugins.tasks.labels import label_array
+
+    o.check_outputs(out, inputs=[data, labels, backbone])
+    if replace and not add_to:
+        raise ValueError("--replace replaces classes of a saved classifier. Name it with --add-to.")
+    model = HDFA.load(add_to) if add_to else HDFA(Settings(**o.parse_changes(changes)))
+    target = o.parse_device(device)
+    saved = (service.backbone_of(model) if backbone or size else None) or (backbone, None)
+    if add_to and (changes or size not in (None, saved[1]) or backbone not in (None, saved[0])):
+        raise ValueError("--add-to keeps the saved backbone and settings. Leave the others out.")
+    source, _ = service.part_of(_open(model, data, cache, labels, label_column), training=True)
+    if isinstance(source, ImageSet) and not add_to:
+        model.notes = {"backbone": backbone or o.BACKBONE, "size": size}
+    found = service.features_for(model.to(target), source, target)
+    names = label_array(service.labels_for(model, found))[found.labels.numpy()]
+    model.add_classes(service.table_of(found), names, replace=replace).save(out)
+    print(f"Wrote a classifier of {len(model.classes):,} classes to {out}")
+
+
+def predict(
+    classifier: o.Classifier,
+    data: Annotated[Path, Argument(help="An image, a folder of images, or a feature file.")],
+    out: Annotated[Path | None, Option(help="Write the CSV here, not to the screen.")] = None,
+    top_k: Annotated[int, Option(min=1, help="How many classes to give an input.")] = 1,
+    false_rejection: Annotated[
+        float | None,
+        Option(help="Mark unknown inputs, and this share of known ones, such as 0.05."),
+    ] = None,
+    device: o.Device = None,
+) -> None:
+    """Give each image or feature its most probable classes, as CSV."""
+    import numpy as np
+
+    from hdfa_plugins.data import ImageSet, list_images
+    from hdfa_plugins.data.sources import FEATURE_SUFFIXES, open_features
+    from hdfa_plugins.experiments import service
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+
+    o.check_outputs(out, inputs=[classifier, data])
+    target, source = o.parse_device(device), None
+    model = HDFA.load(classifier).to(target)
+    threshold = None if false_rejection is None else model._threshold(false_rejection)
+    if data.suffix.lower() in FEATURE_SUFFIXES and not data.is_dir():
+        found = open_features(data, need_labels=False, exact=True, columns=model._columns)
+    else:
+        source = ImageSet.unlabelled(list_images(data))
+        found = service.features_for(model, source, target)
+    features, names = service.table_of(found), model.classes
+    best, chances = service.most_probable(model, features, top_k)
+    columns = {"input": service.input_names(source, np.arange(len(best)))}
+    for k in range(best.shape[1]):
+        suffix = f"_{k + 1}" if k else ""
+        columns[f"class{suffix}"] = [names[column] for column in best[:, k]]
+        columns[f"probability{suffix}"] = chances[:, k].tolist()
+    if threshold is not None:
+        scores = model.unknown_score(features)
+        columns |= {"unknown": (scores > threshold).tolist(), "unknown_score": scores.tolist()}
+    _write_csv(out, list(columns), zip(*columns.values(), strict=True))
+
+
+def evaluate(
+    classifier: o.Classifier,
+    data: o.Data,
+    report: Annotated[Path | None, Option(help="Write one HTML page here.")] = None,
+    json: Annotated[Path | None, Option("--json", help="Write every score here.")] = None,
+    false_rejection: Annotated[float, Option(help="The share of known inputs to reject.")] = 0.05,
+    labels: o.Labels = None,
+    label_column: o.LabelColumn = None,
+    device: o.Device = None,
+    cache: o.Cache = o.CACHE,
+) -> None:
+    """Score a classifier on labelled data: on its test part, if it has one."""
+    from hdfa_plugins._support.atomic import atomic_path
+    from hdfa_plugins.data import ImageSet
+    from hdfa_plugins.experiments import service
+    from hdfa_plugins.tasks.episodic.rejection import check_rate
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+
+    o.check_outputs(report, json, inputs=[classifier, data, labels])
+    check_rate(false_rejection)
+    model = HDFA.load(classifier).to(target := o.parse_device(device))
+    source, rows = service.part_of(_open(model, data, cache, labels, label_column), training=False)
+    found = service.assess(model, service.features_for(model, source, target), false_rejection)
+    _print_scores(found.scores, service.headline(found.scores))
+    if json:
+        with atomic_path(json) as scratch:
+            scratch.write_text(json_format.dumps({"format_version": 1} | found.scores, indent=2))
+    if report:
+        from hdfa_plugins.experiments.assessment_page import write_assessment
+
+        title, images = f"{classifier.name} on {Path(data).name}", isinstance(source, ImageSet)
+        inputs = service.input_names(source, rows)
+        write_assessment(report, title, found, inputs, source if images else None)
+
+
+def classes(
+    classifier: o.Classifier,
+    remove: Annotated[list[str] | None, Option(help="A class to forget; repeat it.")] = None,
+    rename: Annotated[list[str] | None, Option(help="OLD=NEW; repeat it.")] = None,
+    out: Annotated[Path | None, Option(help="Write the result here, not in place.")] = None,
+) -> None:
+    """List the classes and their counts, or remove and rename some."""
+    from hdfa_plugins.experiments.service import as_label
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+
+    model = HDFA.load(classifier)
+    if not (remove or rename or out):
+        return _write_csv(None, ["class", "samples"], zip(model.classes, model.counts, strict=True))
+    o.check_outputs(out := out or classifier)
+    if remove:
+        model.remove_classes([as_label(model, name) for name in remove])
+    pairs = [_renaming(model, text) for text in rename or ()]
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("A class is renamed twice. Give each one new name.")
+    model.rename_classes({as_label(model, old): as_label(model, new) for old, new in pairs})
+    model.save(out)
+    return print(f"Wrote a classifier of {len(model.classes):,} classes to {out}")
+
+
+def export(
+    classifier: o.Classifier,
+    out: Annotated[Path, Option(help="The ONNX file to write.")] = Path("classifier.onnx"),
+    backbone: Annotated[bool, Option(help="Include the backbone, if there is one.")] = True,
+) -> None:
+    """Write an ONNX model that gives the logits and the unknown score."""
+    from hdfa_plugins.experiments.onnx_export import export_onnx
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+
+    o.check_outputs(out, inputs=[classifier])
+    takes = export_onnx(HDFA.load(classifier), out, backbone)
+    print(f"Wrote {out}, which takes {takes}")
+
+
+def _open(model: "HDFA", data: str, cache: Path, labels: Path | None, column: str | None) -> Any:
+    from hdfa_plugins.data.sources import open_data, open_features
+
+    path = Path(data).expanduser()
+    if path.is_file() and path.suffix != ".mat":
+        options: Any = {"labels": labels, "label_column": column, "columns": model._columns}
+        return open_features(path, exact=True, **options)
+    if labels or column:
+        raise ValueError("--labels and --label-column are for feature files. Leave them out.")
+    return open_data(data, cache)
+
+
+def _renaming(model: "HDFA", text: str) -> tuple[str, str]:
+    """A name may itself hold an equals sign, so the split is where the left side is a class."""
+    splits = [(text[:k], text[k + 1 :]) for k, mark in enumerate(text) if mark == "="]
+    known = [pair for pair in splits if pair[0] in map(str, model.classes)] or splits[:1]
+    if len(known) != 1 or not known[0][1]:
+        raise ValueError(f"--rename takes OLD=NEW, and {text!r} does not read so in one way.")
+    return known[0]
+
+
+def _print_scores(scores: dict[str, Any], headline: Iterable[tuple[str, str]]) -> None:
+    for name, value in headline:
+        print(f"{name + ':':<40}{value:>8}")
+    scored = sorted((c for c in scores["per_class"] if c["samples"]), key=lambda c: c["recall"])
+    if scored:
+        print("\nPrecision  Recall  Class, worst first")
+    for own in scored[:_SHOWN]:
+        precision = "-" if own["precision"] is None else f"{own['precision']:.1f}%"
+        print(f"{precision:>9} {own['recall']:6.1f}%  {own['class']}")
+    if scores["confused_pairs"]:
+        print("\nMost confused")
+    for pair in scores["confused_pairs"][:_SHOWN]:
+        print(f"{pair['count']:>9}  {pair['class']} taken for {pair['predicted']}")
+
+
+def _write_csv(out: Path | None, heading: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    from hdfa_plugins._support.atomic import atomic_path
+
+    lines = [heading, *(map(_as_text, row) for row in rows)]
+    if out is None:
+        return csv.writer(sys.stdout, lineterminator="\n").writerows(lines)
+    options: Any = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    with atomic_path(out) as scratch, scratch.open("w", **options) as file:
+        return csv.writer(file, lineterminator="\n").writerows(lines)
+
+
+def _as_text(value: object) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    text = str(value)
+    return f"'{text}" if not isinstance(value, int) and text.startswith(tuple("=+-@\t\r")) else text

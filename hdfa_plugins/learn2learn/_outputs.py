@@ -1,0 +1,72 @@
+"""Giving a backbone its inputs and finding the features in its output, whatever their shapes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins._support.modules import takes_as_keywords
+from hdfa_plugins._support.structures import Path, leaves, with_leaves
+
+# In order of preference. Hugging Face's pooler is often untrained, so the tokens' mean is better.
+_NAMES = (
+    *("sentence_embedding", "image_embeds", "text_embeds", "features", "feature", "embeddings"),
+    *("embedding", "last_hidden_state", "pooler_output"),
+)
+
+
+def in_chunks(samples: Any, size: int, device: torch.device) -> Iterator[Any]:
+    """A tensor, or a mapping of tensors such as a tokeniser's, a few samples at a time."""
+    samples = samples if isinstance(samples, Mapping) else torch.as_tensor(samples)
+    tensors = {path: x for path, x in leaves(samples).items() if isinstance(x, Tensor)}
+    for parts in zip(*(x.split(size) for x in tensors.values()), strict=True):
+        yield with_leaves(samples, {p: x.to(device) for p, x in zip(tensors, parts, strict=True)})
+
+
+class Reader:
+    """Runs the backbone. Which part of a tuple or mapping is the feature is settled once."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        self.backbone = backbone
+        self.path: Path | None = None
+
+    def __call__(self, inputs: Any) -> Tensor:
+        output = self._run(inputs)
+        if isinstance(output, Tensor):
+            return output.flatten(1)
+        self.path = self.path or self._choose(inputs, output)
+        x = leaves(output)[self.path]
+        if x.ndim != 3:
+            return x.mean((2, 3)) if x.ndim == 4 else x.flatten(1)
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        mask = torch.ones_like(x[..., :1]) if mask is None else mask[..., None].to(x)
+        return (x * mask).sum(1) / mask.sum(1).clamp_min(1)
+
+    def _run(self, inputs: Any) -> Any:
+        spread = isinstance(inputs, Mapping) and takes_as_keywords(self.backbone, inputs)
+        return self.backbone(**inputs) if spread else self.backbone(inputs)
+
+    def _choose(self, inputs: Any, output: Any) -> Path:
+        """By name; or else the first tensor that no layer has computed from another of them."""
+        found = [p for p, x in leaves(output).items() if isinstance(x, Tensor) and x.ndim > 1]
+        if not found:
+            raise ValueError(
+                f"The backbone gives a {type(output).__name__} with no (samples, dimensions) "
+                "tensor in it. Wrap it in a module that returns the features."
+            )
+        if named := [(name,) for name in _NAMES if (name,) in found]:
+            return named[0]
+        pairs: list[tuple[Any, Any]] = []
+        hooks = [
+            module.register_forward_hook(lambda _, args, made: pairs.append((args[:1], made)))
+            for module in self.backbone.modules()
+        ]
+        try:
+            again = leaves(self._run(inputs))
+        finally:
+            for hook in hooks:
+                hook.remove()
+        ids = {id(again[path]) for path in found if again[path].ndim == 2}
+        derived = {id(b) for a, b in pairs if a and id(a[0]) in ids and a[0] is not b}
+        return min(found, key=lambda path: id(again[path]) in derived or "logits" in path)

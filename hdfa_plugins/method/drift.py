@@ -1,0 +1,84 @@
+"""Moving class statistics as the same samples' features moved, from `before` to `after`."""
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins.method.moments import within_classes
+from hdfa_plugins.method.statistics import ClassStatistics, symmetric
+
+_RIDGE, _FREE_RIDGE = 0.3, 0.015
+# The network has been trained on a class's exemplars, so they have moved more kindly than its other
+# samples. This many of them would earn half of their say in its mean.
+_EXEMPLAR_DOUBT = 40.0
+
+
+@torch.no_grad()
+def carry_plainly(
+    old: ClassStatistics, before: Tensor, after: Tensor, labels: Tensor, new: ClassStatistics
+) -> ClassStatistics:
+    """Fill the empty `new`, for features that stiff distillation has kept nearly in place.
+
+    A linear map, fitted within classes and shrunk toward the identity, carries the scatters.
+    A class's mean follows its own samples, or the map where it has none.
+    """
+    ids = labels.unique()
+    (then, source), (now, target) = (within_classes(x, labels) for x in (before, after))
+    gram, identity = source.mT @ source, torch.eye(before.shape[1]).to(before)
+    # Fewer samples than dimensions cannot pin the map down, so the ridge grows as they thin.
+    ridge = _RIDGE * gram.trace() / min(before.shape) + 1e-6
+    carry = identity + torch.linalg.solve(gram + ridge * identity, source.mT @ (target - source))
+
+    anchors = [x.mean(0).repeat(len(old), 1) for x in (before, after)]
+    known = torch.isin(ids, old.classes)
+    for anchor, means in zip(anchors, (then, now), strict=True):
+        anchor[old.rows_of(ids[known])] = means[known]
+    return _mapped(old, carry, anchors[1] + (old.mean - anchors[0]) @ carry, new)
+
+
+def _mapped(
+    old: ClassStatistics, carry: Tensor, mean: Tensor, new: ClassStatistics
+) -> ClassStatistics:
+    new.classes, new.count, new.probe_classes = old.classes, old.count, old.probe_classes
+    new.mean, new.factor, new.probes = mean, old.factor @ carry, old.probes @ carry
+    new.pooled = symmetric(carry.mT @ old.pooled @ carry)
+    new.remainder = old.remainder * new.pooled.trace() / old.pooled.trace().clamp_min(1e-30)
+    return new
+
+
+@torch.no_grad()
+def carry_with_doubt(
+    old: ClassStatistics, before: Tensor, after: Tensor, labels: Tensor, new: ClassStatistics
+) -> ClassStatistics:
+    """Fill the empty `new`, for features that were free to move.
+
+    A ridge regression, after ≈ before · A, gives m′ = m A and Σ′ = AᵀΣA + Cov(error). Without the
+    last term, a carried class would have no variance where the old features predict nothing, and
+    would reject its own samples. The errors are leave-one-out ones: residual / (1 − leverage).
+
+    `after` may be twice as wide as `before`. Both halves are then expected to resemble it.
+    """
+    count, dim = before.shape
+    identity = torch.eye(dim).to(before)
+    expected = identity.repeat(1, after.shape[1] // dim)
+    source, target = before - before.mean(0), after - after.mean(0)
+    gram = source.mT @ source
+    ridge = _FREE_RIDGE * gram.trace() / min(before.shape) + 1e-12
+    solved = torch.linalg.solve(gram + ridge * identity, source.mT)
+    carry = expected + solved @ (target - source @ expected)
+    leverage = (source * solved.mT).sum(1, keepdim=True) + 1 / count
+    errors = (target - source @ carry) / (1 - leverage).clamp_min(0.05)
+
+    mean = after.mean(0) + (old.mean - before.mean(0)) @ carry
+    known = torch.isin(labels, old.classes)
+    rows, own = old.rows_of(labels[known]), errors[known]
+    seen = torch.zeros_like(mean[:, :1]).index_add_(0, rows, torch.ones_like(own[:, :1]))
+    mean = mean + torch.zeros_like(mean).index_add_(0, rows, own) / (seen + _EXEMPLAR_DOUBT)
+
+    _mapped(old, carry, mean, new)
+    doubt, freedom = errors.mT @ errors / count, (old.count - 1).to(mean)
+    new.pooled = symmetric(new.pooled + doubt * freedom.sum())
+    new.remainder = new.remainder + freedom * doubt.trace()
+    new.probes = (
+        new.probes + errors.flip(0)[torch.arange(len(new.probes), device=errors.device) % count]
+    )
+    return new

@@ -1,0 +1,56 @@
+"""A class's scatter matrix, as its leading directions."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins._support.devices import in_float64, like
+
+_SPARE = 8  # directions that the search carries beyond those that it keeps
+_ROUNDS = 2
+_LOUDEST = 4.0  # A column counts for at most this many times the median one's spread.
+
+
+def leading_directions(rows: Tensor, rank: int) -> Tensor:
+    """F (≤ rank, d), largest first, such that FᵀF is as much of rowsᵀ rows as that rank holds.
+
+    F = Uᵀ rows for orthonormal U, so what is left out is a scatter too. The order of the rows does
+    not matter, nor does their scale.
+    """
+    rank, heard = min(rank, *rows.shape), rows
+    if min(rows.shape) > rank:
+        spread = rows.square().sum(0).sqrt()
+        typical = spread.masked_fill(spread == 0, torch.nan).nanmedian().nan_to_num(1.0)
+        heard = rows / spread.clamp_min(_LOUDEST * typical)
+    elif len(rows) > rows.shape[1]:
+        heard = rows = torch.linalg.qr(rows, mode="r").R
+    if len(rows) > 2 * (rank + _SPARE):
+        # Subspace iteration, from a fixed start in feature space.
+        span = torch.linalg.qr(heard @ _start(rows.shape[1], rank + _SPARE).to(rows)).Q
+        for _ in range(_ROUNDS):
+            span = torch.linalg.qr(heard @ (heard.mT @ span)).Q
+        rows, heard = span.mT @ rows, span.mT @ heard
+    vectors = torch.linalg.eigh(in_float64(heard @ heard.mT)).eigenvectors
+    return like(vectors[:, len(vectors) - rank :].flip(1).mT, rows) @ rows
+
+
+def without_rows(factor: Tensor, rows: Tensor) -> Tensor:
+    """The factor of FᵀF − GᵀG, for `rows` G that went into F.
+
+    Write G = PᵀF + R, with R outside F's span. Within the span the result is exact: F′ = M^½ F,
+    with M = I − PPᵀ. The directions also lean toward R, which taking M^−½ P R off them undoes.
+    """
+    own, gone = in_float64(factor), in_float64(rows)
+    places = torch.linalg.pinv(own @ own.mT, rtol=1e-6, hermitian=True) @ own @ gone.mT
+    taken, axes = torch.linalg.eigh(places @ places.mT)
+    # Rounded rows, or ones that were carried through a drift, may seem to take more than all.
+    left, lean = 1 - taken[:, None], axes.mT @ places @ (gone - places.mT @ own)
+    lean = lean * (left.clamp_min(0.1) * taken[:, None].clamp_min(1)).rsqrt()
+    return like(left.clamp_min(0).sqrt() * (axes.mT @ own) - lean, factor)
+
+
+@lru_cache(4)
+def _start(dim: int, count: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randn(dim, count, generator=torch.Generator().manual_seed(0), device="cpu")

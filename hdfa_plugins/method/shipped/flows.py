@@ -1,0 +1,114 @@
+"""Neural ODEs whose inputs and states do not depend on the feature axes."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load
+from torch import Tensor, nn
+
+from hdfa_plugins.method.flows import solve
+
+WEIGHTS = files(__package__) / "weights.safetensors"
+_WIDTH = 48
+_REACH = 6.0  # No cue and no state leaves ± this, however strange the data.
+
+TASK_CUES = (
+    *("dimensions", "classes", "freedom", "no_freedom", "freedom_per_dimension", "mean_count"),
+    *("from_base", "from_nothing", "augmented", "within_share", "effective_dimensions"),
+    *("flatness", "alignment", "origin_distance"),
+)
+CLASS_CUES = (
+    *TASK_CUES,
+    *("log_count", "inverse_count", "relative_log_count", "relative_inverse_count"),
+    *("white_dimensions", "separation", "norm", "nearest", "second_nearest", "gap", "in_span"),
+    *("spread", "cut_off", "weight_norm"),
+)
+TASK_STATE = ("ridge", "power", "noise", "attention", "tail", "sharpness")
+CLASS_STATE = (
+    *("own_mean", "span_mean", "neighbour_mean"),  # F2
+    *("own_shape", "borrowed_shape", "doubt", "spread", "size"),  # F3
+    *("sharpness", "log_det", "volume", "cosine", "span_cosine", "origin", "distance", "bias"),
+)
+SIGNS = (
+    *("own", "shared", "cosine", "origin", "distance", "norm", "background", "origin_norm"),
+    *("excess", "confidence", "constant"),
+)
+
+
+class Neighbours(NamedTuple):
+    """The flows' attention: each class's most alike others, with weights that sum to 1."""
+
+    rows: Tensor  # (..., C, k)
+    weights: Tensor  # (..., C, k)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """(..., C, n) -> (..., C, n)."""
+        rows = self.rows.flatten(-2).unsqueeze(-1)
+        theirs = values.gather(-2, rows.expand(*rows.shape[:-1], values.shape[-1]))
+        return (theirs.unflatten(-2, self.rows.shape[-2:]) * self.weights.unsqueeze(-1)).sum(-2)
+
+
+class SetFlow(nn.Module):
+    """dz/dt = linear(attention(linear([z, cues]))), for a few named numbers z of each class.
+
+    A class attends to its neighbours and to the mean of all. `start` has the best constant state,
+    without and with the augmentation loss, and is all that is left when the flows are off.
+    """
+
+    def __init__(self, cues: Sequence[str], state: Sequence[str]) -> None:
+        super().__init__()
+        self.cues, self.state = cues, state
+        self.start = nn.Parameter(torch.zeros(2, len(state)))
+        self.read_cues = nn.Linear(len(cues), _WIDTH)
+        self.read_state = nn.Linear(len(state), _WIDTH, bias=False)
+        self.attend = nn.Linear(3 * _WIDTH, _WIDTH)
+        self.write = nn.Linear(_WIDTH, len(state))
+        nn.init.zeros_(self.write.weight)
+        nn.init.zeros_(self.write.bias)
+
+    def forward(
+        self, cues: Mapping[str, Tensor], neighbours: Neighbours | None, on: bool, augmented: bool
+    ) -> dict[str, Tensor]:
+        """Cues and states are (..., C, 1) each; a cue may broadcast."""
+        inputs = _limited(torch.cat(torch.broadcast_tensors(*(cues[n] for n in self.cues)), -1))
+        drive, state = self.read_cues(inputs), self.start[int(augmented)]
+        state = state.expand(*inputs.shape[:-1], -1)
+
+        def field(time: Tensor | float, z: Tensor) -> Tensor:
+            own = nn.functional.silu(drive + self.read_state(z))
+            near = own if neighbours is None else neighbours.mean(own)
+            seen = torch.cat([own, near, own.mean(-2, keepdim=True).expand_as(own)], -1)
+            return self.write(own + self.attend(seen).tanh())
+
+        state = _limited(solve(field, state, 1) if on else state)
+        return dict(zip(self.state, state.split(1, -1), strict=True))
+
+
+class SharedFlows(nn.Module):
+    """They set the task's whitening, each class's logit, the unknown score, and its threshold."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.task = SetFlow(TASK_CUES, TASK_STATE)
+        self.classes = SetFlow(CLASS_CUES, CLASS_STATE)
+        self.unknown = SetFlow(CLASS_CUES, SIGNS)
+        self.threshold = SetFlow(CLASS_CUES, ("location", "width"))
+
+
+def shipped_flows() -> SharedFlows:
+    with torch.device("meta"):
+        flows = SharedFlows()
+    flows.load_state_dict({name: t.clone() for name, t in shipped_weights().items()}, assign=True)
+    return flows
+
+
+@cache
+def shipped_weights() -> dict[str, Tensor]:
+    return load(WEIGHTS.read_bytes())
+
+
+def _limited(values: Tensor) -> Tensor:
+    return _REACH * (values / _REACH).tanh()

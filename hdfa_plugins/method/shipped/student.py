@@ -1,0 +1,146 @@
+"""The shipped readout's classes: a Student-t each, and the few numbers that weigh its terms."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins._support.torch_internals import is_traced
+from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours
+
+# Among more classes than this, a query meets only its shortlist with their own covariances.
+MANY_CLASSES = 256
+_SHORTLIST = 16
+_FAR = 6.0  # times a typical squared distance: beyond this the unknown score can only rise
+
+
+class Terms(NamedTuple):
+    """What the logits are made of, (..., N, C) each, and what the unknown score also reads."""
+
+    logits: Tensor
+    own: Tensor  # q over its typical value
+    shared: Tensor  # the same under the shared covariance
+    cosine: Tensor
+    origin: Tensor
+    white: Tensor  # (..., N, d)
+
+
+class StudentT(NamedTuple):
+    """logit_c = −sharpness_c · log(1 + q_c / reach_c) + two cosines + the ball's nearness + bias_c.
+
+    A query is whitened as z = (x − centre) · whiten. q_c is its squared Mahalanobis distance from
+    the class's mean m_c, under the precision I − Σ_j W_cj D_jᵀD_j. D_j is class j's `downdate`, and
+    W mixes the class's own with its neighbours'. Expanded, with the constant parts held here,
+
+        q_c = ‖z‖² − Σ_j W_cj ‖D_j z‖² − 2 z·pull_c + offset_c
+
+    The logarithm makes the density a Student-t, which keeps far inputs from being certain.
+    Numbers of a class have shape (..., 1, C).
+    """
+
+    centre: Tensor  # (..., 1, d)
+    whiten: Tensor  # (..., 1, d)
+    zero: Tensor  # (..., 1, d): a feature of zeros, whitened
+    mean: Tensor  # (..., C, d)
+    mean_norm2: Tensor
+    pull: Tensor  # (..., C, d)
+    offset: Tensor
+    downdate: Tensor  # (..., C, r, d)
+    lenders: Tensor  # (..., C, k): the j of W, the class itself first
+    loans: Tensor  # (..., C, k): W
+    kept: Tensor  # the share of a typical squared distance that the downdates leave
+    typical: Tensor  # q's typical value, up to a factor for all classes
+    reach: Tensor
+    sharpness: Tensor
+    direction: Tensor  # (..., C, d): for the cosine at the centre, times its weight
+    from_zero: Tensor  # (..., C, d): unit vectors, for the cosine at a feature of zeros
+    origin_weight: Tensor
+    distance_weight: Tensor
+    distance_unit: Tensor  # (..., 1, 1)
+    bias: Tensor
+    background: Tensor  # (..., min(C, d), d): the downdate of one Gaussian of all classes
+    signs: Tensor  # (..., C, signs): their weights in the unknown score
+    location: Tensor  # (..., 1, 1): that score's expected quantiles for known classes are
+    width: Tensor  # location + width · logit(level)
+
+    def terms(self, x: Tensor, nearness: Tensor) -> Terms:
+        """From (..., N, d) features, and their nearness (..., N, C) to the weights in the ball."""
+        z = (x - self.centre) * self.whiten
+        norm2 = z.square().sum(-1, keepdim=True)
+        shared = (norm2 - 2 * z @ self.mean.mT + self.mean_norm2).clamp_min(0)
+        cosine = z @ self.direction.mT * (norm2 + 0.01).rsqrt()
+        origin = _unit(z - self.zero) @ self.from_zero.mT
+        rest = cosine + self.origin_weight * origin + self.distance_weight * nearness + self.bias
+        rough = shared * self.kept
+
+        def logits(q: Tensor) -> Tensor:
+            return rest - self.sharpness * (q / self.reach).log1p()
+
+        if self.mean.shape[-2] <= MANY_CLASSES:
+            q = self._distances(z, norm2)
+        else:
+            best = logits(rough).topk(_SHORTLIST).indices
+            q = rough.scatter(-1, best, self._listed_distances(z, norm2, best))
+        return Terms(logits(q), q / self.typical, shared / self.typical, cosine, origin, z)
+
+    def unknown(self, terms: Terms, nearness: Tensor) -> Tensor:
+        """The log-odds (..., N) that a query is of none of the classes, at even prior odds.
+
+        It is a weighted sum of signs. Each class has weights of its own, and both they and the
+        signs are averaged over the classes that the query may belong to.
+        """
+        chance, z = terms.logits.softmax(-1), terms.white
+
+        def expected(values: Tensor) -> Tensor:
+            return (chance * values).sum(-1, keepdim=True)
+
+        norm2 = z.square().sum(-1, keepdim=True)
+        background = (norm2 - (z @ self.background.mT).square().sum(-1, keepdim=True)).clamp_min(0)
+        own, shared = (expected((q + 0.05).log()) for q in (terms.own, terms.shared))
+        length = self.direction.square().sum(-1).unsqueeze(-2).add(1e-12).rsqrt()
+        around = self.mean_norm2.mean(-1, keepdim=True) + 1
+        from_zero = (z - self.zero).square().sum(-1, keepdim=True)
+        signs = {
+            "own": own,
+            "shared": shared,
+            "cosine": expected(terms.cosine * length),
+            "origin": expected(terms.origin) - terms.origin.mean(-1, keepdim=True),
+            "distance": expected(nearness) * self.distance_unit / 4,
+            "norm": (norm2 / around + 0.05).log(),
+            "background": (background + 0.05).log(),
+            "origin_norm": (from_zero / (around + self.zero.square().sum(-1, True)) + 0.05).log(),
+            "excess": expected(terms.shared * self.typical - background).asinh(),
+            "confidence": expected(terms.logits.log_softmax(-1)) / 4,
+            "constant": torch.ones_like(own),
+        }
+        # Bounded, so that no mix of weights can make a distant input look known.
+        values = 3 * (torch.cat([signs[name] for name in SIGNS], -1) / 3).tanh()
+        far = 30 * (expected(terms.own) / _FAR).clamp_min(1).log()
+        return (values * (chance @ self.signs)).sum(-1) + far.squeeze(-1)
+
+    def _distances(self, z: Tensor, norm2: Tensor) -> Tensor:
+        lent = Neighbours(self.lenders, self.loans).mean(_energies(self.downdate, z)).mT
+        return (norm2 - lent - 2 * z @ self.pull.mT + self.offset).clamp_min(0)
+
+    def _listed_distances(self, z: Tensor, norm2: Tensor, listed: Tensor) -> Tensor:
+        """q for the classes `listed` (..., N, s)."""
+        # A few queries touch few classes. Finding which would make a GPU wait for the host.
+        few = not is_traced() and z.is_cpu and z.ndim == 2
+        if not (few and listed.numel() * self.lenders.shape[-1] < len(self.mean)):
+            return self._distances(z, norm2).gather(-1, listed)
+        needed, places = self.lenders[listed].unique(return_inverse=True)
+        lenders = self.downdate.index_select(0, needed)
+        energies = _energies(lenders, z).mT.gather(-1, places.flatten(1))
+        lent = (energies.view(places.shape) * self.loans[listed]).sum(-1)
+        along = (torch.embedding(self.pull, listed) * z.unsqueeze(1)).sum(-1)
+        return (norm2 - lent - 2 * along + self.offset[0, listed]).clamp_min(0)
+
+
+def _energies(downdate: Tensor, z: Tensor) -> Tensor:
+    """‖D_j z‖², (..., C, N)."""
+    images = downdate.flatten(-3, -2) @ z.mT
+    return images.square().unflatten(-2, downdate.shape[-3:-1]).sum(-2)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()

@@ -1,0 +1,51 @@
+"""Carrying a model along when the network that makes its features has changed."""
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins._support import distributed
+from hdfa_plugins.method.classifier import HyperbolicClassifier
+from hdfa_plugins.method.drift import carry_plainly, carry_with_doubt
+from hdfa_plugins.method.model import Model
+
+
+def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> Model:
+    """The model for features that moved, by the same samples' `before` and `after`.
+
+    `after` may be twice as wide: the old features, and then the new ones.
+    """
+    parts = zip(*distributed.gather((before.cpu(), after.cpu(), labels.cpu())), strict=True)
+    before, after, labels = (torch.cat(part).to(after.device) for part in parts)
+    before, statistics = model.embed(before), model.statistics
+    if after.shape[1] > before.shape[1]:
+        model = _of_columns(model, torch.arange(after.shape[1]) % before.shape[1])
+    if model.settings.refit and model.estimator.bounded:
+        # The centre and the scale follow too. Weights that are kept must keep their frame.
+        model.settle(after, keep_frame=True)
+    after, known, limit = model.embed(after), statistics.classes, model.settings.estimate_from
+    if limit and torch.isin(known, labels).all():
+        model.statistics = model.statistics.empty()
+        model.statistics.add((label, after[labels == label][:limit]) for label in known.tolist())
+    else:
+        carry = carry_plainly if model.estimator.bounded else carry_with_doubt
+        model.statistics = carry(statistics, before, after, labels, model.statistics.empty())
+    return model
+
+
+def last_columns(model: Model, count: int) -> Model:
+    """A fitted model that reads only the last `count` features."""
+    columns = torch.arange(model.classifier.in_features)[-count:]
+    narrow = _of_columns(model, columns)
+    narrow.statistics = model.statistics.last_columns(narrow.statistics)
+    narrow.refit()
+    return narrow
+
+
+def _of_columns(model: Model, columns: Tensor) -> Model:
+    """A model without classes, whose embedding treats each feature as `model` does that column."""
+    old = model.classifier
+    classifier = HyperbolicClassifier(len(columns), readout=old.readout).to(old.geometry).eval()
+    state = {n: t[columns] if t.ndim else t for n, t in old.embedding.state_dict().items()}
+    classifier.embedding.load_state_dict(state)
+    classifier.settled.fill_(True)
+    return Model(classifier, model.settings)

@@ -1,0 +1,41 @@
+"""RanPAC's, ACIL's and TEEN's heads, against their definitions."""
+
+import torch
+from sklearn.linear_model import Ridge
+from torch.nn.functional import normalize, one_hot
+
+from hdfa_plugins.experiments.incremental_baselines import CalibratedMeans, RandomRidge
+
+
+def test_ridge_in_steps_equals_ridge_on_all_data():
+    x, y = torch.randn(60, 5), torch.arange(60) // 15
+    head = RandomRidge(5, 4, ridge=0.1, balance=0.0, width=32)
+    head.learn(x[:30], y[:30])
+    assert (head(x).argmax(1) < 2).all()
+    head.learn(x[30:], y[30:])
+    hidden = (x @ head.projection).relu()
+    joint = Ridge(0.1 * float(hidden.square().sum(0).mean()), fit_intercept=False).fit(
+        hidden, one_hot(y)
+    )
+    torch.testing.assert_close(head.weight, torch.tensor(joint.coef_.T).float(), atol=1e-4, rtol=0)
+
+
+def test_ranpac_chooses_more_ridge_for_noisier_labels():
+    def chosen(signal):
+        head, y = RandomRidge(5, 4, ridge=None, balance=1.0), torch.arange(200) % 4
+        head.learn(torch.randn(200, 5) + signal * one_hot(y, 5), y)
+        return head.ridge
+
+    assert chosen(0.0) > chosen(20.0)
+
+
+def test_teen_draws_a_new_mean_toward_the_base_class_it_resembles():
+    head, new = (
+        CalibratedMeans(3, 3, own=0.5, sharpness=100.0),
+        normalize(torch.tensor([[1.0, 0.2, 1.0]])),
+    )
+    head.learn(torch.eye(3)[:2], torch.arange(2))
+    head.learn(new, torch.tensor([2]))
+    torch.testing.assert_close(
+        head.means, normalize(torch.cat([torch.eye(3)[:2], new + torch.eye(3)[0]]))
+    )
