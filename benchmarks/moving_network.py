@@ -22,12 +22,12 @@ RELEASE, CACHE, SIZE, IMAGES = "aecee81", Path(".cache/moving"), 16, 300
 # A name, its method, its exemplars, and which of that run's scores it shows.
 ROWS = (
     ("Replay, 20 exemplars", "replay", 20, "final"),
-    ("The network frozen after the first experience", "hdfa", 20, "frozen"),
+    ("The network frozen after the first experience", "hdfa", 0, "frozen"),
     (f"The plugin of {RELEASE}, 20 exemplars", "released", 20, "final"),
     (f"The plugin of {RELEASE}, no exemplars", "released", 0, "final"),
     ("**The plugin, 20 exemplars**", "hdfa", 20, "final"),
     ("**The plugin, no exemplars**", "hdfa", 0, "final"),
-    ("Its last network alone, with statistics taken afresh from all data", "hdfa", 20, "afresh"),
+    ("Its last network alone, with statistics taken afresh from all data", "hdfa", 0, "afresh"),
     ("All classes trained together", "joint", 20, "final"),
 )
 SETUPS = {"plain": "Five convolutions, even classes", "residual": "Residual network, odd classes"}

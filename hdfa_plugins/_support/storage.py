@@ -41,8 +41,7 @@ class Format:
             raise ValueError(f"Notes are saved as JSON ({error}). Keep plain values.") from error
         header = {"kind": self.kind, "version": str(self.version), "metadata": text}
         with atomic_path(path) as scratch:
-            copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
-            save_file(copies, scratch, header)
+            save_file(_apart(tensors), scratch, header)
 
     @contextmanager
     def read(self, path: StrPath) -> Iterator[tuple[Tensors, Metadata]]:
@@ -93,3 +92,14 @@ class Format:
                 f"{path} is a damaged {self.kind}: {' '.join(cause.split()).rstrip('.')}. "
                 "Restore it from a copy, or make it again."
             ) from error
+
+
+def _apart(tensors: Mapping[str, Tensor]) -> Tensors:
+    """safetensors refuses tensors that share memory. Only those are copied: others can be large."""
+    found, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        found[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return found
