@@ -127,10 +127,13 @@ class HyperbolicClassifier(GrowingModule):
 
         What does not depend on the query is computed once, so it holds until the next fit.
         """
-        columns = self.classes[self.density.rows].argsort()
-        return partial(self._read, self.fitted(self.readout), columns)
+        return partial(self.read, self.fitted(self.readout), self.columns_by_id())
 
-    def _read(self, readout: Readout, columns: Tensor, features: Tensor) -> Tensor:
+    def columns_by_id(self) -> Tensor:
+        return self.classes[self.density.rows].argsort()
+
+    def read(self, readout: Readout, columns: Tensor, features: Tensor) -> Tensor:
+        """Those `columns` of a fitted readout's log-probabilities."""
         with full_precision(features.device):
             logits = readout.logits(self.inputs(features))
         return self.log_chances(logits).index_select(-1, columns)

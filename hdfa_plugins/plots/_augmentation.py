@@ -11,6 +11,7 @@ from torch import Tensor
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.method.synthesis import Synthesiser, nearest_pairs
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
+from hdfa_plugins.tasks.labels import places_of
 
 _PAIRS = 16
 
@@ -66,9 +67,7 @@ def chosen(classes: Sequence[Any], known: Sequence[int | str]) -> list[int | str
     """`classes` as plain labels without repeats, all of them among `known`."""
     listed = classes.tolist() if isinstance(classes, Tensor) else np.ravel(classes).tolist()
     names = list(dict.fromkeys(listed))
-    missing = [name for name in names if name not in known]
-    if missing or not names:
-        cause = f"There is no class {missing[0]!r}" if missing else "No class was named"
-        some = ", ".join(map(repr, known[:8])) + (", …" if len(known) > 8 else "")
-        raise ValueError(f"{cause}. Choose from {some}.")
+    if not names:
+        raise ValueError("No class was named. Name at least one.")
+    places_of(names, known)
     return names

@@ -1,6 +1,6 @@
 """Users' labels, which keep their type and identity."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -50,6 +50,16 @@ def require_one_type(names: Sequence[Label]) -> None:
                 f"Some labels look like {names[0]!r} and others like {name!r}. "
                 "Use integers throughout, or strings throughout."
             )
+
+
+def places_of(names: Iterable[Label], known: Sequence[Label]) -> list[int]:
+    """Where each name stands among the known classes."""
+    places = {name: k for k, name in enumerate(known)}
+    try:
+        return [places[name] for name in names]
+    except KeyError as missing:
+        some = ", ".join(map(repr, known[:8])) + (", …" if len(known) > 8 else "")
+        raise ValueError(f"There is no class {missing}. Choose from {some}.") from None
 
 
 def label_array(names: Sequence[Any]) -> NDArray[Any]:

@@ -27,6 +27,7 @@ from hdfa_plugins.tasks.labels import (
     Label,
     index_labels,
     label_array,
+    places_of,
     plain_label,
     require_one_type,
 )
@@ -228,11 +229,7 @@ class HDFA:
 
     def _ids(self, names: Iterable[Any]) -> list[int]:
         self._known()
-        ids, names = {name: k for k, name in enumerate(self._names)}, list(map(plain_label, names))
-        if missing := [name for name in names if name not in ids]:
-            some = ", ".join(map(repr, self._names[:8])) + (", …" if len(ids) > 8 else "")
-            raise ValueError(f"There is no class {missing[0]!r}. Choose from {some}.")
-        return [ids[name] for name in names]
+        return places_of(map(plain_label, names), self._names)
 
 
 def _take_in(

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import takes_as_keywords
-from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.tasks.incremental.unknown import Detector
 
@@ -74,14 +73,12 @@ class Logits(nn.Module):
         super().__init__()
         self.classifier, self.detector = classifier, detector
         self.columns: Tensor
-        self.register_buffer("columns", classifier.classes[classifier.density.rows].argsort())
+        self.register_buffer("columns", classifier.columns_by_id())
         self.eval().requires_grad_(False)
 
     def forward(self, features: Tensor) -> Tensor:
         classifier = self.classifier
-        with full_precision(features.device):
-            logits = classifier.fitted(classifier.readout).logits(classifier.inputs(features))
-        return classifier.log_chances(logits).index_select(-1, self.columns)
+        return classifier.read(classifier.fitted(classifier.readout), self.columns, features)
 
     def unknown_score(self, features: Tensor) -> Tensor:
         return self.detector(self.classifier, features)

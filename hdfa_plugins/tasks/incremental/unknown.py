@@ -41,7 +41,8 @@ class Detector(GrowingModule):
     def of(cls, model: Model) -> "Detector":
         detector = cls(model.classifier.in_features).to(model.classifier.geometry)
         if model.estimator.bounded:
-            detector.stand_in = _with_shipped_flows(model).classifier.requires_grad_(False)
+            (shipped := _with_shipped_flows(model)).refit()
+            detector.stand_in = shipped.classifier.requires_grad_(False)
         return detector
 
     def forward(self, classifier: HyperbolicClassifier, features: Tensor) -> Tensor:
@@ -111,11 +112,10 @@ class Detector(GrowingModule):
 
 
 def _with_shipped_flows(model: Model) -> Model:
-    """A model that takes the local one's embedded features as raw ones."""
+    """An unfitted model that takes the local one's embedded features as raw ones."""
     classifier = HyperbolicClassifier(model.classifier.in_features).to(model.classifier.geometry)
     shipped = Model(classifier.eval(), Settings())
     shipped.statistics = model.statistics.copy()
-    shipped.refit()
     return shipped
 
 
