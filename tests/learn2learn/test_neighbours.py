@@ -11,7 +11,9 @@ from learn2learn.data import transforms as t
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
+from hdfa_plugins import Settings
 from hdfa_plugins.learn2learn import FewShotLearner, FewShotTasks, HDFAHead
+from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner, merit
 from tests.learn2learn.support import DIM, quick, taskset, three
 
 Y = torch.arange(10).repeat_interleave(20)
@@ -157,5 +159,17 @@ def test_the_metric_is_passed_by_where_lengths_tell_classes_apart(tmp_path):
     FewShotLearner().fit(*tasks[:2]).save(tmp_path / "learner")
     learner = FewShotLearner.load(tmp_path / "learner")
     plain = learner.evaluate(tasks[2]).accuracy
-    learner._core.bypass = torch.zeros(0)
+    learner._core.prior.clear()
     assert plain > 99 and plain > learner.evaluate(tasks[2]).accuracy + 2
+
+
+def test_the_prior_ignores_directions_in_which_no_base_classes_differ():
+    y, mixing = torch.arange(60).repeat_interleave(12), torch.linalg.qr(torch.randn(40, 40)).Q
+    means = torch.nn.functional.pad(4 * torch.randn(60, 2), (0, 38))
+    x = (means[y] + torch.randn(720, 40)) @ mixing
+    core = EpisodicLearner(40, Settings.episodic())
+    episodes = x.view(60, 12, 40)[40:].view(4, 5, 12, 40)
+    batch = Batch(episodes[:, :, :1], episodes[:, :, 1:].flatten(1, 2), torch.arange(55) // 11)
+    without = merit(core, [batch])
+    core.prior.fit(x[:480], y[:480])
+    assert merit(core, [batch]) > without + 0.05

@@ -29,7 +29,8 @@ def fit_episodic(
     learner.metric.fit(features, rows)
     validation = read_validation()
     learner.choose_metric(validation, BOOSTS if boost else [0.0])
-    learner.choose_bypass(validation)
+    if boost:
+        learner.choose_prior(features, rows, validation)
     if open_set:
         learner.calibrate_rejection(validation)
 
@@ -43,7 +44,7 @@ def fit_episodic(
         return total.sum() / sum(len(batch.query) for batch in batches)
 
     def measure_again() -> None:
-        if learner.bypass is None or not len(learner.bypass):
+        if not learner.uses_prior:  # A backbone is tuned to the prior as it stands.
             learner.metric.fit(*read_base())
         validation[:] = read_validation()
 

@@ -14,6 +14,7 @@ from hdfa_plugins.method.meta_training import UNKNOWN, outer_loss
 from hdfa_plugins.method.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
 from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
+from hdfa_plugins.method.prior import ClassPrior
 from hdfa_plugins.method.readout import READOUTS, Readout
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.shipped.estimator import make_estimator
@@ -45,6 +46,7 @@ class Fitted(NamedTuple):
     readout: Readout
     estimate: Estimate
     frame: SupportFrame | None = None  # in place of the metric, where that is not used
+    expected: tuple[Tensor, Tensor] | None = None  # by the prior, where that is used
 
 
 Method = Callable[[Tensor, Tensor], Scores]
@@ -62,9 +64,12 @@ class EpisodicLearner(GrowingModule):
         self.metric = BaseMetric(dim)
         self.estimator = make_estimator(dim, settings, EPISODIC_CONSTANTS)
         self.rejector = Rejector(self.reads_unknown)
-        # Of length 1 where the metric is passed by. A length, unlike a value, is known on the host.
-        self.bypass: Tensor | None
-        self.register_buffer("bypass", None if self.estimator.bounded else torch.zeros(0))
+        self.prior = None if self.estimator.bounded else ClassPrior(dim)
+
+    @property
+    def uses_prior(self) -> bool:
+        """Whether the base classes act as a prior on plain features, and not through the metric."""
+        return self.prior is not None and self.prior.is_set()
 
     @property
     def reads_unknown(self) -> bool:
@@ -83,9 +88,11 @@ class EpisodicLearner(GrowingModule):
     ) -> Fitted:
         """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
         with full_precision(support.device):
-            if self.bypass is not None and (len(self.bypass) or not len(self.metric.class_means)):
-                frame, moments = SupportFrame.of(support, mask, may_normalise=not len(self.bypass))
-                return Fitted(*self.estimator(moments, trace))._replace(frame=frame)
+            if self.prior is not None and (self.uses_prior or not len(self.metric.class_means)):
+                frame, moments = SupportFrame.of(support, mask, may_normalise=not self.uses_prior)
+                expected = self.prior.expect(support, mask) if self.uses_prior else None
+                fitted = Fitted(*self.estimator(moments, trace))
+                return fitted._replace(frame=frame, expected=expected)
             samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
             moments = Moments.from_samples(samples, self.metric.spectrum, mask)
             return Fitted(*self.estimator(moments, trace))
@@ -113,15 +120,16 @@ class EpisodicLearner(GrowingModule):
             self.metric.adjust(NO_WHITENING, 0.0)
 
     @torch.no_grad()
-    def choose_bypass(self, batches: Sequence[Batch]) -> None:
-        """Leave the features as they are if that validates clearly better.
+    def choose_prior(self, features: Tensor, rows: Tensor, batches: Sequence[Batch]) -> None:
+        """Take these base features as a prior, in place of the metric, if that is clearly better.
 
-        It does for a backbone that was trained on episodes, whose features' lengths matter.
+        It is for a backbone that was trained on episodes, whose features' lengths matter.
         """
-        if self.bypass is not None and self.reads_unknown:
-            with_metric, self.bypass = self.validate(batches), self.bypass.new_zeros(1)
-            if self.validate(batches) < with_metric + _MARGIN:
-                self.bypass = self.bypass.new_zeros(0)
+        if self.prior is not None and self.reads_unknown and self.settings.whiten:
+            with_metric = self.validate(batches)
+            self.prior.fit(features, rows)
+            if not self.validate(batches) >= with_metric + _MARGIN:
+                self.prior.clear()
 
     @torch.no_grad()
     def calibrate_rejection(self, batches: Sequence[Batch], false_rejection: float = 0.05) -> None:
@@ -135,6 +143,7 @@ class EpisodicLearner(GrowingModule):
         """Logits over real and synthetic classes, and the cues of the unknown score."""
         readout, means = fitted.readout, fitted.estimate.real.prototype
         with full_precision(query.device):
+            plain = query
             query = self.metric(query, kept) if fitted.frame is None else fitted.frame(query)
             if self.reads_unknown:
                 logits, unknown = readout.logits_and_unknown(query)
@@ -142,6 +151,8 @@ class EpisodicLearner(GrowingModule):
             else:
                 logits, unknown = readout.all_logits(query), None
                 closeness = logits[..., : readout.real] / readout.scale
+            if self.prior is not None and fitted.expected is not None:
+                logits = (logits + self.prior.logits(plain, *fitted.expected)) / 2
             landmarks = self.metric.landmarks(kept)
             if fitted.frame is not None:
                 landmarks, kept = landmarks[..., :0, :], None
