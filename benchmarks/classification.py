@@ -16,27 +16,29 @@ SIZE, EPOCHS, BATCH = 16, 25, 50
 EVERY = 4  # Every fourth class is used.
 TRAIN, VALIDATION = 100, 200  # images of each class; its other images test
 SEEDS, RATES = 4, (0.01, 0.03, 0.09)
-TUNED = {  # What `tune` chose.
+# The baselines' are what `tune` chose. HDFALoss has its default strength, and a rate that was
+# chosen on the same validation images, for a network with a cheaper last layer.
+TUNED = {
     "cross-entropy": Choice("cross-entropy", 0.03, {}),
     "isda": Choice("isda", 0.03, {"strength": 5.0}),
     "no-aug": Choice("no-aug", 0.01, {}),
-    "hfa": Choice("hfa", 0.01, {"strength": 0.5}),
-    "hdfa": Choice("hdfa", 0.01, {"strength": 0.5}),
+    "hfa": Choice("hfa", 0.03, {"strength": 3.0}),
+    "hdfa": Choice("hdfa", 0.03, {"strength": 3.0}),
 }
 COMPARISONS = (
     ("The hyperbolic head", "no-aug", "cross-entropy"),
     ("Augmentation", "hfa", "no-aug"),
     ("Synthetic classes", "hdfa", "hfa"),
-    ("All of it", "hdfa", "cross-entropy"),
-    ("All of it", "hdfa", "isda"),
+    ("The default loss", "hfa", "cross-entropy"),
+    ("The default loss", "hfa", "isda"),
 )
 
 
 def tune(study: Study) -> dict[str, Choice]:
-    """One setting at a time. Each method inherits the choices of the one it builds on."""
+    """A stronger augmentation shortens the weights, so it is tried at every rate."""
     plain = study.best(Choice("cross-entropy", lr, {}) for lr in RATES)
     head = study.best(Choice("no-aug", lr, {}) for lr in RATES)
-    hfa = study.best(head.but("hfa", strength=s) for s in (0.5, 2.0))
+    hfa = study.best(Choice("hfa", lr, {"strength": s}) for lr in RATES for s in (0.5, 3.0))
     return {
         "cross-entropy": plain,
         "isda": study.best(plain.but("isda", strength=s) for s in (0.5, 5.0)),
@@ -50,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds train/ and test/")
     parser.add_argument("--tune", action="store_true", help="choose the settings again")
+    parser.add_argument("--methods", nargs="+", choices=TUNED, default=list(TUNED))
     options = parser.parse_args()
     images = read_images(options.data)
     if images.is_train is None:
@@ -72,6 +75,9 @@ def main() -> None:
         )[0]
 
     study = Study(run, fingerprint(pixels, labels, train, validation, EPOCHS, BATCH))
+    tuned = tune(study) if options.tune else TUNED
+    chosen = {name: tuned[name] for name in options.methods}
+    comparisons = [row for row in COMPARISONS if chosen.keys() >= set(row[1:])]
     write_page(
         RESULTS / "classification.md",
         "General classification",
@@ -79,8 +85,9 @@ def main() -> None:
         f"classes of CIFAR-100 at {SIZE} px, {int(train.sum()):,} training images, the `small` "
         f"backbone, {EPOCHS} epochs. Settings are chosen on {int(validation.sum()):,} held-out "
         f"training images, and the other {int(test.sum()):,} images of those classes test. Within "
-        "a seed, all methods share the backbone's first weights and the batches.",
-        *study.report(tune(study) if options.tune else TUNED, COMPARISONS, SEEDS),
+        "a seed, all methods share the backbone's first weights and the batches. `hfa` is "
+        "`HDFALoss` as it comes.",
+        *study.report(chosen, comparisons, SEEDS),
     )
 
 

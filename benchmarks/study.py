@@ -76,6 +76,6 @@ class Study:
 
     def settings_tried(self) -> str:
         if not self.tried:
-            return "The settings are from a run with `--tune`, which lists every one that it tries."
+            return "`--tune` chooses the settings again on validation data, and lists all it tries."
         heading = ["Method", "Settings", "Validation, one seed"]
         return f"## Every setting tried\n\n{markdown(heading, self.tried)}"

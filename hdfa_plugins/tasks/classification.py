@@ -13,7 +13,7 @@ from hdfa_plugins.method.distributions import Classes, wrap
 from hdfa_plugins.method.losses import augmentation_loss
 from hdfa_plugins.method.moments import centred
 
-_WINDOW = 32
+_KEPT = 32
 _MOST_SYNTHETIC = 200  # classes, whose 19,900 pairs each need a logit
 _PATIENCE = 100
 
@@ -21,11 +21,13 @@ _PATIENCE = 100
 class HDFALoss(nn.Module):
     """Stands in for a network's last linear layer and its cross-entropy.
 
-    Each feature x of class y counts as infinitely many samples x ⊕ exp₀(v), with
-    v ~ N(0, strength · Σ_y), through the geodesic closed form. Σ_y is the covariance of the class's
-    wrapped normal, from its latest 32 features. With `synthetic`, each pair of classes has a class
-    of its own, which is never predicted. Its samples are the midpoints of its parents' features,
-    and its weight is the midpoint of their weights, so that the parents learn from them.
+    Each feature x of class y counts as infinitely many samples x ⊕ exp₀(v), with v ~ N(0, strength
+    · Σ_y), through the geodesic closed form. Σ_y is the covariance of the class's wrapped normal,
+    from 32 features spread evenly over all that it has had. (With the latest 32, the penalty grows
+    as fast as the features separate, and the network underfits.) With `synthetic`, each pair of
+    classes has a class of its own, which is never predicted. Its samples are the midpoints of its
+    parents' features, and its weight is the midpoint of their weights, so that the parents learn
+    from them.
 
     The loss has parameters: give them to the optimiser. `classifier` gives the logits. In eval
     mode the loss is plain cross-entropy, and the statistics stay as they are.
@@ -46,7 +48,7 @@ class HDFALoss(nn.Module):
         torch.Size([12, 3])
     """
 
-    recent: Tensor  # (C, window, d): a ring of each class's latest tangent vectors
+    recent: Tensor  # (C, kept, d): an even sample of each class's tangent vectors so far
     seen: Tensor  # (C,)
 
     def __init__(
@@ -54,7 +56,7 @@ class HDFALoss(nn.Module):
         in_features: int,
         num_classes: int,
         *,
-        strength: float = 0.5,
+        strength: float = 3.0,
         synthetic: bool = False,
         curvature: float = -0.1,
         scale: float = 10.0,
@@ -76,7 +78,7 @@ class HDFALoss(nn.Module):
         self.classifier = HyperbolicClassifier(
             in_features, num_classes, curvature=curvature, scale=scale, readout="distance"
         )
-        self.register_buffer("recent", torch.zeros(num_classes, _WINDOW, in_features))
+        self.register_buffer("recent", torch.zeros(num_classes, _KEPT, in_features))
         self.register_buffer("seen", torch.zeros(num_classes, dtype=torch.long))
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
@@ -106,7 +108,7 @@ class HDFALoss(nn.Module):
         """
         present, column, counts = labels.unique(return_inverse=True, return_counts=True)
         layer = nn.functional.one_hot(column).cumsum(0).gather(1, column[:, None])[:, 0] - 1
-        self._remember(x, labels, layer, counts[column])
+        self._remember(x, labels, layer)
         head = self.classifier
         if not self.strength:
             return nn.functional.cross_entropy(
@@ -120,16 +122,24 @@ class HDFALoss(nn.Module):
         return loss(weights[absent.argsort(stable=True)])[layer, column]
 
     @torch.no_grad()
-    def _remember(self, x: Tensor, labels: Tensor, place: Tensor, total: Tensor) -> None:
-        """A sample is number `place` of the `total` that its class has in the batch."""
-        latest = total - place <= _WINDOW
-        slot = (self.seen[labels] + place) % _WINDOW
-        self.recent[labels[latest], slot[latest]] = x[latest]
+    def _remember(self, x: Tensor, labels: Tensor, place: Tensor) -> None:
+        """Reservoir sampling. A sample is number `place` of its class in the batch.
+
+        Number n of all takes slot ⌊u (n + 1)⌋, if there is one, with u uniform. The count so far
+        seeds u, so that a resumed run draws the same and the user's random state is left alone.
+        """
+        number = self.seen[labels] + place
+        u = torch.rand(len(x), generator=torch.Generator().manual_seed(int(self.seen.sum())))
+        slot = number.where(number < _KEPT, (u.to(x.device) * (number + 1)).long())
+        rows, wanted = torch.arange(len(x), device=x.device), slot < _KEPT
+        last = labels.new_full((len(self.seen) * _KEPT,), -1)
+        last.scatter_reduce_(0, (labels * _KEPT + slot)[wanted], rows[wanted], "amax")
+        self.recent.flatten(0, 1)[last >= 0] = x[last[last >= 0]]
         self.seen += labels.bincount(minlength=len(self.seen))
 
     def _spread(self, ids: Tensor) -> Classes:
         """The classes' wrapped normals, with μ = 0 and Σ times the strength."""
-        filled = torch.arange(_WINDOW, device=ids.device) < self.seen[ids, None]
+        filled = torch.arange(_KEPT, device=ids.device) < self.seen[ids, None]
         count, mean, deviations = centred(self.recent[ids], filled)
         factor, zero = deviations * (count - 1).clamp_min(1).rsqrt()[..., None], 0 * mean
         classes = wrap(mean, zero, factor, self.classifier.kappa)

@@ -51,16 +51,19 @@ def test_it_is_the_log_of_the_expectation_over_sampled_features():
     assert abs(ours - sampled) < 0.1 * abs(unaugmented - sampled)
 
 
-def test_statistics_hold_each_class_s_latest_features():
-    loss = random_loss()
+@pytest.mark.parametrize("size", [7, 400])
+def test_statistics_hold_an_even_sample_of_each_class_s_whole_history(size):
+    loss, (features, labels) = random_loss(), batch(1600, (1, 1, 1, 4))
     loss.classifier.settled.fill_(True)
-    batches = [batch(count, (1, 1, 1, 4)) for count in (5, 90, 11)]
-    for features, labels in batches:
-        loss(features, labels)
-    features, labels = map(torch.cat, zip(*batches, strict=True))
+    state = torch.get_rng_state()
+    for part in zip(features.split(size), labels.split(size), strict=True):
+        loss(*part)
+    assert torch.equal(torch.get_rng_state(), state)
     for label in (1, 4):
-        latest = loss.classifier.embedding(features[labels == label][-32:])
-        torch.testing.assert_close(loss.recent[label].sum(0), latest.sum(0))
+        history = loss.classifier.embedding(features[labels == label])
+        gaps, rows = (loss.recent[label, :, None] - history).abs().amax(-1).min(1)
+        assert gaps.max() < 1e-6 and len(rows.unique()) == 32
+        assert (4 * rows // len(history)).bincount(minlength=4).min() >= 3
 
 
 def test_midpoints_of_features_belong_to_the_midpoints_of_weights():
