@@ -13,7 +13,7 @@ from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.training import fingerprint
 
 RECIPE, CACHE, SEED = RECIPES["small"], Path(".cache/runs"), 0
-MARGINS = {"replay": 8, "icarl": 4, "fecam": 1}
+MARGINS = {"gaussian": 0, "replay": 8, "icarl": 4, "fecam": 1}
 RATES = {"hdfa": (0.005, 0.02), "replay": (0.005, 0.02), "icarl": (0.1, 1.0)}
 EPOCHS = {"hdfa": (2,), "replay": (2, 6), "icarl": (0, 2, 6)}
 TUNING_EXPERIENCES = 3
@@ -22,7 +22,8 @@ TUNED = {  # What `tune` chose.
     "replay": Choice("replay", 0.02, {"epochs": 2}),
     "icarl": Choice("icarl", 1.0, {"epochs": 0}),
 }
-FROZEN = {"fecam": "fecam", "gaussian": "gaussian", "hdfa, frozen network": "hdfa"}
+FROZEN = {"fecam": "fecam", "gaussian": "gaussian", "hdfa-frozen": "hdfa"}
+BASELINES = [name for name in TUNED | FROZEN if name != "hdfa"]
 
 
 def tune(study: Study) -> dict[str, Choice]:
@@ -36,8 +37,12 @@ def tune(study: Study) -> dict[str, Choice]:
 
 def targets(scores: dict[str, dict[str, float]]) -> list[list[str]]:
     ours, minutes = scores["hdfa"]["final_accuracy"], scores["hdfa"]["seconds"] / 60
-    floors = [("Final accuracy", ours, 58)]
-    floors += [(f"Over {m}", ours - scores[m]["final_accuracy"], n) for m, n in MARGINS.items()]
+    floors = [("Final accuracy", ours, 63)]
+    floors += [
+        (f"Over {name}", ours - own["final_accuracy"], MARGINS[name])
+        for name, own in scores.items()
+        if name in MARGINS
+    ]
     rows = [(name, f"≥ {goal}", value, value >= goal) for name, value, goal in floors]
     rows.append(("Minutes", "< 45", minutes, minutes < 45))
     return [[name, goal, f"{value:.2f}", "yes" if met else "no"] for name, goal, value, met in rows]
@@ -47,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds train/ and test/")
     parser.add_argument("--tune", action="store_true", help="choose the settings again")
+    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=BASELINES)
     options = parser.parse_args()
     stream = open_stream(read_images(options.data), 50, 5)
     validation = replace(stream, train=stream.train & ~stream.held_out, test=stream.held_out)
@@ -54,14 +60,17 @@ def main() -> None:
     def run(choice: Choice, seed: int, final: bool) -> Result:
         recipe = replace(RECIPE, step=replace(RECIPE.step, lr=choice.lr, **choice.options))
         data, stop = (stream, None) if final else (validation, TUNING_EXPERIENCES)
-        methods = [choice.method]
-        return run_incremental(data, recipe, methods, seed=seed, cache=CACHE, experiences=stop)[0]
+        changes = {} if recipe.step.epochs else {"keep_first": False}
+        return run_incremental(
+            data, recipe, [choice.method], seed=seed, changes=changes, cache=CACHE, experiences=stop
+        )[0]
 
     name = fingerprint(*vars(stream).values(), RECIPE.backbone, RECIPE.base)
     study = Study(run, name, tuning_seed=SEED, measure="final_accuracy")
     frozen = {name: Choice(method, 0, {"epochs": 0}) for name, method in FROZEN.items()}
     chosen = (tune(study) if options.tune else TUNED) | frozen
-    scores = {name: study.scores(choice, SEED, True) for name, choice in chosen.items()}
+    names = ["hdfa", *options.baselines]
+    scores = {name: study.scores(chosen[name], SEED, True) for name in names}
     rows = [
         [
             name,

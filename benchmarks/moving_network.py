@@ -38,6 +38,9 @@ Job = tuple[str, str, int, int]  # the set-up, the method, the exemplars and the
 
 def prepare(folder: Path) -> None:
     """Write the images of both set-ups, and those on which the first one's settings are chosen."""
+    if (CACHE / "residual.safetensors").exists():
+        return
+    CACHE.mkdir(parents=True, exist_ok=True)
     images = read_images(folder)
     assert images.is_train is not None
     for name, parity in (("plain", 0), ("validation", 0), ("residual", 1)):
@@ -99,8 +102,7 @@ def main() -> None:
         archive = subprocess.check_output(["git", "archive", RELEASE, "hdfa_plugins"])
         (CACHE / RELEASE).mkdir(parents=True)
         subprocess.run(["tar", "x", "-C", CACHE / RELEASE], input=archive, check=True)
-    if not (CACHE / "residual.safetensors").exists():
-        prepare(args.data)
+    prepare(args.data)
     runs = product(range(args.seeds), args.setups, ROWS)
     jobs = dict.fromkeys((k, m, n, seed) for seed, k, (_, m, n, _) in runs if m in args.methods)
     with ThreadPoolExecutor(args.jobs) as pool:

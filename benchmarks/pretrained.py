@@ -2,7 +2,7 @@
 
 import argparse
 from dataclasses import replace
-from itertools import product
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,19 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.pages import RESULTS, markdown, spread, write_page
-from benchmarks.parallel import in_parallel
+from benchmarks.published.finished import once
 from benchmarks.shipped.sources import archived_images
 from hdfa_plugins.experiments.incremental import run_incremental
 from hdfa_plugins.experiments.incremental_recipes import RECIPES
+from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.streams import experience_sizes, make_stream
 from hdfa_plugins.method.moments import by_label
 
 RECIPE, CACHE = RECIPES["pretrained"], Path(".cache/pretrained")
 # An archive, the part of it, and the numbers of classes, of their images and of those that train.
 SETS = {
-    "Omniglot": ("omniglot.tar.xz", "images_evaluation", 200, 20, 15),
-    "CIFAR-100": ("cifar100-images/test.tar.gz", "/test/", 50, 100, 60),
+    "Omniglot": ("omniglot.tar.xz", "images_evaluation", 60, 20, 10),
+    "CIFAR-100": ("cifar100-images/test.tar.gz", "/test/", 25, 80, 30),
 }
 
 
@@ -36,30 +37,31 @@ def prepare(data: Path) -> None:
             save_file({"x": pixels[rows].contiguous(), "y": labels[rows], "train": is_train}, path)
 
 
-def accuracy(
-    name: str, frozen: bool, seed: int, device: str, validate: bool = False, **changes: Any
-) -> float:
+def run(name: str, frozen: bool, seed: int, device: str, validate: bool = False) -> Result:
     found, classes = load_file(CACHE / f"{name}.safetensors"), SETS[name][2]
     pixels = torch.nn.functional.interpolate(found["x"], RECIPE.size, mode="bilinear")
     sizes = experience_sizes(classes, classes // 5, 4)
     stream = make_stream(pixels, found["y"], found["train"], sizes, validate)
     recipe = replace(RECIPE, step=replace(RECIPE.step, epochs=0)) if frozen else RECIPE
-    changes |= {"keep_first": False} if frozen else {}
-    (result,) = run_incremental(stream, recipe, ["hdfa"], seed=seed, device=device, changes=changes)
-    return result.scores["final_accuracy"]
+    changes = {"keep_first": False} if frozen else {}
+    return run_incremental(stream, recipe, ["hdfa"], seed=seed, device=device, changes=changes)[0]
+
+
+def accuracy(*job: Any) -> float:
+    score = once(CACHE, (RECIPE, *job), partial(run, *job))["final_accuracy"]
+    print(job, score, flush=True)
+    return score
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     prepare(args.data)
     runs = [(True, 0), *((False, seed) for seed in range(args.seeds))]
-    jobs = [(name, *run, args.device) for name, run in product(SETS, runs)]
-    scores = np.reshape(in_parallel(accuracy, jobs, args.jobs), (len(SETS), -1))
+    scores = np.transpose([[accuracy(name, *own, args.device) for name in SETS] for own in runs])
     rows = [
         [
             f"{name}, {SETS[name][2]} classes of {SETS[name][4]} images",
@@ -76,7 +78,8 @@ def main() -> None:
         f"`{RECIPE.backbone}` at {RECIPE.size} px, with the recipe of `hdfa cil --recipe "
         "pretrained`: the last quarter of its blocks trains. The classes arrive in five equal "
         f"experiences. Cells are the final accuracy, with the standard deviation of {args.seeds} "
-        "seeds. Each class's images are divided here into training and test ones.",
+        "seeds. Each class's images are divided here into training and test ones. The plugin keeps "
+        "its usual 20 exemplars a class, which is all of Omniglot's.",
         markdown(["Data", "Frozen", "Adapted", "Gain", "Target"], rows),
     )
 
