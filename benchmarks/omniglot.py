@@ -1,9 +1,11 @@
 """The wrappers on pixels: Omniglot through learn2learn's CNN4, beside ProtoNet."""
 
+import argparse
 import copy
 import tarfile
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import learn2learn as l2l
@@ -14,15 +16,18 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from benchmarks.episode_tables import options, section, write_page
+from benchmarks.pages import RESULTS, markdown, spread, write_page
+from benchmarks.published.finished import once
 from hdfa_plugins._support.progress import progress
-from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline, scores_of
+from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import Episode, FewShotLearner, FewShotTasks
 from hdfa_plugins.method.presets import FINE_TUNING_STEPS
 from hdfa_plugins.method.settings import Settings
 
 WAYS, QUERIES, PRETRAINING, TUNING, TUNING_RATE = 20, 3, 400, FINE_TUNING_STEPS, 3e-4
+RIVAL, CACHE = "protonet, fine-tuned", Path(".cache/omniglot")
+ROWS = ("protonet", RIVAL, "whitened", "hdfa", "hdfa, fine-tuned")
 
 
 def read(archive: Path) -> tuple[Tensor, list[str]]:
@@ -65,39 +70,53 @@ def train_protonet(backbone: nn.Module, episodes: Iterable[Episode], rate: float
     return backbone
 
 
-def main() -> None:
-    args = options(__doc__, episodes=200)
-    torch.manual_seed(args.seed)
-    tasks = make_tasks(args.data / "omniglot.tar.xz", args.episodes, args.seed)
-    settings = Settings.episodic(meta_batch=1, seed=args.seed)
+def compare(archive: Path, episodes: int, seed: int) -> Result:
+    """Each row's accuracy, from one pretrained network and on the same episodes."""
+    start, scores = time.perf_counter(), {}
+    torch.manual_seed(seed)
+    tasks = make_tasks(archive, episodes, seed)
     pretrained = l2l.vision.models.CNN4(WAYS, channels=1).features
     pretrained.to(memory_format=torch.channels_last)
     first = progress(range(TUNING, TUNING + PRETRAINING), "Training ProtoNet")
     train_protonet(pretrained, (tasks.train[i] for i in first), 1e-3)
-
-    runs = {}
-    for name in ("protonet", "protonet, fine-tuned", "whitened", "hdfa", "hdfa, fine-tuned"):
-        start, backbone = time.perf_counter(), copy.deepcopy(pretrained)
+    for name in ROWS:
+        backbone = copy.deepcopy(pretrained)
         method, _, tuned = name.partition(", ")
         if method == "hdfa":
-            learner = FewShotLearner(backbone, settings)
+            learner = FewShotLearner(backbone, Settings.episodic(meta_batch=1, seed=seed))
             learner.fit(tasks.train, tasks.val, backbone_lr=TUNING_RATE if tuned else 0.0)
             evaluation = learner.evaluate(tasks.test)
         else:
             if tuned:
                 train_protonet(backbone, (tasks.train[i] for i in range(TUNING)), TUNING_RATE)
             evaluation = run_baseline(method, tasks, backbone=backbone)
-        runs[name] = evaluation, time.perf_counter() - start
-    results = [Result(n, t, scores_of(e, runs["protonet"][0])) for n, (e, t) in runs.items()]
-    summary = (
+        scores[name] = evaluation.accuracy
+    print(seed, scores, flush=True)
+    return Result("omniglot", time.perf_counter() - start, scores)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data files")
+    parser.add_argument("--episodes", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    jobs = [(args.data / "omniglot.tar.xz", args.episodes, seed) for seed in range(args.seeds)]
+    runs = [once(CACHE, job, partial(compare, *job)) for job in jobs]
+    rows = [
+        [name, spread((r[name] for r in runs), 2), spread((r[name] - r[RIVAL] for r in runs), 2)]
+        for name in ROWS
+    ]
+    write_page(
+        RESULTS / "omniglot.md",
+        "Omniglot from pixels",
         f"Every row starts from one CNN4, trained as a ProtoNet for {PRETRAINING} episodes at 28 "
         f"px without rotations, which is far short of published schedules. The fine-tuned rows "
-        f"get the same {TUNING} further episodes. {args.episodes} shared episodes of the "
-        "evaluation alphabets. Δ is the paired difference to `protonet`. Seconds leave out the "
-        "shared training."
-    )
-    write_page(
-        "omniglot", "Omniglot from pixels", summary, [section(f"{WAYS}-way, 1-shot", results)]
+        f"get the same {TUNING} further episodes. All rows are scored on the same {args.episodes} "
+        f"{WAYS}-way, 1-shot episodes of the evaluation alphabets. Cells are the mean and standard "
+        f"deviation of {args.seeds} seeds, each with its own network and episodes. The target is "
+        "1 point over the fine-tuned ProtoNet.",
+        markdown(["Method", "Accuracy", "Over the fine-tuned ProtoNet"], rows),
     )
 
 
