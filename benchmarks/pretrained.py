@@ -79,7 +79,8 @@ def main() -> None:
         "pretrained`: the last quarter of its blocks trains. The classes arrive in five equal "
         f"experiences. Cells are the final accuracy, with the standard deviation of {args.seeds} "
         "seeds. Each class's images are divided here into training and test ones. The plugin keeps "
-        "its usual 20 exemplars a class, which is all of Omniglot's.",
+        "its usual 20 exemplars a class, which is all of Omniglot's. The recipe was chosen on "
+        "other Omniglot alphabets and other CIFAR-100 images.",
         markdown(["Data", "Frozen", "Adapted", "Gain", "Target"], rows),
     )
 

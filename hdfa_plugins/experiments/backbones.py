@@ -45,7 +45,11 @@ class Multiscale(Backbone):
 
 
 class Adapted(nn.Module):
-    """A pretrained timm model whose last quarter of blocks trains. The rest stays in eval mode."""
+    """A pretrained timm model whose last quarter of blocks trains.
+
+    All of it stays in eval mode. Batch statistics of a few classes would replace the pretrained
+    ones, and leave it several points worse than frozen.
+    """
 
     def __init__(self, name: str, size: int) -> None:
         from timm.models import group_parameters
@@ -71,9 +75,7 @@ class Adapted(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.network.modules():
-            if any(not p.requires_grad for p in module.parameters(recurse=False)):
-                module.training = False
+        self.network.eval()
         return self
 
 

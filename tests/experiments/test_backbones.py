@@ -45,9 +45,6 @@ def test_only_the_last_blocks_of_a_pretrained_backbone_train(tmp_path):
     before = {name: t.clone() for name, t in backbone.network.state_dict().items()}
     backbone(torch.randn(4, 3, 32, 32)).square().sum().backward()
     torch.optim.SGD(backbone.parameters(), 0.1).step()
-    moved = {
-        n.split(".")[0]
-        for n, t in backbone.network.state_dict().items()
-        if not torch.equal(t, before[n])
-    }
-    assert moved == {"layer4"}
+    moved = {n for n, t in backbone.network.state_dict().items() if not torch.equal(t, before[n])}
+    assert {name.split(".")[0] for name in moved} == {"layer4"}
+    assert moved.isdisjoint(dict(backbone.network.named_buffers()))
