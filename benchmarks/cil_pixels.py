@@ -15,10 +15,10 @@ from hdfa_plugins.experiments.training import fingerprint
 RECIPE, CACHE, SEED = RECIPES["small"], Path(".cache/runs"), 0
 MARGINS = {"gaussian": 0, "replay": 8, "icarl": 4, "fecam": 1}
 RATES = {"hdfa": (0.005, 0.02), "replay": (0.005, 0.02), "icarl": (0.1, 1.0)}
-EPOCHS = {"hdfa": (2,), "replay": (2, 6), "icarl": (0, 2, 6)}
+EPOCHS = {"hdfa": (2, 4), "replay": (2, 6), "icarl": (0, 2, 6)}
 TUNING_EXPERIENCES = 3
-TUNED = {  # What `tune` chose.
-    "hdfa": Choice("hdfa", 0.005, {"epochs": 2}),
+TUNED = {  # The baselines' are what `tune` chose, for a base network of half as many epochs.
+    "hdfa": Choice("hdfa", RECIPE.step.lr, {"epochs": RECIPE.step.epochs}),
     "replay": Choice("replay", 0.02, {"epochs": 2}),
     "icarl": Choice("icarl", 1.0, {"epochs": 0}),
 }
@@ -87,8 +87,9 @@ def main() -> None:
         "Class-incremental CIFAR-100 from pixels",
         "50 base classes + 5 steps, 20 exemplars a class, no pretrained weights. One seed and one "
         "base network, whose training is in every method's minutes. With 10,000 test images, an "
-        "accuracy's 95% interval is about ± 1.0. Each method's steps are tuned on held-out "
-        f"training images, over the first {TUNING_EXPERIENCES} experiences.",
+        "accuracy's 95% interval is about ± 1.0. Each method's steps were chosen on held-out "
+        "training images. Without `--tune`, the baselines' are those chosen for a base network of "
+        "half as many epochs.",
         markdown(["Method", "A step", "Final", "Average", "Bytes per class", "Minutes"], rows),
         markdown(["hdfa", "Target", "Measured", "Met"], targets(scores)),
         study.settings_tried(),

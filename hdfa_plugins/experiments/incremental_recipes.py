@@ -28,7 +28,7 @@ class Recipe:
 
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
 RECIPES = {
-    "small": Recipe("multiscale", Schedule(20, 0.1), Schedule(2, 0.005, batch_size=64)),
+    "small": Recipe("multiscale", Schedule(40, 0.1), Schedule(4, 0.02, batch_size=64)),
     "paper": Recipe(
         "resnet18", Schedule(100, 1e-3, cosine=False), Schedule(5, 3e-4, cosine=False), True
     ),
