@@ -4,16 +4,16 @@ import time
 from typing import Any
 
 from benchmarks.episode_tables import cifar, options, section, write_page
+from hdfa_plugins.experiments import variants
 from hdfa_plugins.experiments.episodes import run_baseline, scores_of, split_tasks
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import FewShotLearner
-from hdfa_plugins.method.presets import METHODS
 from hdfa_plugins.method.settings import Settings
 
 TASKS = [("FC100", 5, False), ("CIFAR-FS", 1, True)]
 VARIANTS: dict[str, dict[str, Any]] = {
     "HDFA": {},
-    "no flows and no augmentation": METHODS["no-aug"],
+    "no flows and no augmentation": variants.VARIANTS["no-aug"].changes,
     "no flows": {"flows": False},
     "10 synthetic classes": {"pairs": 10},
     "curvature −0.3": {"curvature": -0.3},

@@ -13,14 +13,14 @@ import torch
 from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.data import read_features
+from hdfa_plugins.experiments import variants
 from hdfa_plugins.experiments.incremental import open_stream
 from hdfa_plugins.experiments.streams import Stream
-from hdfa_plugins.method.presets import METHODS
 from hdfa_plugins.method.settings import ReadoutName
 
 ROWS: dict[str, dict[str, Any]] = {
     "HDFA": {},
-    "No flows and no augmentation": METHODS["no-aug"],
+    "No flows and no augmentation": variants.VARIANTS["no-aug"].changes,
     "16 synthetic classes": {"pairs": 16},
     "Flat space": {"curvature": -1e-8},
     "Curvature −0.1": {"curvature": -0.1},

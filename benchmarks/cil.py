@@ -11,10 +11,11 @@ from hdfa_plugins.experiments.incremental import open_stream, run_incremental
 from hdfa_plugins.experiments.incremental_methods import METHODS
 from hdfa_plugins.experiments.incremental_recipes import FEATURES
 from hdfa_plugins.experiments.results import Result
+from hdfa_plugins.experiments.variants import LADDER
 
 SHOTS, STEPS = (1, 5, None), 2
-# Without synthetic classes, `hfa` is `hdfa`. Plain fine-tuning forgets nearly everything.
-NAMES = [name for name in METHODS if name not in ("hfa", "naive")]
+# Plain fine-tuning forgets nearly everything, and the paper's ablations have a page of their own.
+NAMES = [name for name in METHODS if name not in ("naive", *LADDER[:-1])]
 
 
 def run(path: Path, method: str, shots: int | None, seeds: int) -> Result:

@@ -23,12 +23,12 @@ TUNED = {
     "isda": Choice("isda", 0.03, {"strength": 5.0}),
     "no-aug": Choice("no-aug", 0.01, {}),
     "hfa": Choice("hfa", 0.03, {"strength": 3.0}),
-    "hdfa": Choice("hdfa", 0.03, {"strength": 3.0}),
+    "paper": Choice("paper", 0.03, {"strength": 3.0}),
 }
 COMPARISONS = (
     ("The hyperbolic head", "no-aug", "cross-entropy"),
     ("Augmentation", "hfa", "no-aug"),
-    ("Synthetic classes", "hdfa", "hfa"),
+    ("Synthetic classes", "paper", "hfa"),
     ("The default loss", "hfa", "cross-entropy"),
     ("The default loss", "hfa", "isda"),
 )
@@ -44,7 +44,7 @@ def tune(study: Study) -> dict[str, Choice]:
         "isda": study.best(plain.but("isda", strength=s) for s in (0.5, 5.0)),
         "no-aug": head,
         "hfa": hfa,
-        "hdfa": hfa.but("hdfa"),
+        "paper": hfa.but("paper"),
     }
 
 

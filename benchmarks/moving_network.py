@@ -15,13 +15,14 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.pages import RESULTS, markdown, spread, write_page
+from benchmarks.published.finished import DIGEST
 from hdfa_plugins.data import read_images
 from hdfa_plugins.method.moments import by_label
 
 RELEASE, CACHE, SIZE, IMAGES = "aecee81", Path(".cache/moving"), 16, 300
 # A name, its method, its exemplars, and which of that run's scores it shows.
 ROWS = (
-    ("Replay, 20 exemplars", "replay", 20, "final"),
+    ("Replay, 1,000 exemplars in all", "replay", 20, "final"),
     ("The network frozen after the first experience", "hdfa", 0, "frozen"),
     (f"The plugin of {RELEASE}, 20 exemplars", "released", 20, "final"),
     (f"The plugin of {RELEASE}, no exemplars", "released", 0, "final"),
@@ -58,7 +59,7 @@ def prepare(folder: Path) -> None:
 
 
 def record(job: Job) -> Path:
-    return CACHE / ("-".join(map(str, job)) + ".json")
+    return CACHE / ("-".join(map(str, (*job, DIGEST))) + ".json")
 
 
 def measure(job: Job, device: str) -> None:

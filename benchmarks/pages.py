@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy import stats
 
 from hdfa_plugins._support.atomic import atomic_path
 
@@ -24,6 +25,12 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
     array = np.array(list(values), dtype=float)
     deviation = f" ± {array.std(ddof=1):.{digits}f}" if len(array) > 1 else ""
     return f"{array.mean():.{digits}f}{deviation}"
+
+
+def paired(gains: np.ndarray) -> str:
+    """The mean of paired differences, one a seed, and half the width of its 95% interval."""
+    half = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
+    return f"{gains.mean():+.2f} ± {half:.2f}"
 
 
 def write_page(path: Path, title: str, *paragraphs: str) -> None:

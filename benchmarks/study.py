@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
-from benchmarks.pages import markdown
+from benchmarks.pages import markdown, paired
 from benchmarks.published.finished import once
 from hdfa_plugins.experiments.results import Result
 
@@ -63,11 +62,7 @@ class Study:
             [name, str(chosen[name]), f"{own.mean():.2f} ± {own.std(ddof=1):.2f}"]
             for name, own in scores.items()
         ]
-        gains = []
-        for part, first, second in comparisons:
-            gain = scores[first] - scores[second]
-            half = stats.t.ppf(0.975, len(gain) - 1) * stats.sem(gain)
-            gains.append([part, f"{first} − {second}", f"{gain.mean():+.2f} ± {half:.2f}"])
+        gains = [[part, f"{a} − {b}", paired(scores[a] - scores[b])] for part, a, b in comparisons]
         return [
             markdown(["Method", "Settings", f"Accuracy, mean ± SD of {seeds} seeds"], means),
             markdown(["Part", "Comparison", "Paired difference, 95% interval"], gains),

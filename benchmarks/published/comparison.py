@@ -11,14 +11,12 @@ from benchmarks.published.tables import Cell
 from benchmarks.studies import classification
 from hdfa_plugins.experiments import episodes, incremental, zero_shot
 from hdfa_plugins.experiments.results import check_methods
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.zero_shot.learner import zero_shot_settings
 
 _METHODS = {
-    "incremental": (*incremental.METHODS, *tables.RUNGS),
-    "fewshot": (*episodes.METHODS, *tables.RUNGS),
-    "openset": (*episodes.METHODS, *tables.RUNGS),
-    "zeroshot": (*zero_shot.METHODS, *tables.RUNGS),
+    "incremental": tuple(incremental.METHODS),
+    "fewshot": episodes.METHODS,
+    "openset": episodes.METHODS,
+    "zeroshot": zero_shot.METHODS,
     "classification": classification.METHODS,
 }
 
@@ -58,28 +56,30 @@ def compare(
 
 
 def _rows(table: str, plan: runs.Plan, cell: Cell, methods: Sequence[str]) -> Iterator[Row]:
-    notes = [tables.TRIAL] * plan.trial + plan.data_differences(cell)
-    notes += tables.differences(table, cell, plan.recipe)
+    common = [tables.TRIAL] * plan.trial + plan.data_differences(cell)
+
+    def row(method: str, metric: str, ours: float, ci95: float | None, theirs: float | None) -> Row:
+        notes = common + tables.differences(table, cell, plan.recipe, method)
+        return Row(cell, method, metric, ours, ci95, theirs, notes)
+
     published = partial(_published, cell)
     if table != "cost":
         for method in methods:
             scores = _scores(plan, cell, method, timed=False)
             for metric in tables.METRICS[cell.task]:
                 ci95 = scores.get("ci95") if metric == "accuracy" else None
-                yield Row(
-                    cell, method, metric, scores[metric], ci95, published(method, metric), notes
-                )
+                yield row(method, metric, scores[metric], ci95, published(method, metric))
         return
     baseline, seconds = tables.COST_BASELINES[cell.task], "iteration_seconds"
     costs = {m: _scores(plan, cell, m, timed=True) for m in dict.fromkeys([baseline, *methods])}
     for method, scores in costs.items():
         for metric in (seconds, "memory_mb"):
-            yield Row(cell, method, metric, scores[metric], None, published(method, metric), notes)
+            yield row(method, metric, scores[metric], None, published(method, metric))
         if method != baseline:
             theirs = published(method, seconds)
             theirs = theirs and theirs / tables.figures()[cell, baseline, seconds]
             ratio = scores[seconds] / costs[baseline][seconds]
-            yield Row(cell, method, "time_over_baseline", ratio, None, theirs, notes)
+            yield row(method, "time_over_baseline", ratio, None, theirs)
 
 
 def _published(cell: Cell, method: str, metric: str) -> float | None:
@@ -90,9 +90,8 @@ def _scores(plan: runs.Plan, cell: Cell, method: str, timed: bool) -> dict[str, 
     print(f"{cell}: {method}", file=sys.stderr, flush=True)
     what = (cell, method, timed, datasets.identity(plan.data(cell)))
     how = (plan.recipe, plan.trial, plan.seed, plan.device, plan.size(cell), plan.training(cell))
-    defaults = (Settings(), Settings.paper(), Settings.episodic(), zero_shot_settings())
     work = partial(cost.measure if timed else runs.run, plan, cell, method)
-    return once(plan.cache, (*what, *how, plan.changes(cell, method), *defaults), work)
+    return once(plan.cache, (*what, *how), work)
 
 
 def markdown(title: str, rows: Sequence[Row]) -> str:
@@ -104,7 +103,8 @@ def markdown(title: str, rows: Sequence[Row]) -> str:
         marks = ", ".join(str(n) for n, note in enumerate(notes, 1) if note in row.differences)
         name, metric = " ".join(filter(None, row.cell[:3])), row.metric.replace("_", " ")
         theirs = "" if row.published is None else f"{_number(row.published)} ({row.cell.backbone})"
-        lines.append((name, row.method, metric, ours, theirs, f"DIFFERS: {marks}"))
+        method = tables.NAMES.get(row.method, row.method)
+        lines.append((name, method, metric, ours, theirs, f"DIFFERS: {marks}"))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     heading, *body = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
     rule = "|" + "|".join("-" * (width + 2) for width in widths) + "|"

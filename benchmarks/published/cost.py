@@ -13,12 +13,10 @@ from benchmarks.published import runs
 from benchmarks.published.tables import Cell
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.experiments.backbones import make_backbone
-from hdfa_plugins.experiments.episodes import method_settings
 from hdfa_plugins.experiments.incremental_recipes import base_network
 from hdfa_plugins.experiments.results import Result, check_methods
 from hdfa_plugins.experiments.training import mixed_precision, run_network, to_float
-from hdfa_plugins.method import presets
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.experiments.variants import VARIANTS
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, EpisodicLearner
 
 _ITERATIONS = 10
@@ -46,7 +44,7 @@ def _episodes(
     plan: runs.Plan, cell: Cell, method: str, device: torch.device
 ) -> Callable[[], float]:
     """The cost does not depend on the weights or on the images, so one episode is repeated."""
-    check_methods([method], list(presets.METHODS))
+    check_methods([method], VARIANTS)
     images, shape, size = plan.data(cell), plan.episodes(cell), plan.size(cell)
     ways, shots, queries = shape["ways"], shape["shots"], shape["queries"]
     classes = runs.class_split(plan, cell).train[: ways * (2 if cell.task == "openset" else 1)]
@@ -61,7 +59,7 @@ def _episodes(
     labels = labels.where(labels < ways, UNKNOWN)
 
     backbone = make_backbone(plan.backbone(cell), size=size).to(device)
-    settings = method_settings(Settings.episodic, plan.seed, plan.changes(cell, method))[method]
+    settings = VARIANTS[method].settings(cell.task, plan.seed, plan.changes())
     core = EpisodicLearner(backbone.out_features, settings).to(device)
     core.metric.fit(run_network(backbone, pixels).to(device), owners.to(device))
     optimizer = torch.optim.Adam([*core.parameters(), *backbone.eval().parameters()], 1e-6)

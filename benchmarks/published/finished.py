@@ -6,12 +6,14 @@ from pathlib import Path
 
 from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.training import fingerprint
+from hdfa_plugins.experiments.training import code_digest, fingerprint
+
+DIGEST = code_digest(Path(__file__).parents[1])  # of the package and the benchmarks
 
 
 def once(cache: Path, key: tuple[object, ...], run: Callable[[], Result]) -> dict[str, float]:
-    """The scores and seconds of `run`. `key` holds all that determines them."""
-    path = cache / f"result-{fingerprint(*key)}.json"
+    """The scores and seconds of `run`. `key` holds all that determines them but the code."""
+    path = cache / f"result-{fingerprint(*key, DIGEST)}.json"
     if not path.exists():
         result = run()
         with atomic_path(path) as scratch:

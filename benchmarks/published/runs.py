@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.published import datasets
-from benchmarks.published.tables import RUNGS, SIZES, Cell
+from benchmarks.published.tables import SIZES, Cell
 from benchmarks.studies import classification
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
 from hdfa_plugins.data.splits import train_test_mask
@@ -69,11 +69,8 @@ class Plan:
             return replace(recipe, schedule=self.schedule(recipe.schedule))
         return self.schedule(pretraining.SCHEDULE[self.recipe])
 
-    def changes(self, cell: Cell, method: str) -> dict[str, Any]:
-        episodic = cell.task not in ("incremental", "classification")
-        changes = pretraining.episodic_changes(self.recipe, cell.task) if episodic else {}
-        shorter = {"meta_steps": 2, "meta_batch": 1, "inner_steps": 2} if self.trial else {}
-        return changes | shorter | RUNGS.get(method, {})
+    def changes(self) -> dict[str, Any]:
+        return {"meta_steps": 2, "meta_batch": 1, "inner_steps": 2} if self.trial else {}
 
     def episodes(self, cell: Cell) -> dict[str, Any]:
         ways, queries, episodes = (3, 1, 4) if self.trial else (5, 15, 2000)
@@ -92,7 +89,7 @@ class Plan:
 
 
 def run(plan: Plan, cell: Cell, method: str) -> Result:
-    methods, data = ["hfa" if method in RUNGS else method], plan.data(cell)
+    methods, data = [method], plan.data(cell)
     common: dict[str, Any] = {"seed": plan.seed, "device": plan.device}
     if cell.task == "classification":
         train = train_test_mask(data.labels, data.is_train, 0, data.class_names)
@@ -100,7 +97,7 @@ def run(plan: Plan, cell: Cell, method: str) -> Result:
         return classification.run_classification(
             *samples, plan.training(cell), methods, cache=plan.cache, **common
         )[0]
-    common["changes"] = plan.changes(cell, method)
+    common["changes"] = plan.changes()
     if cell.task == "incremental":
         stream, recipe = plan.stream(cell), plan.training(cell)
         return run_incremental(stream, recipe, methods, cache=plan.cache, **common)[0]
@@ -110,6 +107,7 @@ def run(plan: Plan, cell: Cell, method: str) -> Result:
         return run_zero_shot(data, methods=methods, **common)[0]
     features = _features(plan, cell._replace(setting=""))
     common |= plan.episodes(cell) | {"open_set": cell.task == "openset", "cache": plan.cache}
+    common["brief"] = plan.recipe == "small"
     return run_episodes(features, class_split(plan, cell), methods=methods, **common)[0]
 
 

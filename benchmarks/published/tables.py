@@ -7,7 +7,9 @@ Open-Environment", under our names for the methods, each with the number of its 
 import csv
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from hdfa_plugins.experiments.variants import LADDER, VARIANTS
 
 
 class Cell(NamedTuple):
@@ -22,7 +24,7 @@ class Cell(NamedTuple):
 
 class Table(NamedTuple):
     cells: list[Cell]
-    methods: tuple[str, ...] = ("hfa", "hdfa")
+    methods: tuple[str, ...] = ("hfa", "paper", "hdfa")
 
 
 def _incremental(dataset: str, *settings: str) -> list[Cell]:
@@ -48,17 +50,21 @@ TABLES = {
     "zeroshot": Table([Cell("zeroshot", "cub", "", "resnet101")]),
     "classification": Table(
         [Cell("classification", "cifar10", "", "wrn-28-10")],
-        ("cross-entropy", "isda", "no-aug", "hfa", "hdfa"),
+        ("cross-entropy", "isda", "no-aug", "hfa", "paper"),
     ),
-    "ablation": Table(_TINY + _IMAGENETS, ("no-aug", "inf-aug", "5-draws", "hfa", "hdfa")),
+    "ablation": Table(_TINY + _IMAGENETS, LADDER),
     "cost": Table([_IMAGENETS[0], _OPEN_SET[2], _CIFAR[2]]),
 }
-# The ablation's middle rungs are settings of HFA.
-RUNGS: dict[str, dict[str, Any]] = {
-    "inf-aug": {"flows": False, "learn_curvature": False},
-    "5-draws": {"loss": "sampled", "draws": 5},
+# How a table prints a method. The paper's figures stand only beside the paper's methods.
+NAMES = {
+    "paper": "HDFA (the paper's method)",
+    "hfa": "HFA",
+    "hdfa": "Our default",
+    "paper-no-aug": "No augmentation",
+    "inf-aug": "Closed form on direct estimates",
+    "5-draws": "Flows with five draws",
 }
-COST_BASELINES = {"fewshot": "no-aug", "openset": "no-aug", "incremental": "replay"}
+COST_BASELINES = {"fewshot": "paper-no-aug", "openset": "paper-no-aug", "incremental": "replay"}
 METRICS = {
     "incremental": ("final_accuracy", "average_accuracy"),
     "fewshot": ("accuracy",),
@@ -85,37 +91,41 @@ def figures() -> dict[tuple[Cell, str, str], float]:
 
 TRIAL = "A trial: a step or two on a few small images. Its figures mean nothing."
 _SMALL = (
-    "Small recipe: six convolutions at 32 px, a short schedule and the library's default "
-    "settings, in place of the paper's backbone, schedule and settings."
+    "Small recipe: six convolutions at 32 px and a short schedule, in place of the paper's "
+    "backbone and schedule."
 )
-_SMALL_ZERO_SHOT = (
-    "Small recipe: the features in res101.mat as they are, and the library's default settings."
+_SMALL_ZERO_SHOT = "Small recipe: the features in res101.mat as they are."
+_DEFAULT = "This is the library's default, not the paper's method."
+_ENLARGED = (
+    "The images of this data set are stored at 84 px or less, and are enlarged to the 224 px that "
+    "the ResNet18 takes."
 )
 _CORE = (
-    "Features are centred and bounded, covariances are low-rank plus shared, and synthetic "
-    "classes start at midpoints, within a budget of pairs."
+    "Features are centred and bounded, logits have a scale, weights share one radius, and "
+    "covariances are low-rank plus shared. docs/method.md lists every departure, with its reason."
 )
-_EPISODES = "The rate of meta-training is constant, and it stops early on the validation classes."
+_EPISODES = "The backbone is frozen, and meta-training stops early on the validation classes."
 _PAPER = {
     "incremental": [
-        "The base network has a linear head and sees nine tenths of the base images. The class "
-        "order is iCaRL's and exemplars are herded; the paper states neither."
+        "The base network is trained with a linear head, on nine tenths of the base images. "
+        "Classes arrive in the order RandomState(1993).permutation, and exemplars are herded; the "
+        "paper states neither."
     ],
     "fewshot": [_EPISODES],
     "openset": [
         _EPISODES,
-        "The backbone is pretrained by cross-entropy and frozen, where the paper tunes FEAT's. "
-        "The unknown score is ours; the paper states none.",
+        "The backbone is pretrained by cross-entropy, where the paper tunes FEAT's. The unknown "
+        "score is ours; the paper states none.",
     ],
     "zeroshot": [
         _EPISODES,
-        "The ResNet101 is frozen and sees central crops, where the paper tunes it on random ones. "
-        "Attributes enter by regression; the paper does not say how.",
+        "The ResNet101 sees central crops, where the paper tunes it on random ones. Attributes "
+        "enter by regression; the paper does not say how.",
     ],
 }
 _CLASSIFICATION = (
-    "HDFALoss has running statistics and the geodesic loss, and no flows. The schedule is ours; "
-    "the paper states none."
+    "HDFALoss has running statistics and the geodesic loss, and no flows: the paper does not say "
+    "how they would be trained here, nor give a schedule. The row of HFA is also our default."
 )
 _COST = (
     "The paper states neither its hardware nor what an iteration holds, so compare the ratios "
@@ -123,7 +133,7 @@ _COST = (
 )
 _EPISODE_COST = (
     "An iteration is one episode, forward and backward through the backbone too. The baseline "
-    "is no-aug; the paper's is HyperProto (few-shot) or ProtoNet (open-set)."
+    "has no augmentation; the paper's is HyperProto (few-shot) or ProtoNet (open-set)."
 )
 _INCREMENTAL_COST = (
     "An iteration is one experience, with its evaluation and its share of meta-training. The "
@@ -131,11 +141,15 @@ _INCREMENTAL_COST = (
 )
 
 
-def differences(table: str, cell: Cell, recipe: str) -> list[str]:
+def differences(table: str, cell: Cell, recipe: str, method: str) -> list[str]:
     """How a run departs from the published protocol, whatever the data."""
-    notes = [_CLASSIFICATION if cell.task == "classification" else _CORE]
-    if recipe == "small":
-        notes.insert(0, _SMALL_ZERO_SHOT if cell.task == "zeroshot" else _SMALL)
+    notes = [_SMALL_ZERO_SHOT if cell.task == "zeroshot" else _SMALL] if recipe == "small" else []
+    if cell.task == "classification":
+        notes.append(_CLASSIFICATION)
+    elif method in VARIANTS:
+        notes.append(_CORE if VARIANTS[method].of_paper else _DEFAULT)
+    if (recipe, cell.task, cell.backbone) == ("paper", "fewshot", "resnet18"):
+        notes += [_ENLARGED] * (cell.dataset != "cub")
     if table == "cost":
         return [*notes, _COST, _INCREMENTAL_COST if cell.task == "incremental" else _EPISODE_COST]
     return notes + _PAPER.get(cell.task, [])

@@ -78,7 +78,7 @@ class ISDA(CrossEntropy):
 
 
 _LOSSES: dict[str, Callable[..., Any]] = {
-    "hdfa": partial(HDFALoss, synthetic=True),
+    "paper": partial(HDFALoss, synthetic=True),
     "hfa": partial(HDFALoss, synthetic=False),
     "no-aug": partial(HDFALoss, synthetic=False, strength=0.0),
     "cross-entropy": CrossEntropy,

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from benchmarks.studies.graph_data import Graph
 from hdfa_plugins._support.modules import evaluating, seeded
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add
-from hdfa_plugins.method import presets
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.classification import HDFALoss
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
@@ -134,5 +133,5 @@ def train(graph: Graph, training: Training, seed: int) -> Trained:
 def refit(graph: Graph, features: Tensor, seed: int) -> Tensor:
     """The predictions of HFA, fitted to a frozen encoder's training nodes."""
     labels = graph.labels[graph.train]
-    settings = Settings(seed=seed, **presets.METHODS["hfa"])
+    settings = Settings(seed=seed)
     return torch.from_numpy(HDFA(settings).fit(features[graph.train], labels).predict(features))

@@ -105,11 +105,12 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         state.attach(feeder)
         assert data.labels is not None
         state.grow(ids := data.labels.unique().tolist())
+        state.start_classes(data, [k for k in ids if k not in self._seen])
         self._seen.update(ids)
         if not self._pending:
             state.begin(None if _is_online(strategy) else data, changed)
         if self._stepper is None or not self._pending or self._stepper.device != feeder.device:
-            self._stepper = Stepper(state)
+            self._stepper = Stepper(state, len(ids))
         self._stepper.follow_growth()
         self._data, self.settings = data, state.settings
 
@@ -149,7 +150,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._pending.append(data)
         if not _is_online(strategy) or sum(map(len, self._pending)) >= _ONLINE_SAMPLES:
             data, self._pending, self._stepper = Samples.join(self._pending), [], None
-            self._state.finish(data)
+            self._state.finish(data, trained=self._steps > 0)
             self._publish(strategy)
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:

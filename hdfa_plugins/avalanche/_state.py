@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hdfa_plugins._support import distributed
@@ -19,10 +19,14 @@ from hdfa_plugins.avalanche._samples import NO_SAMPLES, Samples, spread_over
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.moments import by_label
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.incremental.carrying import last_columns
+from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
+from hdfa_plugins.tasks.incremental.stages import SCALE_WHILE_MOVING, PaperRehearsal, start_weights
 
 _WARM_START_SAMPLES = 1024
+_MOST_EXEMPLARS = 100  # a class, on average, that are read from a strategy's buffer
 _WIDEST_PAIR = 4096  # Beyond this many features, the first network's are not kept beside them.
 
 
@@ -50,6 +54,9 @@ class State:
         if keeps and not settings.exemplars:
             settings = replace(settings, probes=0)  # They are samples too.
         self.settings = _agree(layer, settings)
+        if not settings.refit and self.settings.scale == settings.scale:
+            moves = features_can_move(self.network, self.heads)
+            layer.geometry[1] *= SCALE_WHILE_MOVING if moves else 1
         self.model = self.trainer = Model(layer, self.settings)
         self.own = OwnExemplars(settings.exemplars) if keeps else None
         self.exemplars = NO_SAMPLES
@@ -120,10 +127,34 @@ class State:
             classifier.weight.data = fitted.classifier.weight.data
         classifier.forget_fit()
 
-    def finish(self, data: Samples) -> None:
+    def start_classes(self, data: Samples, ids: list[int]) -> None:
+        """Where training's weights are kept, give the classes `ids`, which are new, their first."""
+        if ids and not self.settings.refit:
+            assert data.labels is not None
+            groups = by_label(data.labels)
+            rows = torch.cat([groups[k][:_MOST_EXEMPLARS] for k in ids]).tolist()
+            with seeded(self.settings.seed, self.feeder.device), full_precision(self.feeder.device):
+                start_weights(self.trainer, *self._features(data, rows))
+            distributed.broadcast(self.classifier.state_dict().values())
+
+    def rehearsal(self, arriving: int) -> Rehearsal:
+        if self.settings.refit:
+            return Rehearsal(self.trainer)
+        most = _MOST_EXEMPLARS * len(self.trainer.statistics)
+        with seeded(self.settings.seed, self.feeder.device), full_precision(self.feeder.device):
+            rows = spread_over(len(self.exemplars), most)
+            found = self._features(self.exemplars, rows) if rows else None
+        return PaperRehearsal(self.trainer, found, arriving)
+
+    def _features(self, samples: Samples, rows: list[int]) -> tuple[Tensor, Tensor]:
+        read = [(x, labels) for (x,), labels in self.feeder.read([self.network], samples, rows)]
+        features, labels = map(torch.cat, zip(*read, strict=True))
+        return features, labels
+
+    def finish(self, data: Samples, trained: bool) -> None:
         """Take in the experience's data. If that fails, nothing here has changed."""
         distributed.broadcast(self.network.buffers())
-        model, own = self.consolidated(data, final=True)
+        model, own = self.consolidated(data, final=True, trained=trained)
         distributed.broadcast(model.state_dict().values())
         if model.classifier.in_features > self.classifier.in_features:
             self.model, self.trainer = model, last_columns(model, self.classifier.in_features)
@@ -134,8 +165,13 @@ class State:
         self.own, self.exemplars, self.training = own, NO_SAMPLES, False
         self._remember_network()
 
-    def consolidated(self, data: Samples, final: bool) -> tuple[Model, OwnExemplars | None]:
-        """Copies that have taken in `data`. Only `final` ones meta-train and keep exemplars."""
+    def consolidated(
+        self, data: Samples, final: bool, trained: bool = True
+    ) -> tuple[Model, OwnExemplars | None]:
+        """Copies that have taken in `data`. Only `final` ones meta-train and keep exemplars.
+
+        If no step has `trained` the weights of its classes, they are fitted in any case.
+        """
         model, own = self.model.fork(), copy.copy(self.own) if final else None
         feeder, networks = self.feeder, [self.network]
         with seeded(self.settings.seed, feeder.device), full_precision(feeder.device):
@@ -145,7 +181,9 @@ class State:
                 networks = networks if self.first is None else [self.first, self.network]
                 model = follow_drift(model, feeder, old, networks, self.exemplars, data)
             gather(model, feeder, networks, data, own, meta=final)
-            model.refit(None if self.settings.refit else model.statistics.classes[:0])
+            assert data.labels is not None
+            untrained = data.labels[: 0 if trained else None].to(feeder.device)
+            model.refit(None if self.settings.refit else untrained)
         return model, own
 
     def networks(self, model: Model, last: nn.Module) -> list[nn.Module]:

@@ -12,16 +12,13 @@ from hdfa_plugins.avalanche._feeding import checked, joined
 from hdfa_plugins.avalanche._samples import spread_over
 from hdfa_plugins.avalanche._state import State
 from hdfa_plugins.tasks.incremental.predictor import Tap
-from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
-
-_LEARNING_RATE = 3e-3
 
 
 class Stepper:
     """Lives for one experience."""
 
-    def __init__(self, state: State) -> None:
-        self.state, self.rehearsal = state, Rehearsal(state.trainer)
+    def __init__(self, state: State, arriving: int) -> None:
+        self.state, self.rehearsal = state, state.rehearsal(arriving)
         self.device = state.feeder.device
         self.features: Tensor | None = None
         self._parameters: list[Tensor] = []
@@ -35,7 +32,7 @@ class Stepper:
         ]
         if [id(p) for p in parameters] != [id(p) for p in self._parameters]:
             self._parameters = list(parameters)
-            self._optimizer = torch.optim.Adam(parameters, _LEARNING_RATE)
+            self._optimizer = self.rehearsal.optimizer(parameters)
 
     def add_exemplars(self, strategy: Any) -> None:
         """Replay the plugin's own exemplars as Replay does: as many again as the batch holds."""
@@ -59,23 +56,34 @@ class Stepper:
         parts = [(strategy.mbatch, features, labels.to(features.device))]
         if self._exemplars_are_apart(parts[0][2]):
             parts.append(self._replay_apart(strategy))
+        share: Tensor | float = 1.0
+        if state.owned:
+            state.classifier.observe(checked(torch.cat([p[1] for p in parts])))
+            for k, (batch, features, labels) in enumerate(parts):
+                features, share = rehearsal.gently(features)
+                parts[k] = batch, features, labels
         features, labels = (
             checked(torch.cat([p[1] for p in parts])),
             torch.cat([p[2] for p in parts]),
         )
 
-        terms: dict[str, tuple[float, Tensor]] = {}
+        terms: dict[str, tuple[Tensor | float, Tensor]] = {}
         if state.owned or (parts[1:] and not state.own):
             terms["cross_entropy"] = 1.0, rehearsal.cross_entropy(features, labels.long())
         if settings.augmentation_weight:
             with seeded(self._seed(strategy), state.feeder.device):
                 augmentation = rehearsal.augmentation()
             if augmentation is not None:
-                terms["augmentation"] = settings.augmentation_weight, augmentation
+                terms["augmentation"] = (
+                    settings.augmentation_weight * rehearsal.balance,
+                    augmentation,
+                )
         if state.previous is not None and features.requires_grad and settings.distillation_weight:
-            pairs = zip(*(self._with_previous(*part[:2]) for part in parts), strict=True)
+            held = parts if rehearsal.may_drift else parts[-1:]  # Exemplars run apart come last.
+            pairs = zip(*(self._with_previous(*part) for part in held), strict=True)
             distillation = rehearsal.distillation(*map(torch.cat, pairs))
-            terms["distillation"] = settings.distillation_weight, distillation
+            gentle = 1.0 if state.owned or rehearsal.may_drift else rehearsal.gentleness()
+            terms["distillation"] = settings.distillation_weight * gentle, distillation
 
         named = {"strategy's own": strategy.loss.sum()} | {
             n: term for n, (_, term) in terms.items()
@@ -88,7 +96,7 @@ class Stepper:
                     "No weight has been updated with it. Lower the learning rate."
                 )
         total = sum(weight * term for weight, term in terms.values())
-        strategy.loss = strategy.loss + (rehearsal.gentleness() if state.owned else 1) * total
+        strategy.loss = strategy.loss + share * total
         self._acted = True
         return dict(zip(terms, values[1:].tolist(), strict=True))
 
@@ -99,6 +107,7 @@ class Stepper:
             distributed.average(gradients)
             self._optimizer.step()
             self._optimizer.zero_grad()
+        self.rehearsal.constrain()
         acted, self._acted = self._acted, False
         return acted
 
@@ -125,13 +134,14 @@ class Stepper:
         assert features is not None
         return batch, features, labels
 
-    def _with_previous(self, batch: Any, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The present and the previous network's features, of every other sample if that can be."""
+    def _with_previous(self, batch: Any, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The present and the previous network's features, of the samples that are distilled."""
         state = self.state
         assert state.previous is not None
-        if state.sliceable and self.rehearsal.projector is not None:
-            half = {path: leaf[::2].contiguous() for path, leaf in leaves(batch).items()}
-            batch, features = with_leaves(batch, half), features[::2]
+        if state.sliceable:
+            rows = self.rehearsal.distilled_rows(labels)
+            some = {path: leaf[rows].contiguous() for path, leaf in leaves(batch).items()}
+            batch, features = with_leaves(batch, some), features[rows]
         with torch.no_grad():
             return features, state.feeder.features(state.previous, batch)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Option
 
 from hdfa_plugins.cli import options as o
+from hdfa_plugins.method.settings import Settings
 
 if TYPE_CHECKING:
     import torch
@@ -68,7 +69,7 @@ def cil(
         **options,
     )
     used = {"base": base, "epochs": plan.step.epochs, "device": target}
-    used |= {"hdfa": vars(incremental.hdfa_settings(plan, seed, overrides))}
+    used |= {"hdfa": vars(replace(Settings(seed=seed), **overrides))}
     _report(context, f"{Path(data).name}: {base} base classes + {steps} steps", run, used)
 
 
@@ -99,7 +100,7 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         o.check_outputs(json, report, inputs=[data, split])
         names, target = o.parse_methods(methods, METHODS), o.parse_device(device)
         overrides, source = o.parse_changes(changes), _open_with_split(data, split, cache)
-        features, preset = _as_features(source, command.__name__, recipe, size, seed, target, cache)
+        features = _as_features(source, command.__name__, recipe, size, seed, target, cache)
         run = partial(
             run_episodes,
             features,
@@ -113,7 +114,8 @@ def _episode_command(open_set: bool, summary: str) -> Any:
             seed=seed,
             false_rejection=false_rejection,
             device=target,
-            changes=preset | overrides,
+            changes=overrides,
+            brief=recipe != "paper",
             cache=cache / "runs",
         )
         title = f"{Path(data).name}: {ways}-way {shots}-shot, {episodes:,} episodes"
@@ -164,8 +166,8 @@ def zeroshot(
         if source.is_train is None:
             # Fixed before pretraining, so that the backbone never sees the seen classes' tests.
             source = replace(source, is_train=train_test_mask(source.labels, None, seed))
-        features, preset = _as_features(source, "zeroshot", recipe, size, seed, target, cache)
-        task, overrides = zero_shot_set(features, rows, source.split, seed), preset | overrides
+        features = _as_features(source, "zeroshot", recipe, size, seed, target, cache)
+        task = zero_shot_set(features, rows, source.split, seed)
     run = partial(run_zero_shot, task, methods=names, seed=seed, device=target, changes=overrides)
     _report(context, f"{Path(data).name}: zero-shot", run, {"device": target})
 
@@ -190,12 +192,12 @@ def _as_features(
     seed: int,
     device: "torch.device",
     cache: Path,
-) -> tuple[Any, dict[str, Any]]:
-    """The features, from a network pretrained on the base classes if need be, and its settings."""
+) -> Any:
+    """The features, from a network pretrained on the base classes if need be."""
     import torch
 
     from hdfa_plugins.data import FeatureSet
-    from hdfa_plugins.experiments.pretraining import episodic_changes, pretrained_features
+    from hdfa_plugins.experiments.pretraining import pretrained_features
 
     if not isinstance(source, FeatureSet):
         rows = torch.isin(source.labels, torch.tensor(source.split.train))
@@ -203,7 +205,7 @@ def _as_features(
         source = pretrained_features(
             source, rows, recipe, task, size=size, seed=seed, device=device, cache=cache / "runs"
         )
-    return source, episodic_changes(recipe, task)
+    return source
 
 
 def _report(

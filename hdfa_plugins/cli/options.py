@@ -42,7 +42,9 @@ Data = Annotated[
         help="A feature file, a folder of class folders, an xlsa17 folder, or a data set's name."
     ),
 ]
-Methods = Annotated[str | None, Option(help="Comma-separated methods. All of them if left out.")]
+Methods = Annotated[
+    str | None, Option(help="Comma-separated methods. If left out, all but the paper's ablations.")
+]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds training and sampling.")]
 Json = Annotated[Path | None, Option("--json", help="Write settings, versions and results here.")]
 Report = Annotated[Path | None, Option(help="Write one HTML page with the table and the plots.")]
@@ -69,10 +71,11 @@ LabelColumn = Annotated[str | None, Option(help="In a table: the heading of the 
 
 def parse_methods(text: str | None, known: Collection[str]) -> list[str]:
     from hdfa_plugins.experiments.results import check_methods
+    from hdfa_plugins.experiments.variants import ON_REQUEST
 
-    names = (
-        list(known) if text is None else text.lower().replace("_", "-").replace(",", " ").split()
-    )
+    names = [name for name in known if name not in ON_REQUEST]
+    if text is not None:
+        names = text.lower().replace("_", "-").replace(",", " ").split()
     check_methods(names, known)
     return list(dict.fromkeys(names))
 

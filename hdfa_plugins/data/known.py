@@ -1,7 +1,6 @@
 """Published data sets, through torchvision, Avalanche and learn2learn."""
 
 import importlib
-import pickle
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
@@ -9,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,13 +23,25 @@ from hdfa_plugins.data.folders import (
 from hdfa_plugins.data.images import ImageSet
 from hdfa_plugins.data.splits import ClassSplit
 
+# CUB's few-shot classes by their numbers, as FEAT splits them (Ye et al., 2020). The rest train.
+_CUB_VALIDATION = (
+    *(1, 2, 4, 7, 12, 14, 16, 21, 24, 36, 42, 43, 49, 50, 51, 53, 58, 65, 66, 69, 70, 77, 79),
+    *(85, 86, 92, 95, 96, 101, 103, 105, 106, 111, 117, 120, 121, 122, 136, 156, 157, 159, 162),
+    *(163, 165, 168, 172, 187, 192, 199, 200),
+)
+_CUB_TEST = (
+    *(10, 18, 22, 26, 29, 30, 32, 33, 35, 37, 39, 40, 48, 54, 59, 68, 71, 73, 78, 80, 82, 83),
+    *(88, 89, 100, 104, 115, 116, 118, 128, 129, 133, 134, 141, 143, 148, 149, 152, 158, 166),
+    *(167, 170, 173, 174, 175, 177, 189, 191, 193, 194),
+)
+
 
 def load_known(name: str, root: StrPath, *, download: bool = True) -> ImageSet:
     """Load a data set from under `root`, downloading it if need be.
 
     A folder of class folders at `root/name` stands in for the published files.
     """
-    if name not in _LOADERS:
+    if name not in _SOURCES:
         raise ValueError(f"There is no data set {name!r}. Choose from {', '.join(KNOWN)}.")
     root = Path(root).expanduser()
     local = root / name
@@ -38,13 +49,20 @@ def load_known(name: str, root: StrPath, *, download: bool = True) -> ImageSet:
     if local.is_dir() and any(is_image(path.name) for path in local.rglob("*")):
         return _prescribe(name, read_images(local))
     root.mkdir(parents=True, exist_ok=True)
+    source = _SOURCES[name]
+    before = source.files(root)
     try:
         with redirect_stdout(sys.stderr):
-            return _prescribe(name, _LOADERS[name](root, download))
-    except (OSError, RuntimeError, EOFError, KeyError, pickle.UnpicklingError) as error:
+            return _prescribe(name, source.load(root, download))
+    except BaseException as error:
+        # The libraries take any file of the right name for the data, even a server's error page.
+        for path in sorted(source.files(root) - before, reverse=True):
+            path.rmdir() if path.is_dir() else path.unlink()
+        if isinstance(error, ImportError | MemoryError) or not isinstance(error, Exception):
+            raise
         raise OSError(
             f"{name} could not be loaded from {root} ({type(error).__name__}: {error}). Delete any "
-            f"partial download there and try again online, or put class folders in {local}."
+            f"damaged copy there and try again online, or put class folders in {local}."
         ) from error
 
 
@@ -146,29 +164,47 @@ def _prescribe(name: str, images: ImageSet) -> ImageSet:
     """Add the class split of the data sets whose files carry none."""
     if images.split is not None:
         return images
-    labels = list(range(len(images.class_names)))
     if name == "cub":
-        return replace(images, split=ClassSplit(labels[::2], labels[1::4], labels[3::4]))
+        # Its folders are named as in 001.Black_footed_Albatross, so they sort by number.
+        numbers = range(1, len(images.class_names) + 1)
+        parts = torch.tensor([(n in _CUB_VALIDATION) + 2 * (n in _CUB_TEST) for n in numbers])
+        return _split_by(images, parts)
     if name == "omniglot":
         alphabets = [class_name.rpartition("/")[0] for class_name in images.class_names]
         background = sorted({a for a in alphabets if a.startswith("images_background/")})
-        # 0, 1 and 2 stand for train, val and test. Every sixth background alphabet validates.
+        # Every sixth background alphabet validates.
         part_of = {alphabet: int(place % 6 == 0) for place, alphabet in enumerate(background)}
-        parts = torch.tensor([part_of.get(alphabet, 2) for alphabet in alphabets])
-        split = ClassSplit(*((parts == part).nonzero()[:, 0].tolist() for part in range(3)))
-        return replace(images, split=split if all(split) else None)
+        return _split_by(images, torch.tensor([part_of.get(alphabet, 2) for alphabet in alphabets]))
     return images
 
 
-_LOADERS: dict[str, Callable[[Path, bool], ImageSet]] = {
-    "cifar10": partial(_cifar, "CIFAR10"),
-    "cifar100": partial(_cifar, "CIFAR100"),
-    "tiny-imagenet": _tiny_imagenet,
-    "mini-imagenet": partial(_few_shot, "MiniImagenet", _mini_imagenet_classes),
-    "tiered-imagenet": partial(_few_shot, "TieredImagenet", _numbered_classes),
-    "cifar-fs": partial(_few_shot, "CIFARFS", _folder_classes),
-    "fc100": partial(_few_shot, "FC100", _numbered_classes),
-    "cub": _cub,
-    "omniglot": _omniglot,
+def _split_by(images: ImageSet, parts: torch.Tensor) -> ImageSet:
+    """`parts` has 0, 1 or 2 for each class: train, val or test."""
+    split = ClassSplit(*((parts == part).nonzero()[:, 0].tolist() for part in range(3)))
+    return replace(images, split=split if all(split) else None)
+
+
+class _Source(NamedTuple):
+    load: Callable[[Path, bool], ImageSet]
+    pattern: str  # of all that its download puts in the root
+
+    def files(self, root: Path) -> set[Path]:
+        return {path for top in root.glob(self.pattern) for path in (top, *top.rglob("*"))}
+
+
+_SOURCES = {
+    "cifar10": _Source(partial(_cifar, "CIFAR10"), "cifar-10-*"),
+    "cifar100": _Source(partial(_cifar, "CIFAR100"), "cifar-100-*"),
+    "tiny-imagenet": _Source(_tiny_imagenet, "tiny-imagenet-200*"),
+    "mini-imagenet": _Source(
+        partial(_few_shot, "MiniImagenet", _mini_imagenet_classes), "mini-imagenet-cache-*"
+    ),
+    "tiered-imagenet": _Source(
+        partial(_few_shot, "TieredImagenet", _numbered_classes), "tiered[-_]imagenet*"
+    ),
+    "cifar-fs": _Source(partial(_few_shot, "CIFARFS", _folder_classes), "cifarfs*"),
+    "fc100": _Source(partial(_few_shot, "FC100", _numbered_classes), "[Ff][Cc]100[._]*"),
+    "cub": _Source(_cub, "cubirds200"),
+    "omniglot": _Source(_omniglot, "omniglot-py"),
 }
-KNOWN = tuple(_LOADERS)
+KNOWN = tuple(_SOURCES)

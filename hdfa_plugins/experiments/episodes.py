@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,19 +13,18 @@ from hdfa_plugins.data import ClassSplit, FeatureSet
 from hdfa_plugins.experiments.episode_baselines import BASELINES
 from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.tasksets import make_taskset
-from hdfa_plugins.experiments.training import fingerprint
+from hdfa_plugins.experiments.training import code_digest, fingerprint
+from hdfa_plugins.experiments.variants import VARIANTS
 from hdfa_plugins.learn2learn import Evaluation, FewShotLearner, FewShotTasks, OpenSetTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
 from hdfa_plugins.learn2learn._learner import refuse_overlap
 from hdfa_plugins.learn2learn._tasks import check_counts
-from hdfa_plugins.method import presets
-from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Fitted
 from hdfa_plugins.tasks.episodic.rejection import check_rate
 
-METHODS = (*presets.METHODS, *BASELINES)
+METHODS = (*VARIANTS, *BASELINES)
 REFERENCE = "whitened"
 _LONG = 1000  # steps of meta-training
 
@@ -51,14 +50,17 @@ def run_episodes(
     device: torch.device | str = "cpu",
     changes: Mapping[str, Any] | None = None,
     cache: Path | None = None,
+    brief: bool = True,
 ) -> list[Result]:
     """Run each method on the same episodes. Differences are to `whitened`, if it is among them.
 
-    With a `cache`, long meta-training goes on from its last check.
+    With a `cache`, long meta-training goes on from its last check. `Variant.settings` explains
+    `brief`.
     """
     check_methods(methods, METHODS)
     check_rate(false_rejection)
-    settings = method_settings(Settings.episodic, seed, changes)
+    task = "openset" if open_set else "fewshot"
+    settings = {name: own.settings(task, seed, changes, brief) for name, own in VARIANTS.items()}
     tasks = split_tasks(data, split, open_set, ways, shots, queries, episodes, seed)
     evaluations = {}
 
@@ -70,10 +72,12 @@ def run_episodes(
             learner = FewShotLearner(settings=settings[method], device=device)
             if cache and learner.settings.meta_steps >= _LONG:
                 shape = (open_set, ways, shots, queries, seed)
-                name = fingerprint(data.features, data.labels, split, shape, learner.settings)
+                what = (data.features, data.labels, split, shape, learner.settings)
+                name = fingerprint(*what, code_digest())
                 learner._checkpoint = cache / f"running-{name}.safetensors"
             learner.fit(tasks.train, tasks.val, false_rejection=false_rejection)
             evaluation, extras = learner.evaluate(tasks.test), _inner_workings(learner, tasks.test)
+        extras["episode_accuracies"] = 100 * evaluation.per_episode[:, 0].numpy()
         if open_set:
             extras["unknown_scores"] = evaluation.unknown_scores.numpy()
             extras["is_unknown"] = evaluation.is_unknown.numpy()
@@ -84,14 +88,6 @@ def run_episodes(
         for result in results:
             result.scores.update(scores_of(evaluations[result.method], evaluations.get(REFERENCE)))
     return results
-
-
-def method_settings(
-    preset: Callable[..., Settings], seed: int, changes: Mapping[str, Any] | None
-) -> dict[str, Settings]:
-    """What makes a method itself wins over the user's changes."""
-    common = {"seed": seed, **(changes or {})}
-    return {name: preset(**common | own) for name, own in presets.METHODS.items()}
 
 
 def split_tasks(

@@ -24,9 +24,14 @@ from hdfa_plugins.experiments.results import Result, check_methods, comparing, m
 from hdfa_plugins.experiments.resuming import Run
 from hdfa_plugins.experiments.scores import calibration_error, harmonic_mean
 from hdfa_plugins.experiments.streams import Stream, experience_sizes, make_stream
-from hdfa_plugins.experiments.training import augment, fingerprint, mixed_precision, to_float
+from hdfa_plugins.experiments.training import (
+    augment,
+    code_digest,
+    fingerprint,
+    mixed_precision,
+    to_float,
+)
 from hdfa_plugins.geometry._numerics import full_precision
-from hdfa_plugins.method.settings import Settings
 
 
 def open_stream(
@@ -36,11 +41,6 @@ def open_stream(
     is_train = train_test_mask(data.labels, data.is_train, 0, data.class_names)
     inputs = data.features if isinstance(data, FeatureSet) else data.decode(size)
     return make_stream(inputs, data.labels, is_train, sizes, validate)
-
-
-def hdfa_settings(recipe: Recipe, seed: int, changes: dict[str, Any]) -> Settings:
-    preset = Settings.paper(seed=seed) if recipe.paper_settings else Settings(seed=seed)
-    return replace(preset, **changes)
 
 
 def run_incremental(
@@ -67,19 +67,17 @@ def run_incremental(
     non_negative = recipe.backbone != "none" or bool(stream.inputs.min() >= 0)
     starts = []
     for own_seed in range(seed, seed + seeds):
-        settings = hdfa_settings(recipe, own_seed, changes or {})
+        own = {"seed": own_seed, **(changes or {})}
         network, seconds = base_network(stream, recipe, own_seed, target, cache)
-        starts.append(
-            (Setup(network, recipe.step, settings, target, images, non_negative), seconds)
-        )
+        starts.append((Setup(network, recipe.step, own, target, images, non_negative), seconds))
     for method in methods:
         METHODS[method].check(starts[0][0])
 
     def run_once(method: str, setup: Setup, base_seconds: float) -> Result:
         own, checkpoint = stream.first(experiences).with_shots(shots, setup.settings.seed), None
         if cache and recipe.base:
-            what = (method, recipe, setup.settings, target, versions(), *vars(own).values())
-            checkpoint = cache / f"running-{fingerprint(*what)}.pickle"
+            what = (method, recipe, setup.changes, target, versions(), *vars(own).values())
+            checkpoint = cache / f"running-{fingerprint(*what, code_digest())}.pickle"
         with seeded(setup.settings.seed, target), without_avalanche_warnings():
             setup = replace(setup, network=copy.deepcopy(setup.network))
             result = _run(method, own, recipe, setup, checkpoint)

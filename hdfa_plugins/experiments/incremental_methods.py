@@ -28,7 +28,8 @@ from hdfa_plugins.experiments.incremental_baselines import (
     Update,
 )
 from hdfa_plugins.experiments.training import Schedule, augment
-from hdfa_plugins.method import presets
+from hdfa_plugins.experiments.variants import VARIANTS, Variant
+from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.incremental.stored import pack
 
@@ -39,10 +40,14 @@ class Setup:
 
     network: Any  # It has a `backbone` and a `head`.
     schedule: Schedule
-    settings: Settings
+    changes: dict[str, Any]  # to the settings of every form of HDFA, the seed among them
     device: torch.device
     images: bool
     non_negative: bool  # whether the backbone's features are
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.changes)
 
     @property
     def classes(self) -> int:
@@ -130,11 +135,13 @@ class Icarl(Replay):
 
 @dataclass
 class Hdfa(Replay):
-    changes: dict[str, Any]
+    variant: Variant
 
     def strategy(self, setup: Setup) -> Any:
-        plugin = HDFAPlugin(setup.settings, **self.changes)
-        return Naive(model=setup.network, **setup.options(plugin))
+        settings = self.variant.settings("incremental", setup.settings.seed, setup.changes)
+        if self.variant.of_paper:
+            setup.network.head = HyperbolicClassifier(setup.width).to(setup.device)
+        return Naive(model=setup.network, **setup.options(HDFAPlugin(settings)))
 
     def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
         state = next(p for p in strategy.plugins if isinstance(p, HDFAPlugin))._state
@@ -210,7 +217,7 @@ class Teen(Ncm):
 METHODS = Table[Method](
     "method",
     {
-        **{name: Hdfa(changes) for name, changes in presets.METHODS.items()},
+        **{name: Hdfa(variant) for name, variant in VARIANTS.items()},
         "naive": Method(),
         "replay": Replay(),
         "er-ace": ErAce(),

@@ -20,7 +20,6 @@ class Recipe:
     backbone: str
     base: Schedule | None
     step: Schedule
-    paper_settings: bool = False
     pretrained: bool = False  # `backbone` is then a timm model, whose last blocks train.
     size: int = 32
     mirror: bool = True
@@ -29,9 +28,7 @@ class Recipe:
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
 RECIPES = {
     "small": Recipe("multiscale", Schedule(40, 0.1), Schedule(4, 0.02, batch_size=64)),
-    "paper": Recipe(
-        "resnet18", Schedule(100, 1e-3, cosine=False), Schedule(5, 3e-4, cosine=False), True
-    ),
+    "paper": Recipe("resnet18", Schedule(100, 1e-3, cosine=False), Schedule(5, 3e-4, cosine=False)),
     "pretrained": Recipe(
         "resnet18.a1_in1k",
         None,

@@ -1,7 +1,6 @@
 """Features for episodes, from a backbone that is pretrained on the base classes and frozen."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.experiments.backbones import Backbone, make_backbone
 from hdfa_plugins.experiments.extraction import extract_features
 from hdfa_plugins.experiments.training import Schedule, fingerprint, run_network, train
-from hdfa_plugins.method import presets
 
 BACKBONE = {"small": "small", "paper": "resnet12"}
 SCHEDULE = {
@@ -22,23 +20,6 @@ SCHEDULE = {
 }
 IMAGENET_BACKBONE = "resnet101.tv_in1k"
 _CHUNK = 256
-
-_PAPER_METHOD = {"whiten": False, "pairs": 10} | {
-    name: presets.PAPER[name]
-    for name in ("estimator", "loss", "readout", "scale", "calibrate", "hierarchy_hinge")
-}
-# The papers do not say how long zero-shot training lasts.
-_PAPER_SCHEDULE: dict[str, dict[str, Any]] = {
-    "fewshot": {"curvature": -0.3, "meta_lr": 1e-3, "meta_steps": 4000, "meta_batch": 1},
-    "openset": {"curvature": -0.1, "meta_lr": 1e-4, "meta_steps": 60_000, "meta_batch": 1},
-    "zeroshot": {"curvature": -0.001, "meta_lr": 1e-3, "meta_steps": 48},
-}
-
-
-def episodic_changes(recipe: str, task: str) -> dict[str, Any]:
-    """Where the recipe departs from the task's default settings."""
-    _check(recipe, task)
-    return _PAPER_METHOD | _PAPER_SCHEDULE[task] if recipe == "paper" else {}
 
 
 def pretrained_features(
@@ -59,7 +40,6 @@ def pretrained_features(
     Zero-shot's paper recipe trains nothing: its network is an ImageNet ResNet101. `size`,
     `backbone` and `schedule` default to the recipe's. A network under `cache` is reused.
     """
-    _check(recipe, task)
     if (recipe, task) == ("paper", "zeroshot"):
         return extract_features(images, IMAGENET_BACKBONE, size=size, device=device)
     if size is None:
@@ -106,9 +86,3 @@ def _pretrain(
     checkpoint = cache and cache / f"pretrained-{key}.safetensors"
     train(network.to(device), loss, pixels, labels, schedule, seed, checkpoint)
     return backbone
-
-
-def _check(recipe: str, task: str) -> None:
-    for kind, name, known in (("recipe", recipe, SCHEDULE), ("task", task, _PAPER_SCHEDULE)):
-        if name not in known:
-            raise ValueError(f"There is no {kind} {name!r}. Choose from {', '.join(known)}.")

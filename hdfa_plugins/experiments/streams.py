@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-CLASS_ORDER_SEED = 1993  # iCaRL's
+CLASS_ORDER_SEED = (
+    1993  # The order of many class-incremental papers: 68, 56, 78, … for 100 classes.
+)
 
 
 @dataclass(frozen=True)

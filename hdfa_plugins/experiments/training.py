@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -75,6 +76,14 @@ def fingerprint(*parts: object) -> str:
             part.contiguous().numpy().data if isinstance(part, Tensor) else repr(part).encode()
         )
     return digest.hexdigest()[:16]
+
+
+@cache
+def code_digest(*others: Path) -> str:
+    """Changes with the package's code and weights, and with the code in the `others` folders."""
+    folders = Path(__file__).parents[1], *others
+    files = (path for folder in folders for path in sorted(folder.rglob("*")))
+    return fingerprint(*(p.read_bytes() for p in files if p.suffix in (".py", ".safetensors")))
 
 
 def train(

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.data import ZeroShotSet
-from hdfa_plugins.experiments.episodes import REFERENCE, method_settings, plot_arrays
+from hdfa_plugins.experiments.episodes import REFERENCE, plot_arrays
 from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.tasksets import make_taskset
+from hdfa_plugins.experiments.variants import VARIANTS
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.learn2learn import ZeroShotEvaluation, ZeroShotLearner, ZeroShotTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._zero_shot import evaluate, samples_of
-from hdfa_plugins.method import presets
-from hdfa_plugins.tasks.zero_shot.learner import zero_shot_settings
 from hdfa_plugins.tasks.zero_shot.regression import AttributeRegression
 
 # Each is made from the features' width.
@@ -29,7 +28,7 @@ BASELINES = Table(
         "whitened": partial(AttributeRegression, whiten=True),
     },
 )
-METHODS = (*presets.METHODS, *BASELINES)
+METHODS = (*VARIANTS, *BASELINES)
 _HELD_OUT_WAYS, _QUERIES = 10, 10
 
 
@@ -50,7 +49,7 @@ def run_zero_shot(
 ) -> list[Result]:
     """Run each method on the same split. Differences are to `whitened`, if it is among them."""
     check_methods(methods, METHODS)
-    settings = method_settings(zero_shot_settings, seed, changes)
+    settings = {name: own.settings("zeroshot", seed, changes) for name, own in VARIANTS.items()}
     parts = _Parts(*(_tasks(data, part, seed) for part in _Parts._fields))
     evaluations = {}
 

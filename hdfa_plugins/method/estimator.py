@@ -8,17 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.geometry._numerics import square_sum
 from hdfa_plugins.method.blocks import in_blocks
 from hdfa_plugins.method.distributions import Classes, wrap
 from hdfa_plugins.method.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
-from hdfa_plugins.method.inner_loop import fit_weights
+from hdfa_plugins.method.inner_loop import descend_plainly, fit_weights, on_sphere
 from hdfa_plugins.method.knobs import Knobs, TunedKnobs, accept_unnamed_knobs
 from hdfa_plugins.method.losses import Objective, augmentation_loss
 from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import Constants
 from hdfa_plugins.method.readout import READOUTS, Readout
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.synthesis import Synthesiser
+from hdfa_plugins.method.synthesis import Pairs, Synthesiser
+
+_CLOSE_RIVALS = 8  # However many classes there are, about this many pull at one weight.
 
 
 class Estimate(NamedTuple):
@@ -68,8 +71,11 @@ class Estimator(nn.Module):
         estimate = self.estimate(moments)
         return self.readout(moments, estimate, self.fit(moments, estimate, trace)), estimate
 
-    def estimate(self, moments: Moments) -> Estimate:
-        """F1 to F3 refine each class's shrunken moments; F4 to F6 place classes between them."""
+    def estimate(self, moments: Moments, pairs: Pairs | None = None) -> Estimate:
+        """F1 to F3 refine each class's shrunken moments; F4 to F6 place classes between them.
+
+        Those go between the `pairs`, or else between the most alike classes.
+        """
         knobs, basis = self.knobs(), moments.basis
         moments, shrink = self._in_ball(moments)
         context = torch.cat([to_fixed_axes(moments.mean, basis), moments.count.rsqrt()], -1)
@@ -93,7 +99,7 @@ class Estimator(nn.Module):
 
         if self.synthesiser is None or moments.mean.shape[-2] < 2:
             return Estimate(kappa, real, None, zero[..., 0, 0])
-        return Estimate(kappa, real, *self.synthesiser(real, basis))
+        return Estimate(kappa, real, *self.synthesiser(real, basis, pairs))
 
     def _in_ball(self, moments: Moments) -> tuple[Moments, Tensor | float]:
         """The moments in the ball, but for a factor on each class's covariance."""
@@ -121,9 +127,14 @@ class Estimator(nn.Module):
         if not self.settings.augment:
             return weights
         spectrum = self._in_ball(moments)[0].spectrum
+        objective = self.objective(classes, estimate.kappa, knobs.scale)
+        if self.settings.descent == "plain":
+            rate = knobs.step_size / _stiffness(spectrum, estimate.real, knobs.scale)
+            steps = self.settings.inner_steps
+            return descend_plainly(objective, weights, estimate.kappa, steps, rate, trace)
         relative = spectrum / spectrum.mean(-1, keepdim=True)
         return fit_weights(
-            self.objective(classes, estimate.kappa, knobs.scale),
+            objective,
             weights,
             estimate.kappa,
             self.settings.inner_steps,
@@ -134,6 +145,8 @@ class Estimator(nn.Module):
 
     def starting_weights(self, moments: Moments, estimate: Estimate, classes: Classes) -> Tensor:
         means = classes.prototype + classes.mean
+        if self.settings.descent == "plain":
+            return on_sphere(means)
         norms = means.norm(dim=-1, keepdim=True).clamp_min(1e-6)
         typical = norms[..., : moments.mean.shape[-2], :].mean(-2, keepdim=True)
         return means * (self.knobs().start_gain * typical / norms)
@@ -157,3 +170,10 @@ class Estimator(nn.Module):
         ridge = knobs.ridge * moments.spectrum.mean(-1, keepdim=True)
         dimensions = (moments.spectrum / (moments.spectrum + ridge)).sum(-1, keepdim=True)
         return self.allowance * dimensions / (moments.count + 3)
+
+
+def _stiffness(spectrum: Tensor, real: Classes, scale: Tensor) -> Tensor:
+    """About the loss's greatest second derivative, so that one step size serves any features."""
+    between = square_sum(real.prototype).mean(-2, keepdim=True)
+    between = between / min(real.prototype.shape[-2], _CLOSE_RIVALS)
+    return (scale * (1 + scale * (spectrum.amax(-1, keepdim=True) + between))).detach()

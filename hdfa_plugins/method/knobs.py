@@ -36,7 +36,8 @@ class TunedKnobs(nn.Module):
         super().__init__()
         values = constants._asdict() | {
             "curvature": -settings.curvature,
-            "scale": settings.scale,
+            # The derivation of the paper's loss drops a factor 2 from the logits' slope.
+            "scale": settings.scale * (2 if settings.loss == "paper" else 1),
             "step_size": settings.step_size,
             "start_gain": min(1.0, constants.first_scale / settings.scale),
             "readout_scale": settings.scale,

@@ -1,9 +1,10 @@
-"""The outer loop: Adam through the inner steps, stopped early on held-out classes."""
+"""The outer loop: gradient steps through the inner steps, stopped early on held-out classes."""
 
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +21,10 @@ _CHECKS = 12
 _PATIENCE = 4
 # The few calibrated numbers must be able to change severalfold; the flows' weights must not.
 _KNOB_TRAVEL = 2.0
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "sgd": partial(torch.optim.SGD, momentum=0.9),
+}
 
 
 @dataclass
@@ -76,7 +81,9 @@ def meta_train(
     parameters = [p for group, _ in groups for p in group]
     if not parameters or not steps:
         return history
-    optimizer = torch.optim.Adam([{"params": group, "lr": lr} for group, lr in groups])
+    optimizer = _OPTIMIZERS[settings.meta_optimizer](
+        [{"params": group, "lr": lr} for group, lr in groups]
+    )
     capture = settings.cuda_graph and next_inputs is not None and not backbone_lr
     differentiate = GraphedGradients(loss, parameters, capture)
     best, interval = copy.deepcopy(trained.state_dict()), math.ceil(steps / _CHECKS)
@@ -98,6 +105,9 @@ def meta_train(
             check(0)
         remaining = range(len(history.losses) + 1, steps + 1)
         for step in progress(remaining, "Meta-training", show=show_progress):
+            falls = (step - 1) // (settings.meta_decay_every or steps)
+            for group, (_, lr) in zip(optimizer.param_groups, groups, strict=True):
+                group["lr"] = lr * 0.1**falls
             with torch.enable_grad():
                 value, gradients = differentiate(*(next_inputs() if next_inputs else ()))
             history.losses.append(_update(optimizer, parameters, value, gradients, step))

@@ -108,7 +108,8 @@ class Model(nn.Module):
             if chosen.any():
                 weights = self.estimator.fit(moments, estimate)[: len(ids)] @ moments.basis.mT
                 _require_finite(weights)
-                scale = self.estimator.knobs().readout_scale
+                fitted_scale = self.estimator.knobs().readout_scale
+                scale = fitted_scale if only is None else classifier.geometry[1]
                 classifier.set_weights(ids[chosen], weights[chosen], scale)
             classifier.curvature = -float(estimate.kappa.square().clamp(1e-8, 10))
             if self.estimator.bounded:

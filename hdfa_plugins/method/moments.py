@@ -22,6 +22,12 @@ def centred(samples: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor
     return count, mean, (samples - mean.unsqueeze(-2)) * weight
 
 
+def shuffled_places(counts: Tensor, width: int) -> Tensor:
+    """For (..., 1) counts, (..., width): the places below each in random order, then the others."""
+    padding = torch.arange(width, device=counts.device) >= counts
+    return (torch.rand(padding.shape, device=counts.device) + padding).argsort(-1)
+
+
 def by_label(labels: Tensor) -> dict[int, Tensor]:
     """The rows of each class, in order of class id."""
     ids, sizes = labels.unique(return_counts=True)
@@ -60,6 +66,11 @@ class Moments(NamedTuple):
         if samples.shape[-2] == 1:
             factor = factor[..., :0, :]
         return cls(count, mean, factor, torch.zeros_like(mean), spectrum)
+
+    def from_own(self, samples: Tensor, mask: Tensor) -> "Moments":
+        """The classes of these samples, on the same axes and with the same shared covariance."""
+        count, mean, factor, residual, *_ = self.from_samples(samples, self.spectrum, mask)
+        return self._replace(count=count, mean=mean, factor=factor, residual=residual)
 
     def select(self, index: Tensor) -> "Moments":
         """The classes at `index`, of any shape, from moments without batch dimensions."""

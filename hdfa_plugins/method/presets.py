@@ -19,32 +19,51 @@ FINE_TUNING_STEPS = 48  # for a backbone that is to be tuned, where `meta_steps`
 # On top of EPISODIC. Chosen on held-out seen classes of CUB.
 ZERO_SHOT: dict[str, Any] = {"meta_batch": 2, "readout": "distance"}
 
-# The paper's class-incremental settings, where it states them.
-PAPER: dict[str, Any] = {
+# The paper's method. docs/method.md says which values are printed there, and why the others differ.
+_PAPER: dict[str, Any] = {
     "estimator": "local",
-    "pairs": 16,
-    "rank": 64,
-    "inner_steps": 20,
-    "step_size": 1.0,
     "loss": "paper",
     "readout": "distance",
-    "curvature": -1.0,
-    "scale": 1.0,
+    "descent": "plain",
     "calibrate": False,
-    "meta_steps": 100,
-    "meta_lr": 0.01,
-    "hierarchy_weight": 10.0,
+    "scale": 24.0,
+    "step_size": 1.0,
     "hierarchy_hinge": 1.0,
-    "augmentation_weight": 10.0,
-    "estimate_from": 5,
+}
+PAPER: dict[str, Any] = _PAPER | {
+    "pairs": 16,
+    "curvature": -0.1,
+    "inner_steps": 20,
+    "hierarchy_weight": 10.0,
+    "meta_steps": 100,
+    "meta_shots": 16,
+    "meta_optimizer": "sgd",
+    "meta_lr": 0.01,
+    "rehearse_from": 5,
     "refit": False,
 }
-
-# HDFA's ancestors are settings of the same path.
-METHODS: dict[str, dict[str, Any]] = {
-    "hdfa": {},
-    "hfa": {"pairs": 0},
-    "no-aug": {"pairs": 0, "flows": False, "augment": False},
+# A step has 8 episodes, so these are the paper's 4,000 and 60,000.
+PAPER_FEW_SHOT: dict[str, Any] = _PAPER | {
+    "pairs": 10,
+    "hierarchy_weight": 0.3,
+    "curvature": -0.3,
+    "flow_width": 64,
+    "meta_batch": 8,
+    "meta_steps": 500,
+    "meta_lr": 1e-3,
+    "meta_decay_every": 250,
+}
+PAPER_OPEN_SET: dict[str, Any] = PAPER_FEW_SHOT | {
+    "curvature": -0.1,
+    "meta_steps": 7500,
+    "meta_lr": 1e-4,
+    "meta_decay_every": 1500,
+}
+PAPER_ZERO_SHOT: dict[str, Any] = PAPER_FEW_SHOT | {
+    "curvature": -0.001,
+    "meta_batch": 2,
+    "meta_steps": 48,
+    "meta_decay_every": 0,
 }
 
 

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
-from hdfa_plugins.method.presets import EPISODIC, PAPER
+from hdfa_plugins.method import presets
 
 Loss = Literal["geodesic", "paper", "sampled"]
 ReadoutName = Literal["likelihood", "distance"]
@@ -13,7 +13,7 @@ ReadoutName = Literal["likelihood", "distance"]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The defaults serve incremental learning; `episodic` and `paper` give the other presets.
+    """The defaults serve incremental learning; the class methods give the other presets.
 
     Every field is a keyword argument, and docs/api.md explains each. Impossible values are refused.
 
@@ -38,6 +38,7 @@ class Settings:
     whiten: bool = False
     # Fitting the weights
     scale: float = 100.0
+    descent: Literal["normalised", "plain"] = "normalised"
     inner_steps: int = 10
     step_size: float = 2.0
     rivals: int = 24
@@ -45,7 +46,10 @@ class Settings:
     # Meta-training
     meta_steps: int = 0
     meta_batch: int = 1
+    meta_shots: int = 0
+    meta_optimizer: Literal["adam", "sgd"] = "adam"
     meta_lr: float = 1e-4
+    meta_decay_every: int = 0
     cuda_graph: bool = False
     flow_width: int = 32
     flow_steps: int = 1
@@ -57,6 +61,7 @@ class Settings:
     augmentation_weight: float = 1.0
     distillation_weight: float = 10.0
     estimate_from: int = 0
+    rehearse_from: int = 0
     refit: bool = True
     keep_first: bool = True
     seed: int = 0
@@ -68,12 +73,27 @@ class Settings:
     @classmethod
     def episodic(cls, **changes: Any) -> "Settings":
         """The defaults for few-shot, open-set and zero-shot episodes."""
-        return cls(**EPISODIC | changes)
+        return cls(**presets.EPISODIC | changes)
 
     @classmethod
     def paper(cls, **changes: Any) -> "Settings":
-        """The paper's class-incremental settings, where it states them."""
-        return cls(**PAPER | changes)
+        """The paper's method, for classes that keep arriving."""
+        return cls(**presets.PAPER | changes)
+
+    @classmethod
+    def paper_few_shot(cls, **changes: Any) -> "Settings":
+        """The paper's method, for `FewShotLearner` on `FewShotTasks`."""
+        return cls(**presets.PAPER_FEW_SHOT | changes)
+
+    @classmethod
+    def paper_open_set(cls, **changes: Any) -> "Settings":
+        """The paper's method, for `FewShotLearner` on `OpenSetTasks`."""
+        return cls(**presets.PAPER_OPEN_SET | changes)
+
+    @classmethod
+    def paper_zero_shot(cls, **changes: Any) -> "Settings":
+        """The paper's method, for `ZeroShotLearner`."""
+        return cls(**presets.PAPER_ZERO_SHOT | changes)
 
 
 def warn_if_idle(settings: Settings, user: str, *names: str) -> None:
@@ -84,7 +104,13 @@ def warn_if_idle(settings: Settings, user: str, *names: str) -> None:
 
 
 # These act only while the plugin trains a network.
-PLUGIN_ONLY = ("exemplars", "augmentation_weight", "distillation_weight", "keep_first")
+PLUGIN_ONLY = (
+    "exemplars",
+    "rehearse_from",
+    "augmentation_weight",
+    "distillation_weight",
+    "keep_first",
+)
 _POSITIVE = {"draws", "rank", "scale", "rivals", "meta_batch", "flow_width", "flow_steps"}
 
 

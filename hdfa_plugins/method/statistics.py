@@ -16,6 +16,7 @@ from hdfa_plugins.method.scatter import leading_directions, without_rows
 
 # A class's factor holds at most this many numbers: 1,000 classes then take 262 MB.
 _FACTOR_BUDGET = 2**16
+_LEAST_LEFT = 0.02  # of a column's scatter, which is about what the probes' rounding can take
 _PER_CLASS = ("classes", "count", "mean", "factor", "remainder")
 
 
@@ -128,6 +129,8 @@ class ClassStatistics(GrowingModule):
         total = torch.zeros_like(self.mean).index_add_(0, rows, gone)
         step = -total / rest.count[:, None]
         rest.mean, rest.pooled = self.mean + step, self.pooled - gone.mT @ gone + total.mT @ step
+        # A column that varied in those probes alone would keep a rounding error as its variance.
+        rest.pooled.diagonal().clamp_(min=_LEAST_LEFT * self.pooled.diagonal())
         rest.remainder = self.remainder * (rest.count - 1) / (self.count - 1).clamp_min(1)
         rest.factor = self.factor.clone()
         for row, own in by_label(rows).items():

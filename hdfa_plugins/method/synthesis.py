@@ -7,8 +7,10 @@ from hdfa_plugins.method.distributions import Classes
 from hdfa_plugins.method.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
 from hdfa_plugins.method.settings import Settings
 
+Pairs = tuple[Tensor, Tensor]
 
-def nearest_pairs(prototype: Tensor, budget: int) -> tuple[Tensor, Tensor]:
+
+def nearest_pairs(prototype: Tensor, budget: int) -> Pairs:
     """Indices i < j, each (..., P), of the `budget` pairs whose prototypes point most alike."""
     count = prototype.shape[-2]
     first, second = torch.triu_indices(count, count, 1, device=prototype.device)
@@ -41,13 +43,14 @@ class Synthesiser(nn.Module):
         self.mean_flow = Flow(dim, dim, *size) if flows else None
         self.covariance_flow = Flow(2, dim, *size) if flows else None
 
-    def forward(self, real: Classes, basis: Tensor | None) -> tuple[Classes, Tensor]:
+    def forward(
+        self, real: Classes, basis: Tensor | None, pairs: Pairs | None = None
+    ) -> tuple[Classes, Tensor]:
         """The synthetic classes and their hierarchy penalty (...)."""
         # Each parent gives half the rank, so that synthetic classes cost what real ones do.
         halved = real.with_rank(real.factor.shape[-2] // 2)
-        first, second = (
-            _take(halved, i) for i in nearest_pairs(real.prototype, self.settings.pairs)
-        )
+        pairs = pairs or nearest_pairs(real.prototype, self.settings.pairs)
+        first, second = (_take(halved, i) for i in pairs)
         prototype_offset = (second.prototype - first.prototype) / 2
         mean_offset = (second.mean - first.mean) / 2
         log_shares = torch.zeros_like(mean_offset[..., :1]).expand(*mean_offset.shape[:-1], 2)

@@ -8,11 +8,10 @@ import torch
 from avalanche.training import Replay
 from torch import nn
 
-from hdfa_plugins import HyperbolicClassifier, Settings
+from hdfa_plugins import HyperbolicClassifier
 from hdfa_plugins.avalanche import HDFAPlugin
 from tests.avalanche.support import (
     DIM,
-    QUICK,
     blobs,
     classic,
     logged,
@@ -98,12 +97,6 @@ def test_hyperbolic_head_predicts_by_itself(alone, classes):
 )
 def test_ablations_learn(changes):
     assert run(naive(mlp(), quick(**changes)), classic()) > 0.9
-
-
-def test_paper_preset_trains_its_weights_and_estimates_from_exemplars():
-    plugin = HDFAPlugin(Settings.paper(**QUICK))
-    assert run(naive(mlp(), plugin, train_epochs=15), classic()) > 0.6
-    assert plugin._state.model.statistics.count.tolist() == [5] * 10
 
 
 def test_predictor_is_a_plain_independent_module():

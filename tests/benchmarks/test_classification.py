@@ -22,7 +22,7 @@ def test_isda_is_the_log_of_the_expectation_under_each_class_s_covariance():
     torch.testing.assert_close(ours, torch.stack(expected).mean(), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["hdfa", "isda"])
+@pytest.mark.parametrize("method", ["paper", "isda"])
 def test_each_loss_learns_colours(method):
     labels = torch.arange(36) % 3
     pixels = torch.randint(100, (36, 3, 8, 8), dtype=torch.uint8)

@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 
 from benchmarks.published import runs, tables
 from benchmarks.published.__main__ import app
-from benchmarks.published.comparison import choose_cells, compare
+from benchmarks.published.comparison import choose_cells, compare, markdown
 from benchmarks.published.datasets import XLSA17
+from hdfa_plugins.experiments.training import code_digest
 from tests.data.layouts import write_layout
 
 
@@ -43,7 +44,7 @@ def command(plan, *arguments):
 
 def test_every_figure_has_its_cell_and_every_cell_its_figure():
     cells = {cell for table in tables.TABLES.values() for cell in table.cells}
-    assert {cell for cell, method, _ in tables.figures() if method == "hdfa"} == cells
+    assert {cell for cell, method, _ in tables.figures() if method == "paper"} == cells
     assert {cell for cell, *_ in tables.figures()} == cells
     assert len(choose_cells("fewshot", "paper", ["CUB"])) == 4
     assert len(choose_cells("fewshot", "small", ["cub", "1-shot"])) == 1
@@ -61,8 +62,19 @@ def test_full_scale_recipes_follow_the_published_protocols(plan, write):
 
 def test_incremental_on_cifar(plan, write):
     write("cifar100", classes=8, samples=5)
-    rows = compare("incremental", plan, ["B50-S5"], ["hdfa"])
-    assert list(published(rows).values()) == [56.62, 66.74]
+    rows = compare("incremental", plan, ["B50-S5"], ["paper", "hdfa"])
+    assert list(published(rows).values()) == [56.62, 66.74, None, None]
+    lines = markdown("", rows).splitlines()
+    assert "HDFA (the paper's method)" in lines[4] and "Our default" in lines[6]
+
+
+def test_enlarged_images_get_a_note():
+    noted = [
+        cell.dataset
+        for cell in choose_cells("fewshot", "paper", ["1-shot"])
+        if "enlarged" in str(tables.differences("fewshot", cell, "paper", "paper"))
+    ]
+    assert noted == ["mini-imagenet", "cifar-fs"]
 
 
 def test_incremental_ablation_on_tiny_imagenet(plan, write):
@@ -82,7 +94,7 @@ def test_incremental_ablation_on_tiny_imagenet(plan, write):
 )
 def test_episodes(table, only, figure, plan, write):
     write(only.split()[0], classes=6 if table == "openset" else 3, samples=2 + 4 * ("5-" in only))
-    assert published(compare(table, plan, only.split(), ["hdfa"]))["hdfa", "accuracy"] == figure
+    assert published(compare(table, plan, only.split(), ["paper"]))["paper", "accuracy"] == figure
 
 
 @pytest.mark.parametrize("recipe", ["small", "paper"])
@@ -124,25 +136,28 @@ def test_zero_shot(plan, write, monkeypatch):
         return model
 
     monkeypatch.setattr(timm, "create_model", untrained)
-    assert published(compare("zeroshot", plan, [], ["hdfa"]))["hdfa", "harmonic"] == 72.07
-    assert len(published(compare("zeroshot", replace(plan, recipe="small")))) == 8
+    assert published(compare("zeroshot", plan, [], ["paper"]))["paper", "harmonic"] == 72.07
+    assert len(published(compare("zeroshot", replace(plan, recipe="small")))) == 12
     assert asked == [("resnet101.tv_in1k", True)]
 
 
 def test_classification(plan, write):
     write("cifar10", samples=1)
-    assert published(compare("classification", plan, [], ["hdfa"])) == {("hdfa", "accuracy"): 93.45}
+    assert published(compare("classification", plan, [], ["paper"])) == {
+        ("paper", "accuracy"): 93.45
+    }
 
 
 @pytest.mark.parametrize(
-    ("name", "baseline", "ratio"), [("cifar-fs", "no-aug", 1.96), ("cifar100", "replay", 11.46)]
+    ("name", "baseline", "ratio"),
+    [("cifar-fs", "paper-no-aug", 1.96), ("cifar100", "replay", 11.46)],
 )
 def test_cost(name, baseline, ratio, plan, write):
     write(name, classes=8, samples=5)
-    rows = compare("cost", plan, [name], ["hdfa"])
+    rows = compare("cost", plan, [name], ["paper"])
     ours = {(row.method, row.metric): row.ours for row in rows}
-    assert published(rows)["hdfa", "time_over_baseline"] == pytest.approx(ratio, abs=0.01)
-    assert ours["hdfa", "memory_mb"] > 50
+    assert published(rows)["paper", "time_over_baseline"] == pytest.approx(ratio, abs=0.01)
+    assert ours["paper", "memory_mb"] > 50
     assert ours[baseline, "iteration_seconds"] > 0
 
 
@@ -157,14 +172,25 @@ def test_a_stopped_command_repeats_no_finished_method(plan, write, monkeypatch):
         return run(plan, cell, method)
 
     monkeypatch.setattr(runs, "run", stop_once)
-    arguments = ("classification", "--trial", "--methods", "isda,hdfa")
+    arguments = ("classification", "--trial", "--methods", "isda,paper")
     assert command(plan, *arguments).exit_code
     result = command(plan, *arguments, "--out", str(plan.root / "table.md"))
-    assert started == ["isda", "hdfa", "hdfa"]
+    assert started == ["isda", "paper", "paper"]
     assert "93.45 (wrn-28-10) | DIFFERS: 1, 2, 3" in result.stdout
     assert "2. Small recipe" in (plan.root / "table.md").read_text()
     command(plan, *arguments, "--seed", "1")
-    assert started[3:] == ["isda", "hdfa"]
+    assert started[3:] == ["isda", "paper"]
+    monkeypatch.setattr("benchmarks.published.finished.DIGEST", "of other code")
+    command(plan, *arguments)
+    assert started[5:] == ["isda", "paper"]
+
+
+def test_the_digest_follows_the_code(tmp_path):
+    def digest(code):
+        (tmp_path / "method.py").write_text(code)
+        return code_digest.__wrapped__(tmp_path)
+
+    assert digest("a = 1") == digest("a = 1") != digest("a = 2")
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def test_cil_runs_every_method(features, tmp_path, capsys):
     )
     assert set(results) >= {
         "hdfa",
+        "paper",
         "hfa",
         "no-aug",
         "replay",
@@ -67,7 +68,7 @@ def test_cil_runs_every_method(features, tmp_path, capsys):
     assert (
         min(
             results[name]["final_accuracy"]
-            for name in ("hdfa", "gaussian", "ncm", "ranpac", "acil", "teen")
+            for name in ("hdfa", "paper", "gaussian", "ncm", "ranpac", "acil", "teen")
         )
         > 85
     )

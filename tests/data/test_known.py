@@ -1,4 +1,6 @@
+import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +41,37 @@ def test_cub_is_cropped_and_split_100_50_50(tmp_path, monkeypatch):
     assert [len(part) for part in images.split] == [100, 50, 50]
     assert images.image(0).size == (20, 24)
     assert torch.equal(red(images), images.labels)
+
+
+def test_cubs_classes_are_feats(shared_data, tmp_path):
+    lists = json.loads((shared_data / "splits" / "cub-feat.json").read_text())
+    for name in lists["train"] + lists["val"] + lists["test"]:
+        save(tmp_path / "cub" / name / "0.png")
+    images = load_known("cub", tmp_path, download=False)
+    for part, labels in images.split._asdict().items():
+        assert [images.class_names[label] for label in labels] == sorted(lists[part])
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("fc100", "fc100"),
+        ("cifar-fs", "cifarfs"),
+        ("mini-imagenet", "mini_imagenet"),
+        ("tiered-imagenet", "tiered_imagenet"),
+        ("cub", "cu_birds200"),
+    ],
+)
+def test_a_failed_download_gives_the_remedy_and_leaves_nothing(name, module, tmp_path, monkeypatch):
+    def error_page(source, destination, **_):
+        Path(destination).write_text("<html>Quota exceeded</html>")
+
+    for function in ("download_file", "download_file_from_google_drive"):
+        monkeypatch.setattr(f"learn2learn.vision.datasets.{module}.{function}", error_page)
+    (tmp_path / "fc100.txt").write_text("mine")
+    with pytest.raises(OSError, match="try again online, or put class folders"):
+        load_known(name, tmp_path)
+    assert list(tmp_path.iterdir()) == [tmp_path / "fc100.txt"]
 
 
 def test_omniglot_tests_on_the_evaluation_alphabets(tmp_path, monkeypatch):

@@ -4,8 +4,10 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
+from hdfa_plugins import Settings
 from hdfa_plugins.data import ClassSplit, FeatureSet, zero_shot_set
 from hdfa_plugins.experiments import episodes, zero_shot
+from hdfa_plugins.experiments.variants import VARIANTS
 from hdfa_plugins.method import meta_training as meta
 from tests.learn2learn.support import ATTRIBUTES, TEST, TRAIN, VAL, Blobs
 
@@ -39,6 +41,14 @@ def test_open_set_methods_are_paired_and_their_scores_match_their_extras(data):
     hdfa, hfa = results["hdfa"].extras, results["hfa"].extras
     assert hdfa["inner_losses"][-1] < hdfa["inner_losses"][0]
     assert (len(hdfa["synthetic_radii"]), len(hfa["synthetic_radii"])) == (60, 0)
+
+
+def test_the_papers_method_is_apart_from_the_default_whatever_the_recipe():
+    for brief, episodes_seen in ((True, 4000), (False, 60_000)):
+        paper, ours = (VARIANTS[m].settings("openset", 0, brief=brief) for m in ("paper", "hdfa"))
+        assert (paper.meta_steps * paper.meta_batch, paper.curvature) == (episodes_seen, -0.1)
+        assert ours == Settings.episodic()
+    assert len({own.settings("incremental", 0) for own in VARIANTS.values()}) == len(VARIANTS)
 
 
 def test_a_methods_result_depends_on_the_seed_and_not_on_its_company(data):

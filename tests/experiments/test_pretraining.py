@@ -3,9 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hdfa_plugins import Settings
 from hdfa_plugins.data import ImageSet
-from hdfa_plugins.experiments.pretraining import episodic_changes, pretrained_features
+from hdfa_plugins.experiments.pretraining import pretrained_features
 from hdfa_plugins.experiments.training import Schedule
 from tests.data.layouts import pixels
 
@@ -40,14 +39,6 @@ def test_the_network_is_reused(images, tmp_path, monkeypatch):
     assert torch.equal(features(images, cache=tmp_path), first)
 
 
-def test_episodic_changes_are_settings():
-    assert episodic_changes("small", "openset") == {}
-    settings = Settings.episodic(**episodic_changes("paper", "openset"))
-    assert (settings.meta_steps, settings.curvature, settings.loss) == (60_000, -0.1, "paper")
-
-
 def test_bad_input(images):
-    with pytest.raises(ValueError, match="no recipe 'big'"):
-        episodic_changes("big", "fewshot")
     with pytest.raises(ValueError, match="at least 2 base classes"):
         features(images, LABELS == 0)

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from benchmarks import straightforward
 from benchmarks.workloads import Episodes, random_classes
 from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.inner_loop import fit_weights
+from hdfa_plugins.method.inner_loop import WEIGHT_RADIUS, descend_plainly, fit_weights, on_sphere
 from hdfa_plugins.method.losses import augmentation_loss
 
 
@@ -28,6 +28,29 @@ def test_one_step_is_geoopts_riemannian_sgd(c):
     geoopt.optim.RiemannianSGD([point], lr=0.2 / lengths.square().mean().sqrt().item()).step()
     stepped = fit_weights(loss, start, kappa, 1, torch.tensor(0.1), torch.ones(6))
     assert_close(stepped, ball.logmap0(point), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("c", [-1e-4, -0.7])
+def test_a_plain_step_is_geoopts_riemannian_sgd_taken_back_to_the_sphere(c):
+    classes, kappa, loss = problem(c)
+    start, rate = on_sphere(classes.prototype), 1e-4
+    ball = geoopt.PoincareBallExact(torch.tensor(-c, dtype=torch.float64))
+    point = geoopt.ManifoldParameter(ball.expmap0(start), manifold=ball)
+    loss(ball.logmap0(point)).sum().backward()
+    # The metric at the origin is 4 times the Euclidean one, in which our rate is measured.
+    geoopt.optim.RiemannianSGD([point], lr=4 * rate).step()
+    stepped = descend_plainly(loss, start, kappa, 1, torch.tensor(rate))
+    expected = on_sphere(ball.logmap0(point).detach())
+    assert_close((stepped - start) / rate, (expected - start) / rate, rtol=0.02, atol=2e-3)
+
+
+def test_plain_steps_lower_the_papers_loss_at_any_rate():
+    classes, kappa, _ = problem()
+    loss, start = augmentation_loss("paper", classes, kappa, 5.0), on_sphere(classes.mean)
+    for rate in (0.01, 1e4):
+        weights = descend_plainly(loss, start, kappa, 20, torch.tensor(rate)).detach()
+        assert loss(weights).mean() < 0.8 * loss(start).mean()
+        assert_close(weights.norm(dim=-1), torch.full((4,), WEIGHT_RADIUS).double())
 
 
 def test_steps_with_momentum_and_a_preconditioner_equal_the_same_on_ball_points():

@@ -30,12 +30,12 @@ def test_the_outer_gradient_reaches_all_six_flows_through_the_inner_steps(loss):
     assert all(flow.write.weight.grad.abs().max() > 1e-7 for flow in flows)
 
 
-def walk(validate, steps=48, loss=lambda w: -w.sum()):
+def walk(validate, steps=48, loss=lambda w: -w.sum(), **changes):
     layer = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(layer.weight)
     check = validate and (lambda: validate(layer.weight.item()))
     return layer, lambda: meta_train(
-        layer, lambda: loss(layer.weight), check, Settings(meta_steps=steps, meta_lr=0.1)
+        layer, lambda: loss(layer.weight), check, Settings(meta_steps=steps, meta_lr=0.1, **changes)
     )
 
 
@@ -44,6 +44,15 @@ def test_it_stops_early_at_the_best_validation_score():
     history = train()
     assert (history.best_step, len(history.losses)) == (8, 24)
     assert layer.weight.item() == pytest.approx(0.8, abs=1e-4)
+
+
+def test_the_rate_falls_tenfold_and_sgd_has_momentum():
+    layer, train = walk(None, 4, meta_decay_every=2)
+    train()
+    assert layer.weight.item() == pytest.approx(0.22, abs=1e-4)
+    layer, train = walk(None, 2, lambda w: -2 * w.sum(), meta_optimizer="sgd")
+    train()
+    assert layer.weight.item() == pytest.approx(0.2 + 0.38)
 
 
 def test_training_that_only_hurts_is_undone():

@@ -11,11 +11,12 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.method.estimator import Estimator
 from hdfa_plugins.method.meta_training import meta_train, outer_loss
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.moments import Moments, shuffled_places
 from hdfa_plugins.method.statistics import ClassStatistics
 
 MIN_CLASSES = 6
 _EVERY = 5  # One sample in five is a query in meta-training, and joins the statistics after it.
+_EVERY_WITH_SHOTS = 2  # With `meta_shots`, the support is drawn from those samples too.
 _MAX_QUERIES = 100  # a class
 _MAX_META_CLASSES = 100
 _WAYS = 20
@@ -35,6 +36,7 @@ def absorb(
         dict[int, Tensor](),
         model.settings.estimate_from,
     )
+    every = _EVERY_WITH_SHOTS if model.settings.meta_shots else _EVERY
 
     def without_queries() -> Iterator[tuple[int, Tensor]]:
         for label, x in blocks:
@@ -45,7 +47,7 @@ def absorb(
                 and len(queries) < _MAX_META_CLASSES
             ):
                 held = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-                held[_EVERY - 1 : _EVERY * _MAX_QUERIES : _EVERY] = True
+                held[every - 1 : every * _MAX_QUERIES : every] = True
                 queries[label], x = x[held], x[~held]
             yield label, x[: limit or None]
 
@@ -90,9 +92,8 @@ def _meta_train(model: Model, statistics: ClassStatistics, queries: dict[int, Te
     assert basis is not None
     moments = moments.select(statistics.rows_of(statistics.classes.new_tensor(ids)))
     with seeded(model.settings.seed, moments.mean.device):
-        episodes = _Episodes(
-            model.estimator, moments, [model.place(queries[k]) @ basis for k in ids]
-        )
+        kind = _SplitEpisodes if model.settings.meta_shots else _Episodes
+        episodes = kind(model.estimator, moments, [model.place(queries[k]) @ basis for k in ids])
         model.history = meta_train(
             model.estimator,
             episodes.loss,
@@ -115,7 +116,7 @@ class _Episodes:
         self.held_queries = torch.cat([queries[k] for k in order[:held]])
         self.held_labels = order[:held].repeat_interleave(self.counts[order[:held]])
 
-    def draw(self) -> tuple[Tensor, Tensor]:
+    def draw(self) -> tuple[Tensor, ...]:
         """The episodes' classes (episodes, ways), and queries (episodes, ways, queries, d)."""
         settings, device = self.estimator.settings, self.training.device
         draw = torch.rand(settings.meta_batch, len(self.training), device=device)
@@ -123,10 +124,11 @@ class _Episodes:
         picks = torch.rand(*rows.shape, _EPISODE_QUERIES, device=device) * self.counts[rows, None]
         return rows, self.queries[rows[..., None], picks.long()]
 
-    def loss(self, rows: Tensor, queries: Tensor) -> Tensor:
-        readout, estimate = self.estimator(self.moments.select(rows))
+    def loss(self, rows: Tensor, queries: Tensor, *support: Tensor) -> Tensor:
+        moments = self.moments.from_own(*support) if support else self.moments.select(rows)
+        readout, estimate = self.estimator(moments)
         logits, settings = readout.all_logits(queries.flatten(1, 2)), self.estimator.settings
-        labels = torch.arange(logits.shape[1], device=rows.device) // _EPISODE_QUERIES
+        labels = torch.arange(logits.shape[1], device=rows.device) // queries.shape[2]
         return outer_loss(logits, labels, estimate.penalty, settings)
 
     def validate(self) -> float:
@@ -136,3 +138,26 @@ class _Episodes:
         return -min(
             float(nn.functional.cross_entropy(logits * t, self.held_labels)) for t in temperatures
         )
+
+
+class _SplitEpisodes(_Episodes):
+    """The paper's second stage: each step splits every class into support and as many queries."""
+
+    def __init__(self, estimator: Estimator, moments: Moments, queries: list[Tensor]) -> None:
+        super().__init__(estimator, moments, queries)
+        # Every class validates, or flows would pass that merely favour the held-out ones.
+        self.held_queries = torch.cat(queries)
+        self.held_labels = torch.repeat_interleave(self.counts)
+
+    def draw(self) -> tuple[Tensor, ...]:
+        """After the classes and the queries come the support and its mask."""
+        settings = self.estimator.settings
+        rows = self.training.expand(settings.meta_batch, -1)
+        counts = self.counts[rows, None]
+        order = shuffled_places(counts, self.queries.shape[1])
+        shots = (counts // 2).clamp_max(settings.meta_shots)
+        places = torch.arange(min(settings.meta_shots, order.shape[-1]), device=rows.device)
+        # A small class repeats its queries, so that every class weighs the same.
+        asked, given = order.gather(-1, shots + places % shots), order[..., : len(places)]
+        queries, support = (self.queries[rows[..., None], own] for own in (asked, given))
+        return rows, queries, support, places < shots

@@ -1,0 +1,138 @@
+"""Every preset, and every choice of a setting, learns ordinary data."""
+
+import inspect
+from dataclasses import fields
+from typing import Literal, get_args, get_origin
+
+import pytest
+import torch
+from avalanche.benchmarks import nc_benchmark
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from hdfa_plugins import HDFA, HyperbolicClassifier, Settings
+from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.learn2learn import (
+    FewShotLearner,
+    FewShotTasks,
+    OpenSetTasks,
+    ZeroShotLearner,
+    ZeroShotTasks,
+)
+from hdfa_plugins.method.flows import Flow
+from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
+from tests.avalanche.support import naive
+from tests.learn2learn.support import ATTRIBUTES, three
+
+_x, _y = map(torch.tensor, load_digits(return_X_y=True))
+X, Y, TEST_X, TEST_Y = _x[::2].float() / 16, _y[::2], _x[1::2].float() / 16, _y[1::2]
+SEEDS, BRIEF = range(3), {"meta_steps": 6}
+PLUGIN_CHOICES = ("refit", "keep_first", "estimator", "augment", "loss", "readout", "descent")
+
+
+def choices(settings, names=None):
+    """Each other value of each field that has a list of them."""
+    for field in fields(settings):
+        values = get_args(field.type) if get_origin(field.type) is Literal else ()
+        for value in (True, False) if field.type is bool else values:
+            if value != getattr(settings, field.name) and field.name in (names or [field.name]):
+                yield {field.name: value}
+
+
+def classifier_accuracy(settings):
+    model = HDFA(settings).fit(X[Y < 7], Y[Y < 7]).add_classes(X[Y >= 7], Y[Y >= 7])
+    return (model.predict(TEST_X) == TEST_Y.numpy()).mean()
+
+
+def plugin_accuracies(settings, head=nn.Linear):
+    """On each experience's classes, at the end."""
+    torch.manual_seed(settings.seed)
+    model, plugin = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), head(64, 10)), HDFAPlugin(settings)
+    data = TensorDataset(X, Y)
+    stream = nc_benchmark(data, data, 3, False, shuffle=False, per_exp_classes={0: 6}).train_stream
+    naive(model, plugin, train_epochs=3).train(stream)
+    right = plugin.predictor()(TEST_X).argmax(1) == TEST_Y
+    experience = (TEST_Y // 2 - 2).clamp_min(0)
+    return [float(right[experience == k].float().mean()) for k in range(3)]
+
+
+def few_shot(settings, wrapper=FewShotTasks):
+    train, validation, test = three(wrapper, 3, episodes=40)
+    return FewShotLearner(settings=settings).fit(train, validation).evaluate(test)
+
+
+def test_no_preset_is_left_out():
+    presets = {name for name, _ in inspect.getmembers(Settings, inspect.ismethod)}
+    assert presets == {"episodic", "paper", "paper_few_shot", "paper_open_set", "paper_zero_shot"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("preset", [Settings, Settings.paper])
+def test_the_classifier_is_ahead_of_class_means(preset, seed):
+    means = torch.stack([X[k == Y].mean(0) for k in range(10)])
+    baseline = (torch.cdist(TEST_X, means).argmin(1) == TEST_Y).float().mean()
+    assert classifier_accuracy(preset(seed=seed)) > baseline
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("head", [nn.Linear, HyperbolicClassifier])
+def test_the_plugin_remembers_every_experience(head, seed):
+    assert min(plugin_accuracies(Settings(seed=seed), head)) > 0.85
+    assert min(plugin_accuracies(Settings.paper(seed=seed, **BRIEF), head)) > 0.75
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_episodic_presets(seed):
+    unaugmented = few_shot(Settings.paper_few_shot(augment=False, flows=False)).accuracy
+    assert few_shot(Settings.episodic(seed=seed)).accuracy > unaugmented + 20
+    assert few_shot(Settings.paper_few_shot(seed=seed, **BRIEF)).accuracy > unaugmented + 10
+    open_set = few_shot(Settings.paper_open_set(seed=seed, **BRIEF), OpenSetTasks)
+    assert open_set.accuracy > unaugmented + 10 and open_set.auroc > 60
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_zero_shot_preset(seed):
+    train, validation, unseen = three(ZeroShotTasks, ATTRIBUTES)
+    learner = ZeroShotLearner(settings=Settings.paper_zero_shot(seed=seed, **BRIEF))
+    assert learner.fit(train, validation).evaluate(unseen).t1 > 45  # Chance is 10.
+
+
+@pytest.mark.filterwarnings("ignore:.*no use for")
+@pytest.mark.parametrize(
+    ("preset", "change"),
+    [(p, change) for p in (Settings, Settings.paper) for change in choices(p())],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_every_choice_in_the_classifier(preset, change):
+    assert classifier_accuracy(preset(**change, meta_steps=2)) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("preset", "change"),
+    [(p, change) for p in (Settings, Settings.paper) for change in choices(p(), PLUGIN_CHOICES)],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_every_choice_in_the_plugin(preset, change):
+    assert min(plugin_accuracies(preset(**change, meta_steps=0))) > 0.7
+
+
+@pytest.mark.filterwarnings("ignore:.*no use for")
+@pytest.mark.parametrize("change", choices(Settings.episodic()), ids=str)
+def test_every_choice_in_episodes(change):
+    assert few_shot(Settings.episodic(**change)).accuracy > 60  # Chance is 33.
+
+
+@pytest.mark.parametrize("number", range(6))
+def test_each_of_the_six_flows_gets_a_gradient_and_changes_the_result(number):
+    learner = EpisodicLearner(64, Settings.paper_few_shot(hierarchy_weight=0.0))
+    learner.metric.fit(X, Y)
+    support = torch.stack([X[k == Y][:3] for k in range(5)])
+    batch = Batch(support, TEST_X[TEST_Y < 5], TEST_Y[TEST_Y < 5])
+    flows = [module for module in learner.modules() if isinstance(module, Flow)]
+    assert len(flows) == 6
+    before, weight = learner(*batch[:2]).logits, flows[number].write.weight
+    (gradient,) = torch.autograd.grad(learner.loss(batch), weight)
+    assert gradient.abs().max() > 1e-6
+    weight.data -= 0.01 * gradient.sign()
+    assert (learner(*batch[:2]).logits - before).abs().max() > 1e-3
