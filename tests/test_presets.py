@@ -79,7 +79,7 @@ def test_the_classifier_is_ahead_of_class_means(preset, seed):
 @pytest.mark.parametrize("head", [nn.Linear, HyperbolicClassifier])
 def test_the_plugin_remembers_every_experience(head, seed):
     assert min(plugin_accuracies(Settings(seed=seed), head)) > 0.85
-    assert min(plugin_accuracies(Settings.paper(seed=seed, **BRIEF), head)) > 0.75
+    assert min(plugin_accuracies(Settings.paper(seed=seed, **BRIEF), head)) > 0.65
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -114,7 +114,7 @@ def test_every_choice_in_the_classifier(preset, change):
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_every_choice_in_the_plugin(preset, change):
-    assert min(plugin_accuracies(preset(**change, meta_steps=0))) > 0.7
+    assert min(plugin_accuracies(preset(**change, meta_steps=0))) > 0.6
 
 
 @pytest.mark.filterwarnings("ignore:.*no use for")

@@ -47,7 +47,8 @@ def cil(
     if backbone and recipe != "pretrained":
         raise ValueError("--backbone is for --recipe pretrained. Add that, or leave it out.")
     names, target = o.parse_methods(methods, incremental.METHODS), o.parse_device(device)
-    overrides = o.parse_changes(changes) | ({"readout": readout.value} if readout else {})
+    overrides: dict[str, Any] = o.parse_changes(changes)
+    overrides |= {"readout": readout.value} if readout else {}
     source = open_data(data, cache)
     if isinstance(source, ZeroShotSet):
         source = FeatureSet(source.features, source.labels, source.class_names, None)
