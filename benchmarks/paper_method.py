@@ -35,9 +35,8 @@ ROWS = (
     ("CIFAR-FS, 1 shot: `FewShotLearner`", "1-shot", "paper"),
     ("A network that trains: the plugin, 20 exemplars a class", "moving", "paper"),
     ("A network that trains: Replay, 20 exemplars a class", "moving", "replay-20"),
-    ("A network that trains: Replay, 1,000 exemplars in all", "moving", "replay"),
 )
-BASELINES = ("means", "replay-20", "replay")
+BASELINES = ("means", "replay-20")
 
 
 def twenty_classes(folder: Path, method: str, seed: int) -> dict[str, Any]:
@@ -110,8 +109,8 @@ def main() -> None:
         "Test accuracy with the paper's presets, as the mean ± SD of the seeds. A run that "
         "diverged would stop the command. The features are CIFAR-100's through an ImageNet "
         "ResNet18, and the 20 classes are its first. The network that trains is the first of "
-        "[moving_network](moving_network.md). The last column is the lowest accuracy on one "
-        "experience's classes, at any seed.",
+        "[moving_network](moving_network.md), which also has Replay with a larger memory. The "
+        "last column is the lowest accuracy on one experience's classes, at any seed.",
         markdown(["Work", "Seeds", "Accuracy", "Lowest seed", "Lowest experience"], rows),
     )
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.distributions import Classes
 from hdfa_plugins.method.inner_loop import on_sphere
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.moments import by_label, shuffled_places, within_classes
@@ -14,7 +15,7 @@ from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 
 # A network that trains sharpens the logits by itself, and learns less from ones that start sharp.
 SCALE_WHILE_MOVING = 0.4
-_LEARNING_RATE, _MOMENTUM = 0.005, 0.9
+_LEARNING_RATE, _MOMENTUM = 0.012, 0.9
 # An old class's weight in the loss, against a new one's. Its exemplars are replayed as well.
 _OLD_AGAINST_NEW = 0.5
 _DISTILLATION_UNIT = 0.1  # so that one `distillation_weight` suits both ways of training
@@ -56,13 +57,17 @@ class PaperRehearsal(Rehearsal):
         self.synthetic.data = self._on_sphere(self.synthetic.data)
         self._pool: Tensor | None = None
         self._has_exemplars, known = exemplars is not None, model.statistics.classes
-        if exemplars is None or self._classes is None or not model.settings.rehearse_from:
+        if self._classes is None:
+            return
+        with full_precision(known.device):
+            self._moments = model.moments()
+        self._variance = self._moments.spectrum.sum()
+        if exemplars is None or not model.settings.rehearse_from:
             return
         features, labels = exemplars
         if torch.isin(known, labels).all():
             with full_precision(features.device):
                 x, rows = model.place(model.embed(features)) @ self._basis, by_label(labels)
-                self._moments = model.moments()
             groups = [x[rows[label]] for label in known.tolist()]
             self._pool = nn.utils.rnn.pad_sequence(groups, batch_first=True)
             self._counts = known.new_tensor([[len(group)] for group in groups])
@@ -96,6 +101,16 @@ class PaperRehearsal(Rehearsal):
             moments = self._moments.from_own(drawn, places < self._counts)
             classes = self.model.estimator.estimate(moments, self._pairs).all_classes()
         return self._augmented(classes)
+
+    def _augmented(self, classes: Classes) -> Tensor:
+        """The flows may reshape the classes, but not widen them on average.
+
+        Wider ones speed up the inner loop that trained the flows. Here they would compete with the
+        new classes' real samples, and cost up to ten points.
+        """
+        gain = (self._variance / classes.variance().sum(-1).mean()).clamp_max(1)
+        diagonal, factor = classes.diagonal * gain, classes.factor * gain.sqrt()
+        return super()._augmented(classes._replace(diagonal=diagonal, factor=factor))
 
     def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
         """The mean squared geodesic distance. Unsquared, its pull never eases near the target."""
