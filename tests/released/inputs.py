@@ -1,12 +1,13 @@
-"""The generated data behind the files in `v1/`. Changing it would invalidate their answers."""
+"""The generated data behind the files in `v1/` and `v2/`. Changing it would invalidate their answers."""
 
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
-V1 = Path(__file__).parent / "v1"
+V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
 DIM = 6
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "<hen>"])
 
@@ -20,6 +21,20 @@ def classes(seed=0, count=30, total=8):
 
 def queries():
     return classes(seed=1, count=3)[0]
+
+
+def activations(seed=0, count=30):
+    """Wide and never negative, as a ReLU's are, so that the classifier takes their roots."""
+    x, y = classes(seed, count)
+    mixing = torch.tensor(np.random.RandomState(6).randn(DIM, 48)).float()
+    noise = torch.tensor(np.random.RandomState(seed).randn(len(x), 48)).float()
+    return (x @ mixing + 4 * noise).relu(), y
+
+
+def table(seed=0, count=30):
+    """Named columns of very different units."""
+    x, y = classes(seed, count)
+    return pd.DataFrame(x.numpy() * 10.0 ** np.arange(DIM), columns=list("abcdef")), y
 
 
 def support():

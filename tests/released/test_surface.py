@@ -1,4 +1,4 @@
-"""A program written against the first release's names, arguments and flags still runs."""
+"""A program written against a release's names, arguments and flags still runs."""
 
 import doctest
 import importlib
@@ -6,10 +6,15 @@ import json
 
 import pytest
 
-from tests.released.inputs import V1
+from tests.released.inputs import V1, V2
 from tests.released.surface import MODULES, surface
 
-RELEASED, TODAY = json.loads((V1 / "surface.json").read_text()), surface()
+TODAY = surface((*MODULES, ".sklearn"))
+
+
+@pytest.fixture(params=[V1, V2], ids=lambda folder: folder.name)
+def released(request):
+    return json.loads((request.param / "surface.json").read_text())
 
 
 def breaks(old, new):
@@ -21,12 +26,12 @@ def breaks(old, new):
     return found + [f"requires {p[0]}" for p in required if p not in old]
 
 
-def test_no_name_or_flag_is_gone():
-    assert sorted(RELEASED.keys() - TODAY.keys()) == []
+def test_no_name_or_flag_is_gone(released):
+    assert sorted(released.keys() - TODAY.keys()) == []
 
 
-def test_no_call_breaks():
-    found = {name: breaks(old, TODAY[name]) for name, old in RELEASED.items() if old is not None}
+def test_no_call_breaks(released):
+    found = {name: breaks(old, TODAY[name]) for name, old in released.items() if old is not None}
     assert {name: ways for name, ways in found.items() if ways} == {}
 
 

@@ -1,0 +1,173 @@
+"""What the second release stored opens whole, and gives the answers that it gave. These stay."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from avalanche.benchmarks import nc_benchmark
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from hdfa_plugins import HDFA, HDFALoss, HyperbolicClassifier
+from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.data import read_features
+from hdfa_plugins.experiments.training import Schedule, train
+from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
+from hdfa_plugins.method.meta_training import meta_train
+from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
+from tests.avalanche.support import naive
+from tests.cli.test_commands import hdfa
+from tests.released import inputs as i
+
+ANSWERS, QUERIES = np.load(i.V2 / "answers.npz"), i.queries()
+DATA_OF = {
+    "classifier": i.activations,
+    "classifier-table": i.table,
+    "classifier-tuned": i.classes,
+    "classifier-local": i.classes,
+    "classifier-paper": i.classes,
+}
+
+
+def file(name):
+    return i.V2 / f"{name}.safetensors"
+
+
+def agrees(name, found):
+    found = found.detach() if torch.is_tensor(found) else found
+    np.testing.assert_allclose(np.asarray(found, float), ANSWERS[name], atol=1e-3, rtol=1e-4)
+
+
+def holds(new, old):
+    """Whether a JSON value has all that another has, with the same numbers."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == (pytest.approx(old, abs=0.01) if isinstance(old, float) else old)
+
+
+@pytest.mark.parametrize("name", DATA_OF)
+def test_a_classifier_answers_as_it_did_and_learns_on(name, tmp_path):
+    data = DATA_OF[name]
+    HDFA.load(file(name)).save(tmp_path / "again")
+    for model in map(HDFA.load, (file(name), tmp_path / "again")):
+        assert (model.classes, model.notes) == (i.NAMES[:6].tolist(), {"mine": [1, "two"]})
+        assert model.counts == [5 if name == "classifier-paper" else 30] * 5 + [3]
+        agrees(name, model.predict_proba(data(1, 3)[0]))
+        agrees(f"{name}/unknown", model.unknown_score(data(1, 3)[0]))
+        agrees(f"{name}/thresholds", [model._threshold(rate) for rate in (0.05, 0.2)])
+    (x, y), (fresh, truth) = data(), data(3)
+    model.add_classes(x[153:], i.NAMES[y[153:]])
+    assert (model.predict(fresh) == i.NAMES[truth]).mean() > 0.7
+
+
+def test_the_pins_notice_a_changed_cue(monkeypatch):
+    learner = FewShotLearner.load(file("few-shot"), nn.Linear(i.DIM, 8))
+    monkeypatch.setattr("hdfa_plugins.method.shipped.cues._BASE_FREEDOM", 5000.0)
+    with pytest.raises(AssertionError):
+        agrees("few-shot", learner.predict(*i.support(), QUERIES).logits)
+
+
+def test_the_state_dict_of_a_classifiers_module():
+    x, y = i.activations(seed=4)
+    module = HDFA().fit(x[:180], y[:180]).module()
+    module.load_state_dict(load_file(file("module")))
+    agrees("classifier", module(i.activations(1, 3)[0]).softmax(1))
+
+
+@pytest.mark.parametrize("name", ["few-shot", "few-shot-paper"])
+def test_the_few_shot_learner(name):
+    found = FewShotLearner.load(file(name), nn.Linear(i.DIM, 8)).predict(*i.support(), QUERIES)
+    agrees(name, found.logits)
+    agrees(f"{name}/unknown", found.unknown_scores)
+    agrees(f"{name}/rejected", found.rejected)
+
+
+def test_the_zero_shot_learner():
+    learner, unseen = ZeroShotLearner.load(file("zero-shot")), i.attributes()[20:]
+    named = dict(zip(range(20, 24), unseen, strict=True))
+    agrees("zero-shot", learner.predict(i.classes(1, 3, 24)[0], named, generalised=True))
+    agrees("zero-shot/logits", learner._core(QUERIES, unseen))
+
+
+@pytest.mark.parametrize("name", ["head", "head-trained"])
+def test_the_state_dict_of_a_head(name):
+    head = HDFAHead()
+    head.load_state_dict(load_file(file(name)))
+    head.fit_(*i.support())
+    agrees(name, head(QUERIES))
+    agrees(f"{name}/unknown", head.unknown_score(QUERIES))
+
+
+def test_the_state_dict_of_a_network_that_ends_in_the_classifier():
+    network = i.network(HyperbolicClassifier(8)).eval()
+    network.load_state_dict(load_file(file("network")))
+    agrees("network", network(QUERIES))
+
+
+def test_the_state_dict_of_a_predictor():
+    plugin, data = HDFAPlugin(), TensorDataset(*i.classes())
+    stream = nc_benchmark(data, data, 1, False).train_stream
+    naive(i.network(nn.Linear(8, 8)), plugin).train(stream)
+    predictor = plugin.predictor()
+    predictor.load_state_dict(load_file(file("predictor")))
+    agrees("predictor", predictor(QUERIES))
+    agrees("predictor/unknown", predictor.unknown_score(QUERIES))
+    agrees("predictor/rejected", predictor.is_unknown(QUERIES, 0.3))
+
+
+def test_the_state_dict_of_the_loss():
+    loss, (x, y) = HDFALoss(i.DIM, 8), i.classes()
+    loss.load_state_dict(load_file(file("loss")))
+    agrees("loss", loss.eval().classifier(QUERIES))
+    agrees("loss/next", loss.train()(x[::7], y[::7]))
+
+
+def test_the_training_checkpoint_resumes(tmp_path):
+    (model, pixels, labels), calls = i.pixel_problem(), []
+
+    def entropy(images, targets):
+        calls.append(1)
+        return nn.functional.cross_entropy(model(images), targets)
+
+    checkpoint = shutil.copy(file("training"), tmp_path / "checkpoint")
+    train(model, entropy, pixels, labels, Schedule(3, 0.1, batch_size=4), 0, checkpoint)
+    assert len(calls) == 4
+    agrees("training", model[1].weight)
+
+
+def test_the_meta_training_checkpoint_resumes(tmp_path):
+    settings = FewShotLearner.load(file("few-shot-paper"), nn.Linear(i.DIM, 8)).settings
+    core = EpisodicLearner(i.DIM, settings)
+    checkpoint = shutil.copy(file("meta-training"), tmp_path / "checkpoint")
+    options = {"next_inputs": i.episodes().__next__, "checkpoint": checkpoint}
+    history = meta_train(core, lambda *parts: core.loss(Batch(*parts)), None, settings, **options)
+    agrees("meta-training", history.losses)
+
+
+def test_the_feature_file():
+    found, (x, y) = read_features(i.V2 / "features.npz"), i.classes()
+    assert torch.equal(found.features, x) and torch.equal(found.labels, y)
+    assert found.class_names == tuple(i.NAMES)
+
+
+def test_todays_json_holds_all_that_the_released_did(tmp_path):
+    features, out = i.V2 / "features.npz", tmp_path / "out.json"
+    assert hdfa("evaluate", file("classifier-command"), features, "--json", out) == 0
+    assert holds(*(json.loads(path.read_text()) for path in (out, i.V2 / "scores.json")))
+    assert hdfa("cil", features, "--methods", "ncm", "--base", 6, "--steps", 1, "--json", out) == 0
+    new, old = (json.loads(path.read_text()) for path in (out, i.V2 / "results.json"))
+    assert old.keys() <= new.keys() and old["settings"].keys() <= new["settings"].keys()
+    del old["results"][0]["seconds"]
+    assert holds(new["results"], old["results"])
+
+
+def test_todays_onnx_metadata_holds_all_that_the_released_did(tmp_path):
+    assert hdfa("export", file("classifier-table"), "--out", tmp_path / "c.onnx") == 0
+    found = {p.key: json.loads(p.value) for p in onnx.load(tmp_path / "c.onnx").metadata_props}
+    assert holds(found, json.loads((i.V2 / "onnx-metadata.json").read_text()))
