@@ -13,8 +13,8 @@ from benchmarks.scarce import drawn, flat
 from benchmarks.shipped.sources import archived_images
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import ImageSet
-from hdfa_plugins.experiments.extraction import extract_features, load_backbone
-from hdfa_plugins.method.moments import by_label
+from hdfa_plugins.method.statistics.moments import by_label
+from hdfa_plugins.service.extraction import extract_features, load_backbone
 
 CANDIDATES = (
     *("mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k", "resnet18.a1_in1k"),

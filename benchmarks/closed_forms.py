@@ -16,13 +16,13 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from benchmarks.pages import RESULTS, markdown, write_page
 from benchmarks.workloads import DIM, random_classes
-from hdfa_plugins.method.distributions import Classes, wrap
-from hdfa_plugins.method.embedding import Embedding
-from hdfa_plugins.method.inner_loop import fit_weights
-from hdfa_plugins.method.losses import Objective, augmentation_loss
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.ball.distributions import Classes, wrap
+from hdfa_plugins.method.ball.inner_loop import fit_weights
+from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics import ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.embedding import Embedding
+from hdfa_plugins.method.statistics.moments import Moments
 
 SCALES, CURVATURES, RIVALS = (1, 5, 10, 20), (-0.003, -1.0), (8, 16, 24, 32)
 BATCHES, DRAWS = 8, 50

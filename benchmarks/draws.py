@@ -13,8 +13,8 @@ from hdfa_plugins._support.progress import progress
 from hdfa_plugins.data import read_features, read_split
 from hdfa_plugins.learn2learn._evaluation import Interval
 from hdfa_plugins.method.meta_training import meta_train
-from hdfa_plugins.method.metric import BaseMetric
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.metric import BaseMetric
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner, measure
 
 WAYS, QUERIES, BATCH, VALIDATION_EPISODES = 5, 15, 25, 100

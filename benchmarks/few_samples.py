@@ -21,8 +21,8 @@ from benchmarks.shipped.steps import COUNTS_ONLY, STEPS, weights_path
 from hdfa_plugins import HDFA
 from hdfa_plugins.experiments.episodes import split_tasks
 from hdfa_plugins.learn2learn import HDFAHead
-from hdfa_plugins.method.moments import within_classes
 from hdfa_plugins.method.shipped.flows import WEIGHTS, shipped_weights
+from hdfa_plugins.method.statistics.moments import within_classes
 
 SHIPPED, LEFT_OUT = "Shipped", "Data set left out"
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from benchmarks.pages import RESULTS, markdown, spread, write_page
 from benchmarks.published.finished import DIGEST
 from hdfa_plugins.data import read_images
-from hdfa_plugins.method.moments import by_label
+from hdfa_plugins.method.statistics.moments import by_label
 
 RELEASE, CACHE, SIZE, IMAGES = "aecee81", Path(".cache/moving"), 16, 300
 # A name, its method, its exemplars, and which of that run's scores it shows.

@@ -17,7 +17,7 @@ from hdfa_plugins.experiments.incremental import run_incremental
 from hdfa_plugins.experiments.incremental_recipes import RECIPES
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.streams import experience_sizes, make_stream
-from hdfa_plugins.method.moments import by_label
+from hdfa_plugins.method.statistics.moments import by_label
 
 RECIPE, CACHE = RECIPES["pretrained"], Path(".cache/pretrained")
 # An archive, the part of it, and the numbers of classes, of their images and of those that train.

@@ -12,10 +12,11 @@ import torch
 from geoopt.manifolds.stereographic import math as ball
 from torch import Tensor
 
-from hdfa_plugins.method import estimator, readout
-from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.inner_loop import _MOMENTUM
-from hdfa_plugins.method.losses import Objective
+from hdfa_plugins.method.ball import estimator, readout
+from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.inner_loop import _MOMENTUM
+from hdfa_plugins.method.ball.losses import Objective
+from hdfa_plugins.method.paper.gaussians import Gaussians
 
 
 def distances(x: Tensor, w: Tensor, kappa: Tensor) -> Tensor:
@@ -90,12 +91,15 @@ class Density(NamedTuple):
     mean: Tensor
     root: Tensor
     log_det: Tensor
+    evidence: Tensor
+
+    logits = Gaussians.logits
 
     @classmethod
-    def of(cls, classes: Classes) -> "Density":
+    def of(cls, classes: Classes, evidence: Tensor) -> "Density":
         root = torch.linalg.cholesky(covariance(classes))
         log_det = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
-        return cls(classes.prototype, classes.mean, root, log_det)
+        return cls(classes.prototype, classes.mean, root, log_det, evidence)
 
     def log_likelihood(self, x: Tensor, kappa: Tensor) -> Tensor:
         v = seen_from(self.prototype, x, kappa)
@@ -114,6 +118,7 @@ def installed() -> Iterator[None]:
     }
     with (
         patch.multiple(estimator, **parts),
-        patch.multiple(readout, gram_distance=distances, Density=Density),
+        patch.multiple(readout, gram_distance=distances),
+        patch("hdfa_plugins.method.paper.engine.Gaussians", Density),
     ):
         yield

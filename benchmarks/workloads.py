@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from hdfa_plugins.method.distributions import Classes, wrap
-from hdfa_plugins.method.estimator import Estimator
-from hdfa_plugins.method.losses import augmentation_loss
+from hdfa_plugins.method.ball.distributions import Classes, wrap
+from hdfa_plugins.method.ball.losses import augmentation_loss
 from hdfa_plugins.method.meta_training import outer_loss
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.paper.engine import PaperEngine
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
 from hdfa_plugins.method.settings import Loss, Settings
+from hdfa_plugins.method.statistics.moments import Moments
 
 DIM, WAYS, QUERIES = 512, 5, 15
 Step = Callable[[], object]
@@ -61,7 +61,7 @@ class Episodes:
 
     def __init__(self, shots: int, device: str = "cpu", dim: int = DIM, **changes: Any) -> None:
         settings = Settings.episodic(**{"estimator": "local", "pairs": 10} | changes)
-        self.estimator = Estimator(dim, settings, EPISODIC_CONSTANTS).to(device)
+        self.estimator = PaperEngine(dim, settings, EPISODIC_CONSTANTS).to(device)
         self.parameters = [p for p in self.estimator.parameters() if p.requires_grad]
         self.spectrum = torch.linspace(1.5, 0.1, dim, device=device) / dim
         centres = 0.25 * torch.randn(settings.meta_batch, WAYS, 1, dim, device=device) / dim**0.5

@@ -8,8 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hdfa_plugins.method.ball.distributions import WrappedNormal
     from hdfa_plugins.method.classifier import HyperbolicClassifier
-    from hdfa_plugins.method.distributions import WrappedNormal
     from hdfa_plugins.method.settings import Settings
     from hdfa_plugins.tasks.classification import HDFALoss
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
@@ -21,7 +21,7 @@ _HOMES = {
     "HDFALoss": "tasks.classification",
     "HyperbolicClassifier": "method.classifier",
     "Settings": "method.settings",
-    "WrappedNormal": "method.distributions",
+    "WrappedNormal": "method.ball.distributions",
 }
 
 

@@ -22,7 +22,10 @@ def blocks(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page",
+    # tests/method/test_extending.py runs the architecture page's.
+    [page for page in PAGES if blocks(page) and page.stem != "architecture"],
+    ids=lambda page: page.name,
 )
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

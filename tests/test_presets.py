@@ -20,7 +20,7 @@ from hdfa_plugins.learn2learn import (
     ZeroShotLearner,
     ZeroShotTasks,
 )
-from hdfa_plugins.method.flows import Flow
+from hdfa_plugins.method.ball.flows import Flow
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from tests.avalanche.support import naive
 from tests.learn2learn.support import ATTRIBUTES, three

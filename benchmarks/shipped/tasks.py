@@ -16,12 +16,12 @@ from benchmarks.shipped.generated import as_table, generate, log_uniform
 from benchmarks.shipped.sources import SOURCES, Labelled
 from hdfa_plugins import HyperbolicClassifier, Settings
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.embedding import ROOT_SOFTNESS, root, suits_root
-from hdfa_plugins.method.estimator import Estimator
+from hdfa_plugins.method.ball.estimator import Estimator
 from hdfa_plugins.method.meta_training import UNKNOWN
-from hdfa_plugins.method.metric import BaseMetric
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.moments import Moments, by_label
+from hdfa_plugins.method.statistics.embedding import ROOT_SOFTNESS, root, suits_root
+from hdfa_plugins.method.statistics.metric import BaseMetric
+from hdfa_plugins.method.statistics.moments import Moments, by_label
 from hdfa_plugins.tasks.episodic.learner import EpisodicLearner
 from hdfa_plugins.tasks.episodic.support import SupportFrame
 

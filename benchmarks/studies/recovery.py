@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.geometry._hyperboloid import translate
 from hdfa_plugins.geometry._numerics import dot, log_sinhc
-from hdfa_plugins.method.estimator import Estimator
 from hdfa_plugins.method.meta_training import meta_train
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.paper.engine import PaperEngine
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.moments import Moments
 
 DIM, WAYS, SHOTS, GROUPS = 16, 5, 5, 8
 FLAT, LEAST_CURVED, MOST_CURVED = 1e-8, 0.1, 1.0  # |c|
@@ -167,7 +167,7 @@ def train_flows(
         meta_lr=1e-3 if bi_level else 3e-3,
         seed=seed,
     )
-    estimator = Estimator(DIM, settings, EPISODIC_CONSTANTS)
+    estimator = PaperEngine(DIM, settings, EPISODIC_CONSTANTS)
 
     def recover(samples: Tensor) -> Parameters:
         kappa, real, *_ = estimator.estimate(Moments.from_samples(samples, spectrum))

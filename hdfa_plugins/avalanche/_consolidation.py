@@ -10,7 +10,7 @@ from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._memory import OwnExemplars
 from hdfa_plugins.avalanche._samples import Samples, same_leaves, spread_over
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.moments import by_label
+from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.incremental.carrying import follow
 from hdfa_plugins.tasks.incremental.herding import herd
 from hdfa_plugins.tasks.incremental.learning import absorb

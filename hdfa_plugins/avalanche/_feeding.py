@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import check_finite, evaluating
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._samples import Samples, same_leaves
-from hdfa_plugins.method.moments import by_label
+from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.incremental.predictor import features_of
 
 _BORROWED = ("mbatch", "mb_output", "model", "device")

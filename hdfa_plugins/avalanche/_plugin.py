@@ -77,7 +77,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         if state is None or not (self._pending or len(state.model.statistics)):
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
         model, detector = self._current_model(), None
-        if len(model.classifier.density.rows):
+        if len(model.classifier.fit.rows):
             detector = Detector.of(model)
             detector.calibrate(model)
         networks, classifier = copy.deepcopy(

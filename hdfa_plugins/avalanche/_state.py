@@ -19,8 +19,8 @@ from hdfa_plugins.avalanche._samples import NO_SAMPLES, Samples, spread_over
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.moments import by_label
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.incremental.carrying import last_columns
 from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 from hdfa_plugins.tasks.incremental.stages import SCALE_WHILE_MOVING, PaperRehearsal, start_weights
@@ -125,7 +125,7 @@ class State:
             classifier.embedding.load_state_dict(fitted.classifier.embedding.state_dict())
             classifier.geometry = fitted.classifier.geometry
             classifier.weight.data = fitted.classifier.weight.data
-        classifier.forget_fit()
+        classifier.fit.forget()
 
     def start_classes(self, data: Samples, ids: list[int]) -> None:
         """Where training's weights are kept, give the classes `ids`, which are new, their first."""
@@ -198,7 +198,7 @@ class State:
         self.previous = copy.deepcopy(self.network).eval().requires_grad_(False)
         settings, fits = self.settings, 2 * self.classifier.in_features <= _WIDEST_PAIR
         # A layer of the user's network has a fixed width, and so have flows trained on this data.
-        free = self.owned and settings.refit and settings.estimator == "shipped"
+        free = self.owned and settings.refit and not self.model.estimator.space.in_ball
         if self.first is None and settings.keep_first and free and fits and not settings.meta_steps:
             self.first = self.previous
 

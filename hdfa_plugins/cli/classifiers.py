@@ -32,8 +32,8 @@ def fit(
 ) -> None:
     """Fit a classifier to images or features, or add their samples to a saved one."""
     from hdfa_plugins.data import ImageSet
-    from hdfa_plugins.experiments import service
     from hdfa_plugins.method.settings import Settings
+    from hdfa_plugins.service import stored
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
     from hdfa_plugins.tasks.labels import label_array
 
@@ -42,15 +42,15 @@ def fit(
         raise ValueError("--replace replaces classes of a saved classifier. Name it with --add-to.")
     model = HDFA.load(add_to) if add_to else HDFA(Settings(**o.parse_changes(changes)))
     target = o.parse_device(device)
-    saved = (service.backbone_of(model) if backbone or size else None) or (backbone, None)
+    saved = (stored.backbone_of(model) if backbone or size else None) or (backbone, None)
     if add_to and (changes or size not in (None, saved[1]) or backbone not in (None, saved[0])):
         raise ValueError("--add-to keeps the saved backbone and settings. Leave the others out.")
-    source, _ = service.part_of(_open(model, data, cache, labels, label_column), training=True)
+    source, _ = stored.part_of(_open(model, data, cache, labels, label_column), training=True)
     if isinstance(source, ImageSet) and not add_to:
         model.notes = {"backbone": backbone or o.BACKBONE, "size": size}
-    found = service.features_for(model.to(target), source, target)
-    names = label_array(service.labels_for(model, found))[found.labels.numpy()]
-    model.add_classes(service.table_of(found), names, replace=replace).save(out)
+    found = stored.features_for(model.to(target), source, target)
+    names = label_array(stored.labels_for(model, found))[found.labels.numpy()]
+    model.add_classes(stored.table_of(found), names, replace=replace).save(out)
     print(f"Wrote a classifier of {len(model.classes):,} classes to {out}")
 
 
@@ -70,7 +70,7 @@ def predict(
 
     from hdfa_plugins.data import ImageSet, list_images
     from hdfa_plugins.data.sources import FEATURE_SUFFIXES, open_features
-    from hdfa_plugins.experiments import service
+    from hdfa_plugins.service import stored
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     o.check_outputs(out, inputs=[classifier, data])
@@ -81,10 +81,10 @@ def predict(
         found = open_features(data, need_labels=False, exact=True, columns=model._columns)
     else:
         source = ImageSet.unlabelled(list_images(data))
-        found = service.features_for(model, source, target)
-    features, names = service.table_of(found), model.classes
-    best, chances = service.most_probable(model, features, top_k)
-    columns = {"input": service.input_names(source, np.arange(len(best)))}
+        found = stored.features_for(model, source, target)
+    features, names = stored.table_of(found), model.classes
+    best, chances = stored.most_probable(model, features, top_k)
+    columns = {"input": stored.input_names(source, np.arange(len(best)))}
     for k in range(best.shape[1]):
         suffix = f"_{k + 1}" if k else ""
         columns[f"class{suffix}"] = [names[column] for column in best[:, k]]
@@ -109,24 +109,24 @@ def evaluate(
     """Score a classifier on labelled data: on its test part, if it has one."""
     from hdfa_plugins._support.atomic import atomic_path
     from hdfa_plugins.data import ImageSet
-    from hdfa_plugins.experiments import service
+    from hdfa_plugins.service import stored
     from hdfa_plugins.tasks.episodic.rejection import check_rate
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     o.check_outputs(report, json, inputs=[classifier, data, labels])
     check_rate(false_rejection)
     model = HDFA.load(classifier).to(target := o.parse_device(device))
-    source, rows = service.part_of(_open(model, data, cache, labels, label_column), training=False)
-    found = service.assess(model, service.features_for(model, source, target), false_rejection)
-    _print_scores(found.scores, service.headline(found.scores))
+    source, rows = stored.part_of(_open(model, data, cache, labels, label_column), training=False)
+    found = stored.assess(model, stored.features_for(model, source, target), false_rejection)
+    _print_scores(found.scores, stored.headline(found.scores))
     if json:
         with atomic_path(json) as scratch:
             scratch.write_text(json_format.dumps({"format_version": 1} | found.scores, indent=2))
     if report:
-        from hdfa_plugins.experiments.assessment_page import write_assessment
+        from hdfa_plugins.service.assessment_page import write_assessment
 
         title, images = f"{classifier.name} on {Path(data).name}", isinstance(source, ImageSet)
-        inputs = service.input_names(source, rows)
+        inputs = stored.input_names(source, rows)
         write_assessment(report, title, found, inputs, source if images else None)
 
 
@@ -137,7 +137,7 @@ def classes(
     out: Annotated[Path | None, Option(help="Write the result here, not in place.")] = None,
 ) -> None:
     """List the classes and their counts, or remove and rename some."""
-    from hdfa_plugins.experiments.service import as_label
+    from hdfa_plugins.service.stored import as_label
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     model = HDFA.load(classifier)
@@ -160,7 +160,7 @@ def export(
     backbone: Annotated[bool, Option(help="Include the backbone, if there is one.")] = True,
 ) -> None:
     """Write an ONNX model that gives the logits and the unknown score."""
-    from hdfa_plugins.experiments.onnx_export import export_onnx
+    from hdfa_plugins.service.onnx_export import export_onnx
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     o.check_outputs(out, inputs=[classifier])

@@ -41,7 +41,7 @@ def features(
 ) -> None:
     """Run images through a pretrained backbone, and save their features."""
     from hdfa_plugins.data import ImageSet, open_data, write_features
-    from hdfa_plugins.experiments.extraction import extract_features
+    from hdfa_plugins.service.extraction import extract_features
 
     o.check_outputs(out, inputs=[images, backbone])
     target, source = o.parse_device(device), open_data(images, cache)

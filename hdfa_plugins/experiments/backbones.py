@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins.data.known import import_learn2learn
-from hdfa_plugins.experiments import extraction
+from hdfa_plugins.service import extraction
 
 
 class Backbone(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.table import Table
-from hdfa_plugins.method.metric import BaseMetric
+from hdfa_plugins.method.statistics.metric import BaseMetric
 from hdfa_plugins.tasks.episodic.learner import Batch, Method, Scores, choose_metric, nearest_mean
 
 

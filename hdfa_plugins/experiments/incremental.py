@@ -22,7 +22,6 @@ from hdfa_plugins.experiments.incremental_methods import METHODS, Setup
 from hdfa_plugins.experiments.incremental_recipes import Recipe, base_network
 from hdfa_plugins.experiments.results import Result, check_methods, comparing, mean_of, versions
 from hdfa_plugins.experiments.resuming import Run
-from hdfa_plugins.experiments.scores import calibration_error, harmonic_mean
 from hdfa_plugins.experiments.streams import Stream, experience_sizes, make_stream
 from hdfa_plugins.experiments.training import (
     augment,
@@ -32,6 +31,7 @@ from hdfa_plugins.experiments.training import (
     to_float,
 )
 from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.service.scores import calibration_error, harmonic_mean
 
 
 def open_stream(

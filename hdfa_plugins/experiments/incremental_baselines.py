@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.modules import evaluating
 from hdfa_plugins.geometry._numerics import full_precision
-from hdfa_plugins.method.moments import within_classes
+from hdfa_plugins.method.statistics.moments import within_classes
 
 # These heads give no probabilities of their own, so their scores are scaled to serve as logits.
 _RIDGE_SHARPNESS, _COSINE_SHARPNESS = 12.0, 25.0

@@ -11,8 +11,8 @@ from hdfa_plugins import plots
 from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.data import FeatureSet
 from hdfa_plugins.experiments.results import Result
+from hdfa_plugins.service.html import DPI
 
-DPI = 130
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 

@@ -10,8 +10,8 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.experiments.backbones import Backbone, make_backbone
-from hdfa_plugins.experiments.extraction import extract_features
 from hdfa_plugins.experiments.training import Schedule, fingerprint, run_network, train
+from hdfa_plugins.service.extraction import extract_features
 
 BACKBONE = {"small": "small", "paper": "resnet12"}
 SCHEDULE = {

@@ -1,17 +1,13 @@
-"""A run as one HTML page that needs no other file, script or network."""
+"""A comparison as one HTML page."""
 
-import base64
-import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from hdfa_plugins._support.atomic import atomic_path
-from hdfa_plugins.experiments.pictures import DPI, figures
+from hdfa_plugins.experiments.pictures import figures
 from hdfa_plugins.experiments.results import Result, cells, versions
+from hdfa_plugins.service.html import figure_html, write_html
 
 _CAPTIONS = {
     "accuracy": "Accuracy on all classes seen so far, after each experience.",
@@ -22,25 +18,6 @@ _CAPTIONS = {
     "scores": "The unknown score of known and of unknown queries.",
     "radii": "How far real and synthetic classes lie from the origin of the ball.",
 }
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
-       max-width: 68rem; margin: 2rem auto; padding: 0 1rem; }
-h1, dt, dd { overflow-wrap: anywhere; }
-h1 { font-size: 1.5rem; }
-h2 { font-size: 1.15rem; margin-top: 2rem; }
-.scroll { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .3rem .6rem; border-bottom: 1px solid #ddd; text-align: right; }
-thead th { border-bottom: 2px solid #222; vertical-align: bottom; }
-th:first-child { text-align: left; white-space: nowrap; }
-.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(28rem, 100%), 1fr));
-         gap: 1.5rem; }
-figure { margin: 0; }
-img { width: 100%; }
-figcaption, dt, p { color: #555; }
-dl { display: grid; grid-template-columns: fit-content(40%) 1fr; gap: .1rem 1.5rem; }
-dd { margin: 0; }
-"""
 
 
 def write_report(
@@ -58,25 +35,6 @@ def write_report(
     write_html(path, title, body)
 
 
-def write_html(path: str | os.PathLike[str], title: str, body: str, style: str = "") -> None:
-    page = f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{escape(title)}</title>
-<style>{_STYLE}{style}</style>
-</head>
-<body>
-<h1>{escape(title)}</h1>
-{body}
-</body>
-</html>
-"""
-    with atomic_path(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
-
-
 def _table(results: Sequence[Result]) -> str:
     heading, rows = cells(results)
     head = "".join(f"<th>{escape(name)}</th>" for name in heading)
@@ -85,14 +43,6 @@ def _table(results: Sequence[Result]) -> str:
         for method, *numbers in rows
     )
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead>\n{body}</table></div>'
-
-
-def figure_html(figure: Figure, caption: str) -> str:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=DPI)
-    source, text = base64.b64encode(png.getvalue()).decode(), escape(caption)
-    image = f'<img alt="{text}" src="data:image/png;base64,{source}">'
-    return f"<figure>{image}<figcaption>{text}</figcaption></figure>"
 
 
 def _entries(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

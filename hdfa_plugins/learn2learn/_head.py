@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins.method.moments import centred
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.moments import centred
 from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted, Scores
 from hdfa_plugins.tasks.labels import index_labels, label_array
 
@@ -113,7 +113,9 @@ def _take_core(head: HDFAHead, state: dict[str, Tensor], prefix: str, *_: Any) -
     """Version 1 state dicts hold the local estimator, with that release's defaults."""
     start, gain = f"{prefix}core.estimator.", state.get(f"{prefix}core.metric.gain")
     parts = {key.removeprefix(start).split(".")[0] for key in state if key.startswith(start)}
-    if gain is None or (head.core is not None and head.core.estimator.bounded):
+    if gain is None or (
+        head.core is not None and head.core.settings.estimator != Settings.estimator
+    ):
         return
     settings = Settings.episodic() if head.core is None else head.core.settings
     if "shared" not in parts:

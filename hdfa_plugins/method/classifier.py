@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.migrations import classifier_hook
 from hdfa_plugins._support.modules import GrowingModule, check_finite, rows_of
 from hdfa_plugins.geometry._numerics import full_precision
-from hdfa_plugins.method.embedding import Embedding
-from hdfa_plugins.method.readout import READOUTS, Density, Readout
+from hdfa_plugins.method.ball.readout import Readout
+from hdfa_plugins.method.engine import UNLIKELY, Engine
+from hdfa_plugins.method.held import HeldFit
 from hdfa_plugins.method.settings import ReadoutName, Settings
-from hdfa_plugins.method.shipped.student import StudentT
+from hdfa_plugins.method.statistics.embedding import Embedding
 
-_UNLIKELY = (
-    16.0  # Log-probabilities fall only slowly below minus this, and absent classes lie there.
-)
 _FARTHEST = 1e6  # times a typical feature. Squares of more could overflow.
 _RUNNING_SAMPLES = 2048
 _CHUNK_ELEMENTS = 2**22
@@ -61,8 +59,8 @@ class HyperbolicClassifier(GrowingModule):
         Settings(curvature=curvature, scale=scale, readout=readout)
         self.in_features, self.readout = in_features, readout
         self.embedding = Embedding(in_features)
-        self.density, self.student = _Held(Density, "rows", "basis", "evidence"), _Held(StudentT)
-        self.register_load_state_dict_pre_hook(_accept_version_1)
+        self.fit = HeldFit()
+        self.register_load_state_dict_pre_hook(classifier_hook)
         self.register_buffer("classes", torch.arange(num_classes))
         self.register_buffer("geometry", torch.tensor([-curvature, scale]))
         self.register_buffer("settled", torch.tensor(False))
@@ -104,8 +102,8 @@ class HyperbolicClassifier(GrowingModule):
         if not len(self.classes):
             return features.new_zeros(*features.shape[:-1], 1)
         with full_precision(features.device):
-            if use_fit and len(self.density.rows):
-                readout, ids = self.fitted(self.readout), self.classes[self.density.rows]
+            if use_fit and len(self.fit.rows):
+                readout, ids = self.fitted(self.readout), self.classes[self.fit.rows]
                 flat = features.reshape(-1, features.shape[-1])
                 parts = [readout.logits(self.inputs(part)) for part in flat.split(self.chunk())]
                 logits = torch.cat(parts).view(*features.shape[:-1], len(ids))
@@ -117,10 +115,7 @@ class HyperbolicClassifier(GrowingModule):
 
     def log_chances(self, logits: Tensor) -> Tensor:
         """Log-probabilities, whose order is kept but whose tail is short enough for any loss."""
-        chances = logits.log_softmax(-1)
-        if not self.student.is_set():
-            return chances.clamp_min(-500)
-        return chances.clamp_min(-_UNLIKELY) - (-_UNLIKELY - chances).relu().log1p()
+        return (self.fit.engine or Engine).shorten_tail(logits.log_softmax(-1))
 
     def by_class(self) -> Callable[[Tensor], Tensor]:
         """(N, d) features to log-probabilities of the fitted classes, in order of their ids.
@@ -130,7 +125,7 @@ class HyperbolicClassifier(GrowingModule):
         return partial(self.read, self.fitted(self.readout), self.columns_by_id())
 
     def columns_by_id(self) -> Tensor:
-        return self.classes[self.density.rows].argsort()
+        return self.classes[self.fit.rows].argsort()
 
     def read(self, readout: Readout, columns: Tensor, features: Tensor) -> Tensor:
         """Those `columns` of a fitted readout's log-probabilities."""
@@ -139,30 +134,29 @@ class HyperbolicClassifier(GrowingModule):
         return self.log_chances(logits).index_select(-1, columns)
 
     def fitted(self, name: str) -> Readout:
-        """The readout of that name, over the fitted classes in the order of `density.rows`."""
-        density, student = self.density.get(), self.student.get()
-        weights = self.to_tangent(self.weight.index_select(0, self.density.rows))
-        readout = self._by_distance(weights)._replace(bounded=student is None)
-        if not READOUTS[name].reads_density:
-            return readout
-        if density is None and student is None:
+        """The readout of that name, over the fitted classes in the order of `fit.rows`."""
+        weights, density = self.to_tangent(self.weight.index_select(0, self.fit.rows)), None
+        if name == "likelihood" and (density := self.fit.density()) is None:
             raise ValueError(
                 "This classifier was fitted for the distance readout and holds no densities. "
                 "Fit it with readout='likelihood', which serves both."
             )
-        evidence, basis = self.density.evidence, self.density.basis
-        return readout._replace(density=density, student=student, evidence=evidence, basis=basis)
+        readout = self._by_distance(weights)
+        return readout._replace(density=density, basis=self.fit.basis, in_ball=self._reads_ball())
 
     def inputs(self, features: Tensor) -> Tensor:
         """Features as the fitted readout takes them."""
-        if not self.student.is_set():
+        if self._reads_ball():
             return self.embedding(features)
         return self.embedding.place(self.embedding.prepare(features)).clamp(-_FARTHEST, _FARTHEST)
 
+    def _reads_ball(self) -> bool:
+        return self.fit.engine is None or self.fit.engine.space.in_ball
+
     def chunk(self) -> int:
-        """How many queries to score at once."""
-        rank = self.student.downdate.shape[1:2].numel()
-        return max(16, _CHUNK_ELEMENTS // (len(self.classes) * (rank + 16) + self.in_features))
+        """How many queries to score at once. Each meets about every vector that is held."""
+        vectors = sum(t.numel() for t in self.fit.buffers()) // self.in_features
+        return max(16, _CHUNK_ELEMENTS // (vectors + 16 * len(self.classes) + self.in_features))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, classes={len(self.classes)}, readout={self.readout!r}"
@@ -192,8 +186,7 @@ class HyperbolicClassifier(GrowingModule):
         return logits.view(*x.shape[:-1], len(weights)) + from_origin
 
     def _by_distance(self, weights: Tensor) -> Readout:
-        scale = self.geometry[1]
-        return Readout(weights, len(weights), self.kappa, scale, 0 * scale)
+        return Readout(weights, len(weights), self.kappa, self.geometry[1])
 
     @torch.no_grad()
     def set_weights(self, ids: Tensor, weights: Tensor, scale: Tensor) -> None:
@@ -201,69 +194,9 @@ class HyperbolicClassifier(GrowingModule):
         self.geometry = torch.stack([self.geometry[0], scale.to(self.geometry)])
         self.weight[rows_of(self.classes, ids)] = self.from_tangent(weights)
 
-    def hold(
-        self,
-        ids: Tensor,
-        basis: Tensor,
-        density: Density | None,
-        student: StudentT | None,
-        evidence: Tensor,
-    ) -> None:
-        """Predict among the classes `ids`, with densities on the axes `basis`."""
-        self.density.set(density)
-        self.student.set(student)
-        self.density.rows = rows_of(self.classes, ids)
-        if density or student:
-            self.density.basis, self.density.evidence = (
-                basis.contiguous(),
-                evidence.detach().clone(),
-            )
-
-    def forget_fit(self) -> None:
-        self.density.set(None)
-        self.student.set(None)
-
 
 def widened(logits: Tensor, ids: Tensor, width: int) -> Tensor:
     """The logits of the classes `ids` among `width` columns. The others get just less than any."""
     low, high = logits.detach().amin(-1, keepdim=True), logits.detach().amax(-1, keepdim=True)
-    absent = torch.minimum(low - 1, high - _UNLIKELY - 4)
+    absent = torch.minimum(low - 1, high - UNLIKELY - 4)
     return absent.expand(*logits.shape[:-1], width).index_copy(-1, ids, logits)
-
-
-class _Held(GrowingModule):
-    """The tensors of a NamedTuple, and some `others`, as buffers. They are empty without one."""
-
-    rows: Tensor  # of the classifier, that were fitted
-    basis: Tensor
-    evidence: Tensor
-    downdate: Tensor
-
-    def __init__(self, kind: Any, *others: str) -> None:
-        super().__init__()
-        self.kind = kind
-        for name in (*others, *kind._fields):
-            dtype = torch.long if name in ("rows", "lenders") else None
-            self.register_buffer(name, torch.zeros(0, dtype=dtype))
-
-    def is_set(self) -> bool:
-        return bool(self.downdate.shape[0])
-
-    def get(self) -> Any:
-        if not self.is_set():
-            return None
-        return self.kind(*(getattr(self, name) for name in self.kind._fields))
-
-    def set(self, value: Any) -> None:
-        for name, buffer in list(self.named_buffers()):
-            setattr(self, name, buffer.new_zeros(0))
-        # Laid out as a saved file's tensors are, so that a loaded copy rounds alike.
-        for name, tensor in value._asdict().items() if value else ():
-            setattr(self, name, tensor.detach().contiguous())
-
-
-def _accept_version_1(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Version 1 had no Student-t classes."""
-    own = {f"{prefix}student.{name}": torch.zeros(0) for name in StudentT._fields}
-    if f"{prefix}weight" in state and not own.keys() & state.keys():
-        state.update(own)

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
-from hdfa_plugins.method.frame import derive_frame
+from hdfa_plugins.method.engines import make_engine
 from hdfa_plugins.method.meta_training import History
-from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import INCREMENTAL_CONSTANTS
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.shipped.estimator import ShippedEstimator, make_estimator
-from hdfa_plugins.method.statistics import ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.moments import Moments
 
 
 class Model(nn.Module):
@@ -31,7 +30,7 @@ class Model(nn.Module):
         self.settings, self.history, self.classifier = settings, History(), classifier
         dim, like = classifier.in_features, classifier.geometry
         self.statistics = ClassStatistics(dim, settings.rank, settings.probes).to(like)
-        self.estimator = make_estimator(dim, settings, INCREMENTAL_CONSTANTS).to(like)
+        self.estimator = make_engine(dim, settings, INCREMENTAL_CONSTANTS).to(like)
         self.register_buffer("meta_trained", torch.tensor(False, device=like.device))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -40,7 +39,7 @@ class Model(nn.Module):
 
     def fork(self) -> "Model":
         """A copy that shares the large tensors, which are replaced but never changed in place."""
-        parts = (self.statistics, self.classifier.density, self.classifier.student)
+        parts = (self.statistics, self.classifier.fit)
         return copy.deepcopy(self, {id(t): t for part in parts for t in part.buffers()})
 
     def settle(self, features: Tensor, *, trains: bool = False, keep_frame: bool = False) -> None:
@@ -51,33 +50,25 @@ class Model(nn.Module):
         """
         embedding = self.classifier.embedding
         if not keep_frame:
-            embedding.fix(features, may_root=not self.estimator.bounded, soft=trains)
+            embedding.fix(features, may_root=not self.estimator.space.in_ball, soft=trains)
         embedding.observe(features, memory=0)
         self.classifier.settled.fill_(True)
 
     def embed(self, features: Tensor) -> Tensor:
         """Features as the statistics take them."""
-        embedding = self.classifier.embedding
-        return embedding(features) if self.estimator.bounded else embedding.prepare(features)
+        return self.estimator.space.embed(self.classifier.embedding, features)
 
     def place(self, embedded: Tensor) -> Tensor:
         """From there to the space of `moments`, but for their basis."""
-        return embedded if self.estimator.bounded else self.classifier.embedding.place(embedded)
+        return self.estimator.space.place(self.classifier.embedding, embedded)
 
     def moments(self, statistics: ClassStatistics | None = None) -> Moments:
         statistics = self.statistics if statistics is None else statistics
-        if self.estimator.bounded:
-            return statistics.moments()
-        embedding = self.classifier.embedding
-        moments = statistics.moments(embedding.centre, embedding.scaling())
-        assert moments.basis is not None
-        return moments._replace(origin=embedding.place(embedding.zero())[None] @ moments.basis)
+        return self.estimator.space.moments(self.classifier.embedding, statistics)
 
     def reframe(self, statistics: ClassStatistics | None = None) -> None:
-        """Derive the centre and the scales from statistics of raw features."""
-        if not self.estimator.bounded:
-            statistics = self.statistics if statistics is None else statistics
-            derive_frame(self.classifier.embedding, statistics)
+        statistics = self.statistics if statistics is None else statistics
+        self.estimator.space.reframe(self.classifier.embedding, statistics)
 
     def remove(self, ids: list[int]) -> None:
         """Forget the classes of these sorted ids, and number the others without gaps."""
@@ -90,7 +81,7 @@ class Model(nn.Module):
             own - torch.searchsorted(gone, own)
             for own in (classifier.classes[kept], statistics.classes, statistics.probe_classes)
         )
-        classifier.forget_fit()
+        classifier.fit.forget()
 
     @torch.no_grad()
     def refit(self, only: Tensor | None = None) -> None:
@@ -112,30 +103,25 @@ class Model(nn.Module):
                 scale = fitted_scale if only is None else classifier.geometry[1]
                 classifier.set_weights(ids[chosen], weights[chosen], scale)
             classifier.curvature = -float(estimate.kappa.square().clamp(1e-8, 10))
-            if self.estimator.bounded:
-                readout = self.estimator.readout(moments, estimate, estimate.real.prototype)
-                _require_finite(*(readout.density or ()))
-                classifier.hold(ids, moments.basis, readout.density, None, readout.evidence)
-            else:
-                del estimate  # It is as large as the statistics.
-                self.read_out(moments)
+            del estimate  # It is as large as the statistics.
+            self.read_out(moments)
 
     @torch.no_grad()
     def read_out(self, moments: Moments | None = None) -> None:
-        """Give the classifier the shipped estimator's densities, for its weights as they are."""
-        assert isinstance(self.estimator, ShippedEstimator)
+        """Give the classifier the engine's density, for its weights as they are."""
         classifier, ids = self.classifier, self.statistics.classes
+        rows = rows_of(classifier.classes, ids)
         with full_precision(ids.device):
             moments = moments or self.moments()
             assert moments.basis is not None
-            weights = classifier.to_tangent(classifier.weight[rows_of(classifier.classes, ids)])
-            student = self.estimator.classes(moments, weights @ moments.basis)
-        _require_finite(student.bias, student.pull, student.signs)
-        classifier.hold(ids, moments.basis, None, student, weights.new_ones(()))
+            weights = classifier.to_tangent(classifier.weight[rows])
+            density = self.estimator.density(moments, weights @ moments.basis)
+        _require_finite(*(density._asdict().values() if density else ()))
+        classifier.fit.hold(rows, moments.basis, self.estimator.name, density)
 
 
 def _require_finite(*tensors: Tensor) -> None:
-    if not all(t.isfinite().all() for t in tensors):
+    if not all(t.sum().isfinite() for t in tensors):
         raise FloatingPointError(
             "A flow diverged: the estimated distributions are not finite. The classifier keeps "
             "its last state. Lower `meta_lr`, or pass flows=False."

@@ -96,6 +96,14 @@ class Settings:
         return cls(**presets.PAPER_ZERO_SHOT | changes)
 
 
+# The values of each field that has a list of them. A new engine or loss adds its name.
+CHOICES = {
+    field.name: dict.fromkeys(get_args(field.type))
+    for field in fields(Settings)
+    if get_origin(field.type) is Literal
+}
+
+
 def warn_if_idle(settings: Settings, user: str, *names: str) -> None:
     """Warn of each of `names`, which cannot act for this `user`, that was changed."""
     for name in names:
@@ -115,8 +123,8 @@ _POSITIVE = {"draws", "rank", "scale", "rivals", "meta_batch", "flow_width", "fl
 
 
 def _check(name: str, kind: Any, value: Any) -> None:
-    if get_origin(kind) is Literal:
-        valid, wanted = value in get_args(kind), "one of " + ", ".join(get_args(kind))
+    if name in CHOICES:
+        valid, wanted = value in list(CHOICES[name]), "one of " + ", ".join(CHOICES[name])
     elif kind is bool:
         valid, wanted = isinstance(value, bool), "True or False"
     elif not isinstance(value, int | kind) or isinstance(value, bool) or not math.isfinite(value):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.synthesis import Synthesiser, nearest_pairs
+from hdfa_plugins.method.ball.synthesis import Synthesiser, nearest_pairs
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
 from hdfa_plugins.tasks.labels import places_of
 
@@ -45,7 +45,7 @@ def augment(
     moments = state.moments().select(rows)
     assert moments.basis is not None
     estimate = state.estimator.estimate(moments)
-    if not (state.estimator.bounded or model.settings.pairs):
+    if not model.settings.pairs:
         synthesise = Synthesiser(
             moments.mean.shape[-1], replace(model.settings, pairs=_PAIRS), False
         )

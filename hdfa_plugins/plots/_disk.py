@@ -11,7 +11,7 @@ from matplotlib.patches import Circle, Patch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hdfa_plugins.method.moments import by_label
+from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.plots._augmentation import Augmentation, augment, chosen
 from hdfa_plugins.plots._projection import PROJECTIONS
 from hdfa_plugins.plots._style import colour, legend

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import check_finite
 from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.ball.distributions import Classes, wrap
+from hdfa_plugins.method.ball.losses import augmentation_loss
 from hdfa_plugins.method.classifier import HyperbolicClassifier
-from hdfa_plugins.method.distributions import Classes, wrap
-from hdfa_plugins.method.losses import augmentation_loss
-from hdfa_plugins.method.moments import centred
+from hdfa_plugins.method.statistics.moments import centred
 
 _KEPT = 32
 _MOST_SYNTHETIC = 200  # classes, whose 19,900 pairs each need a logit

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from hdfa_plugins.cli import main
-from hdfa_plugins.experiments import extraction
+from hdfa_plugins.service import extraction
 
 QUICK = ["--set", "meta_steps=2", "--set", "flow_width=4"]
 

@@ -5,7 +5,7 @@ import torch
 from timm.models._hub import save_for_hf
 
 from hdfa_plugins.data import ClassSplit, ImageSet
-from hdfa_plugins.experiments.extraction import extract_features
+from hdfa_plugins.service.extraction import extract_features
 
 IMAGES = ImageSet(
     list(np.random.default_rng(0).integers(0, 256, (3, 40, 50, 3), dtype=np.uint8)),

@@ -9,8 +9,8 @@ from torch.nn.functional import normalize
 from benchmarks.workloads import Episodes, random_classes
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
 from hdfa_plugins.geometry._hyperboloid import translate
-from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.losses import augmentation_loss
+from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.losses import augmentation_loss
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"

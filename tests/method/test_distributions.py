@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from benchmarks import straightforward
 from benchmarks.workloads import random_classes
 from hdfa_plugins.geometry import expmap0, logmap0
-from hdfa_plugins.method.distributions import WrappedNormal, wrap
-from hdfa_plugins.method.readout import Density
+from hdfa_plugins.method.ball.distributions import WrappedNormal, wrap
+from hdfa_plugins.method.paper.gaussians import Gaussians
 
 
 def normal_of(classes, c):
@@ -98,7 +98,9 @@ def test_the_readout_density_is_the_wrapped_normal_up_to_its_constant(rank, c):
     x = torch.cat([classes.prototype, torch.randn(6, 9) / 3])
     expected = normal_of(classes, c).log_prob(expmap0(x, c)[:, None])
     constant = 9 * (math.log(2) + math.log(2 * math.pi) / 2)
-    assert_close(Density.of(classes).log_likelihood(x, kappa) - constant, expected)
+    assert_close(
+        Gaussians.of(classes, torch.ones(())).log_likelihood(x, kappa) - constant, expected
+    )
 
 
 def test_changing_the_rank_keeps_the_variance():

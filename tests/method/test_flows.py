@@ -4,7 +4,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from torchdiffeq import odeint
 
-from hdfa_plugins.method.flows import Flow, bounded_exp, flow_vector, solve, three_eighths_rule
+from hdfa_plugins.method.ball.flows import Flow, bounded_exp, flow_vector, solve, three_eighths_rule
 
 
 def trained(steps=1):

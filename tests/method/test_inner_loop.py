@@ -5,9 +5,14 @@ from torch.testing import assert_close
 
 from benchmarks import straightforward
 from benchmarks.workloads import Episodes, random_classes
-from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.inner_loop import WEIGHT_RADIUS, descend_plainly, fit_weights, on_sphere
-from hdfa_plugins.method.losses import augmentation_loss
+from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.inner_loop import (
+    WEIGHT_RADIUS,
+    descend_plainly,
+    fit_weights,
+    on_sphere,
+)
+from hdfa_plugins.method.ball.losses import augmentation_loss
 
 
 def problem(c=-0.7):

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import straightforward
 from benchmarks.workloads import random_classes
 from hdfa_plugins.geometry import expmap0, logmap0
-from hdfa_plugins.method import spread
-from hdfa_plugins.method.distributions import Classes, WrappedNormal
-from hdfa_plugins.method.losses import augmentation_loss
+from hdfa_plugins.method.ball import spread
+from hdfa_plugins.method.ball.distributions import Classes, WrappedNormal
+from hdfa_plugins.method.ball.losses import augmentation_loss
 
 closed_forms = pytest.mark.parametrize("kind", ["geodesic", "paper"])
 

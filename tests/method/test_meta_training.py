@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 from hdfa_plugins import Settings
-from hdfa_plugins.method.estimator import Estimator
-from hdfa_plugins.method.flows import Flow
+from hdfa_plugins.method.ball.flows import Flow
 from hdfa_plugins.method.meta_training import meta_train
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.paper.engine import PaperEngine
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
+from hdfa_plugins.method.statistics.moments import Moments
 
 
 @pytest.mark.parametrize("loss", ["geodesic", "paper", "sampled"])
@@ -16,7 +16,7 @@ def test_the_outer_gradient_reaches_all_six_flows_through_the_inner_steps(loss):
         loss=loss, readout="distance", curvature=-0.5, scale=3.0, inner_steps=3, pairs=6
     )
     estimator, x = (
-        Estimator(8, settings, EPISODIC_CONSTANTS),
+        PaperEngine(8, settings, EPISODIC_CONSTANTS),
         0.3 * torch.randn(2, 4, 1, 8) + 0.2 * torch.randn(2, 4, 9, 8),
     )
     readout, _ = estimator(Moments.from_samples(x[:, :, :3], torch.full((8,), 0.04)))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
-from hdfa_plugins.method.prior import ClassPrior
+from hdfa_plugins.method.statistics.prior import ClassPrior
 
 DIM = 5
 

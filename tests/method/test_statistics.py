@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from hdfa_plugins.method.drift import carry_plainly, carry_with_doubt
-from hdfa_plugins.method.embedding import Embedding
-from hdfa_plugins.method.statistics import ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.drift import carry_plainly, carry_with_doubt
+from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.tasks.incremental.herding import herd
 
 

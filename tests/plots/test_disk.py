@@ -71,11 +71,9 @@ def test_draws_surround_their_class_and_synthetic_ones_lie_between_their_parents
         assert (draws.mean(0) - (real[first] + real[second]).mean(0) / 2).norm() < 0.05
 
 
-def test_a_local_model_without_synthetic_classes_draws_none():
+def test_a_model_of_any_engine_shows_the_synthetic_classes_that_it_could_have_had():
     x, labels = clusters()
-    model = HDFA(Settings(estimator="local", pairs=0)).fit(x, labels)
-    figure = plots.disk(x, labels, model=model, projection="mds")
-    assert {line.get_marker() for line in figure.axes[0].lines} == {"o", "x"}
+    assert plots.augment(HDFA(estimator="local", pairs=0).fit(x, labels)).pairs
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The generated data behind the files in `v1/` and `v2/`. Changing it would invalidate their answers."""
+"""The generated data behind `v1/` and `v2/`. Changing it would invalidate their answers."""
 
 from pathlib import Path
 

@@ -11,9 +11,9 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
 
 from hdfa_plugins import HDFA, Settings
-from hdfa_plugins.experiments.scores import calibration_error
 from hdfa_plugins.method.shipped.flows import WEIGHTS
 from hdfa_plugins.method.shipped.student import StudentT
+from hdfa_plugins.service.scores import calibration_error
 
 X, Y = load_digits(return_X_y=True)
 TRAIN, TEST = (X[::2], Y[::2]), (X[1::2], Y[1::2])

@@ -6,8 +6,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch.nn.functional import normalize
 
-from hdfa_plugins.method.metric import BaseMetric, ascend
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.metric import BaseMetric, ascend
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.tasks.episodic.rejection import _RIDGE, Rejector, auroc
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.statistics.moments import Moments
 
 _BASE_FREEDOM = 10_000.0  # A covariance of base classes counts as this many samples.
 _NEIGHBOURS = 4

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.geometry._numerics import square_sum
-from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.shipped.cues import Task, count_cues, nearest_classes
 from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours, SharedFlows
 from hdfa_plugins.method.shipped.student import MANY_CLASSES, StudentT
+from hdfa_plugins.method.statistics.moments import Moments
 
 State = dict[str, Tensor]
 

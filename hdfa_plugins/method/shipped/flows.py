@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from hdfa_plugins.method.flows import solve
+from hdfa_plugins.method.ball.flows import solve
 
 WEIGHTS = files(__package__) / "weights.safetensors"
 _WIDTH = 48

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.torch_internals import is_traced
+from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours
 
 # Among more classes than this, a query meets only its shortlist with their own covariances.
@@ -62,6 +63,20 @@ class StudentT(NamedTuple):
     signs: Tensor  # (..., C, signs): their weights in the unknown score
     location: Tensor  # (..., 1, 1): that score's expected quantiles for known classes are
     width: Tensor  # location + width · logit(level)
+
+    def logits(self, x: Tensor, distances: Tensor, readout: Readout) -> Tensor:
+        return self.terms(x, self.nearness(distances)).logits
+
+    def logits_and_unknown(
+        self, x: Tensor, distances: Tensor, readout: Readout
+    ) -> tuple[Tensor, Tensor]:
+        terms = self.terms(x, nearness := self.nearness(distances))
+        return terms.logits, self.unknown(terms, nearness)
+
+    def nearness(self, distances: Tensor) -> Tensor:
+        """How much nearer each real class's weight is than the average one."""
+        distances = distances[..., : self.mean.shape[-2]]
+        return distances.mean(-1, keepdim=True) - distances
 
     def terms(self, x: Tensor, nearness: Tensor) -> Terms:
         """From (..., N, d) features, and their nearness (..., N, C) to the weights in the ball."""

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.geometry._numerics import full_precision
-from hdfa_plugins.method.estimator import Estimate
+from hdfa_plugins.method.ball.estimator import Estimate
+from hdfa_plugins.method.ball.readout import Readout
+from hdfa_plugins.method.engines import make_engine
 from hdfa_plugins.method.meta_training import UNKNOWN, outer_loss
-from hdfa_plugins.method.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
-from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
-from hdfa_plugins.method.prior import ClassPrior
-from hdfa_plugins.method.readout import READOUTS, Readout
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.shipped.estimator import make_estimator
+from hdfa_plugins.method.statistics.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
+from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.method.statistics.prior import ClassPrior
 from hdfa_plugins.tasks.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
 from hdfa_plugins.tasks.episodic.support import SupportFrame
 
@@ -62,9 +62,9 @@ class EpisodicLearner(GrowingModule):
         super().__init__()
         self.settings = settings
         self.metric = BaseMetric(dim)
-        self.estimator = make_estimator(dim, settings, EPISODIC_CONSTANTS)
+        self.estimator = make_engine(dim, settings, EPISODIC_CONSTANTS)
         self.rejector = Rejector(self.reads_unknown)
-        self.prior = None if self.estimator.bounded else ClassPrior(dim)
+        self.prior = None if self.estimator.space.in_ball else ClassPrior(dim)
 
     @property
     def uses_prior(self) -> bool:
@@ -74,7 +74,7 @@ class EpisodicLearner(GrowingModule):
     @property
     def reads_unknown(self) -> bool:
         """Whether the readout has an unknown score of its own, which is then one of the cues."""
-        return not self.estimator.bounded and READOUTS[self.settings.readout].reads_density
+        return self.estimator.scores_unknown and self.settings.readout == "likelihood"
 
     def forward(self, support: Tensor, query: Tensor) -> Scores:
         return self.score(self.fit(support), query)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins.geometry._numerics import promote
-from hdfa_plugins.method.embedding import suits_root
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.statistics.embedding import suits_root
+from hdfa_plugins.method.statistics.moments import Moments
 
 
 class SupportFrame(NamedTuple):

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins.method.classifier import HyperbolicClassifier
-from hdfa_plugins.method.drift import carry_plainly, carry_with_doubt
 from hdfa_plugins.method.model import Model
 
 
@@ -19,15 +18,14 @@ def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> Model
     before, statistics = model.embed(before), model.statistics
     if after.shape[1] > before.shape[1]:
         model = _of_columns(model, torch.arange(after.shape[1]) % before.shape[1])
-    if model.settings.refit and model.estimator.bounded:
-        # The centre and the scale follow too. Weights that are kept must keep their frame.
-        model.settle(after, keep_frame=True)
+    if model.settings.refit:  # Weights that are kept must keep their frame.
+        model.estimator.space.recentre(model.classifier.embedding, after)
     after, known, limit = model.embed(after), statistics.classes, model.settings.estimate_from
     if limit and torch.isin(known, labels).all():
         model.statistics = model.statistics.empty()
         model.statistics.add((label, after[labels == label][:limit]) for label in known.tolist())
     else:
-        carry = carry_plainly if model.estimator.bounded else carry_with_doubt
+        carry = model.estimator.space.carry
         model.statistics = carry(statistics, before, after, labels, model.statistics.empty())
     return model
 

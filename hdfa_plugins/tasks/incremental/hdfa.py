@@ -183,7 +183,7 @@ class HDFA:
         # Flows trained on the user's data can diverge, which must show now and change nothing.
         lazy = model.settings.refit and not model.meta_trained
         if lazy:
-            model.classifier.forget_fit()
+            model.classifier.fit.forget()
         else:
             model.refit(None if model.settings.refit else model.statistics.classes.new_tensor(ids))
         return self._become(model, names, stale=lazy)

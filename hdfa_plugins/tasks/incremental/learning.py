@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.estimator import Estimator
+from hdfa_plugins.method.engine import Engine
 from hdfa_plugins.method.meta_training import meta_train, outer_loss
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.moments import Moments, shuffled_places
-from hdfa_plugins.method.statistics import ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.moments import Moments, shuffled_places
 
 MIN_CLASSES = 6
 _EVERY = 5  # One sample in five is a query in meta-training, and joins the statistics after it.
@@ -107,7 +107,7 @@ def _meta_train(model: Model, statistics: ClassStatistics, queries: dict[int, Te
 class _Episodes:
     """Random sets of training classes; held-out classes meet all the others at once."""
 
-    def __init__(self, estimator: Estimator, moments: Moments, queries: list[Tensor]) -> None:
+    def __init__(self, estimator: Engine, moments: Moments, queries: list[Tensor]) -> None:
         self.estimator, self.moments, device = estimator, moments, moments.mean.device
         self.counts = torch.tensor([len(x) for x in queries], device=device)
         self.queries = nn.utils.rnn.pad_sequence(queries, batch_first=True)
@@ -132,9 +132,9 @@ class _Episodes:
         return outer_loss(logits, labels, estimate.penalty, settings)
 
     def validate(self) -> float:
-        """Minus the cross-entropy. The local estimator is not calibrated, so at its best scale."""
+        """Minus the cross-entropy. An engine that is not calibrated gets its best scale."""
         logits = self.estimator(self.moments)[0].logits(self.held_queries)
-        temperatures = torch.logspace(-1, 2, 61).tolist() if self.estimator.bounded else [1.0]
+        temperatures = [1.0] if self.estimator.calibrated else torch.logspace(-1, 2, 61).tolist()
         return -min(
             float(nn.functional.cross_entropy(logits * t, self.held_labels)) for t in temperatures
         )
@@ -143,7 +143,7 @@ class _Episodes:
 class _SplitEpisodes(_Episodes):
     """The paper's second stage: each step splits every class into support and as many queries."""
 
-    def __init__(self, estimator: Estimator, moments: Moments, queries: list[Tensor]) -> None:
+    def __init__(self, estimator: Engine, moments: Moments, queries: list[Tensor]) -> None:
         super().__init__(estimator, moments, queries)
         # Every class validates, or flows would pass that merely favour the held-out ones.
         self.held_queries = torch.cat(queries)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.geometry._numerics import full_precision
-from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.model import Model
 
 # The refit after the experience uses every class at full rank; a single step need not.
@@ -32,7 +32,7 @@ class Rehearsal:
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self._classes: Classes | None = None
         self.projector: Tensor | None = None
-        if len(model.statistics) and self.may_drift and not model.estimator.bounded:
+        if len(model.statistics) and self.may_drift and not model.estimator.space.in_ball:
             self.projector = nn.Parameter(
                 self.synthetic.new_zeros([self.classifier.in_features] * 2)
             )

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.geometry._numerics import full_precision
-from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.inner_loop import on_sphere
+from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.inner_loop import on_sphere
+from hdfa_plugins.method.ball.synthesis import nearest_pairs
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.moments import by_label, shuffled_places, within_classes
-from hdfa_plugins.method.synthesis import nearest_pairs
+from hdfa_plugins.method.statistics.moments import by_label, shuffled_places, within_classes
 from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 
 # A network that trains sharpens the logits by itself, and learns less from ones that start sharp.

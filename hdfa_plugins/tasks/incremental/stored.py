@@ -13,9 +13,9 @@ def new_model(dim: int, settings: Settings) -> Model:
 
 
 def pack(model: Model) -> Tensors:
-    if not model.estimator.bounded:
+    if not model.estimator.stores_density:
         model = model.fork()
-        model.classifier.forget_fit()
+        model.classifier.fit.forget()
     tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     factor, pooled = tensors["statistics.factor"], tensors["statistics.pooled"]
     tensors["statistics.filled"] = filled = factor.any(-1)
@@ -38,6 +38,6 @@ def unpack(tensors: Tensors, settings: Settings, classes: int) -> Model:
     sizes = {len(t) for t in (model.statistics, model.statistics.mean, model.classifier.weight)}
     if sizes != {classes}:
         raise ValueError(f"it names {classes} classes, but holds {max(sizes - {classes})}")
-    if not model.estimator.bounded:
+    if not model.estimator.stores_density:
         model.read_out()
     return model

@@ -1,17 +1,17 @@
 """Telling that an input is of no known class, without any sample of such an input."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.migrations import detector_hook
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.moments import by_label
 from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.episodic.rejection import check_rate
 
 _FOLDS = 5
@@ -31,18 +31,18 @@ class Detector(GrowingModule):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        # The local estimator has no unknown score, so the shipped one reads its statistics.
+        # Where an engine has no unknown score, the default one reads its statistics.
         self.stand_in = HyperbolicClassifier(dim).requires_grad_(False)
         self.register_buffer("held_out", torch.zeros(0))
         self.register_buffer("shares", torch.zeros(0))
-        self.register_load_state_dict_pre_hook(_accept_version_1)
+        self.register_load_state_dict_pre_hook(detector_hook)
 
     @classmethod
     def of(cls, model: Model) -> "Detector":
         detector = cls(model.classifier.in_features).to(model.classifier.geometry)
-        if model.estimator.bounded:
-            (shipped := _with_shipped_flows(model)).refit()
-            detector.stand_in = shipped.classifier.requires_grad_(False)
+        if not model.estimator.scores_unknown:
+            (default := _with_default_engine(model)).refit()
+            detector.stand_in = default.classifier.requires_grad_(False)
         return detector
 
     def forward(self, classifier: HyperbolicClassifier, features: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Detector(GrowingModule):
 
     @torch.no_grad()
     def calibrate(self, model: Model) -> None:
-        model = _with_shipped_flows(model) if model.estimator.bounded else model
+        model = model if model.estimator.scores_unknown else _with_default_engine(model)
         statistics = model.statistics
         rows = statistics.rows_of(statistics.probe_classes)
         samples = statistics.probes + statistics.mean[rows]
@@ -74,11 +74,10 @@ class Detector(GrowingModule):
                     rest.statistics = statistics.without_probes(chosen)
                 rest.refit()
                 readout, embedding = rest.classifier.fitted("likelihood"), rest.classifier.embedding
-                assert readout.student is not None
                 with full_precision(samples.device):
                     parts = embedding.place(samples[chosen]).split(rest.classifier.chunk())
                     score = torch.cat([readout.logits_and_unknown(part)[1] for part in parts])
-                scores[chosen] = (score - readout.student.location[0]) / readout.student.width[0]
+                scores[chosen] = (score - readout.density.location[0]) / readout.density.width[0]
         used = int((folds >= 0).sum())
         self.held_out, self.shares = scores, shares * used / (used + _PRIOR_PROBES)
 
@@ -98,12 +97,12 @@ class Detector(GrowingModule):
             above = shares @ ((held_out - middle) / blur).sigmoid()
             above += (1 - shares.sum()) / (1 + math.exp(middle))
             low, high = (middle, high) if above > false_rejection else (low, middle)
-        student = self._reader(classifier).student.get()
-        return float(student.location + student.width * high)
+        density = self._reader(classifier).fit.density()
+        return float(density.location + density.width * high)
 
     def _reader(self, classifier: HyperbolicClassifier) -> HyperbolicClassifier:
         for reader in (classifier, self.stand_in):
-            if reader.student.get() is not None:
+            if reader.fit.engine and reader.fit.engine.scores_unknown:
                 return reader
         raise ValueError(
             "This predictor has no unknown score: it was taken in the middle of an experience, or "
@@ -111,16 +110,9 @@ class Detector(GrowingModule):
         )
 
 
-def _with_shipped_flows(model: Model) -> Model:
-    """An unfitted model that takes the local one's embedded features as raw ones."""
+def _with_default_engine(model: Model) -> Model:
+    """An unfitted model that takes another's embedded features as raw ones."""
     classifier = HyperbolicClassifier(model.classifier.in_features).to(model.classifier.geometry)
-    shipped = Model(classifier.eval(), Settings())
-    shipped.statistics = model.statistics.copy()
-    return shipped
-
-
-def _accept_version_1(module: Detector, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Version 1 had no detector."""
-    if not any(key.startswith(prefix) for key in state):
-        state.update(Detector(module.stand_in.in_features).state_dict(prefix=prefix))
-        module.held_out, module.shares = module.held_out[:0].clone(), module.shares[:0].clone()
+    default = Model(classifier.eval(), Settings())
+    default.statistics = model.statistics.copy()
+    return default

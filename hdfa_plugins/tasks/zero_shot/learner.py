@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hdfa_plugins.method.embedding import bound
+from hdfa_plugins.method.engines import make_engine
 from hdfa_plugins.method.meta_training import outer_loss
-from hdfa_plugins.method.moments import Moments
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS, ZERO_SHOT
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.shipped.estimator import make_estimator
+from hdfa_plugins.method.statistics.embedding import bound
+from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.tasks.episodic.learner import Fitted
 from hdfa_plugins.tasks.zero_shot.regression import (
     POWERS,
@@ -40,7 +40,7 @@ class AttributeLearner(AttributeRegression):
     def __init__(self, dim: int, settings: Settings) -> None:
         super().__init__(dim, settings.whiten)
         self.settings = settings
-        self.estimator = make_estimator(dim, settings, EPISODIC_CONSTANTS)
+        self.estimator = make_engine(dim, settings, EPISODIC_CONSTANTS)
 
     def loss(self, query: Tensor, labels: Tensor, hidden: Tensor) -> Tensor:
         """Treat the seen classes at rows `hidden` as unseen; `labels` count among those."""
@@ -80,8 +80,8 @@ class AttributeLearner(AttributeRegression):
         gain = gain * (gain**2 @ (within + means.square().mean(0))).rsqrt()
         count = torch.cat([self.counts[kept], torch.ones_like(unseen[:, 0])])[:, None]
         moments = Moments(
-            # The seen-class penalty balances the two kinds, so the shipped flows must not.
-            count=count if self.estimator.bounded else torch.ones_like(count),
+            # The seen-class penalty balances the two kinds, so the engine must not.
+            count=self.estimator.impartial_counts(count),
             mean=means * gain,
             factor=means.new_zeros(len(means), 0, len(gain)),
             residual=(within * gain**2).expand_as(means),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.method.embedding import Embedding, bound
-from hdfa_plugins.method.moments import principal_axes, within_classes
+from hdfa_plugins.method.statistics.embedding import Embedding, bound
+from hdfa_plugins.method.statistics.moments import principal_axes, within_classes
 
 SHRINKAGES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0)
 NO_WHITENING = 1e6

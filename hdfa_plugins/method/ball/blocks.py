@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.losses import Objective
+from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.losses import Objective
 
 # A class meets at most this many weights: its block's, and as many of the nearest outside it.
 MOST_RIVALS = 256

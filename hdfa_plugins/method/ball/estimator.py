@@ -1,4 +1,4 @@
-"""The one path of the method: statistics in, distributions out, and a classifier fitted to them."""
+"""Statistics in, distributions out, and weights fitted to them."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -7,20 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.migrations import name_knobs_hook
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.geometry._numerics import square_sum
-from hdfa_plugins.method.blocks import in_blocks
-from hdfa_plugins.method.distributions import Classes, wrap
-from hdfa_plugins.method.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
-from hdfa_plugins.method.inner_loop import descend_plainly, fit_weights, on_sphere
-from hdfa_plugins.method.knobs import Knobs, TunedKnobs, accept_unnamed_knobs
-from hdfa_plugins.method.losses import Objective, augmentation_loss
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.ball.blocks import in_blocks
+from hdfa_plugins.method.ball.distributions import Classes, wrap
+from hdfa_plugins.method.ball.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
+from hdfa_plugins.method.ball.inner_loop import descend_plainly, fit_weights, on_sphere
+from hdfa_plugins.method.ball.knobs import Knobs, TunedKnobs
+from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
+from hdfa_plugins.method.ball.synthesis import Pairs, Synthesiser
 from hdfa_plugins.method.presets import Constants
-from hdfa_plugins.method.readout import READOUTS, Readout
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.synthesis import Pairs, Synthesiser
+from hdfa_plugins.method.statistics.moments import Moments
 
+_FLOOR = 0.02  # of every covariance, in mean eigenvalues of the shared one
 _CLOSE_RIVALS = 8  # However many classes there are, about this many pull at one weight.
 
 
@@ -35,19 +36,16 @@ class Estimate(NamedTuple):
 
 
 class Estimator(nn.Module):
-    """The paper's six flows and its inner loop, for features that are in the ball already.
+    """The six flows and the inner loop: from moments to distributions, and from those to weights.
 
-    Its flows work on the feature axes, so they must be meta-trained on each data set. Untrained,
-    it gives the plain statistical estimates.
+    The flows work on the feature axes, so they must be meta-trained on each data set. Untrained,
+    they give the plain statistical estimates.
     """
-
-    bounded = True  # whether it takes the moments of features in the ball
 
     def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
         super().__init__()
         self.settings, self.knobs = settings, TunedKnobs(settings, constants)
-        self.allowance = constants.allowance
-        self.register_load_state_dict_pre_hook(accept_unnamed_knobs)
+        self.register_load_state_dict_pre_hook(name_knobs_hook)
         size, flows = (settings.flow_width, settings.flow_steps), self._has_axis_flows()
         with seeded(settings.seed) if flows else nullcontext():
             bend = flows and settings.learn_curvature
@@ -64,12 +62,6 @@ class Estimator(nn.Module):
 
     def _has_axis_flows(self) -> bool:
         return self.settings.flows
-
-    def forward(
-        self, moments: Moments, trace: list[Tensor] | None = None
-    ) -> tuple[Readout, Estimate]:
-        estimate = self.estimate(moments)
-        return self.readout(moments, estimate, self.fit(moments, estimate, trace)), estimate
 
     def estimate(self, moments: Moments, pairs: Pairs | None = None) -> Estimate:
         """F1 to F3 refine each class's shrunken moments; F4 to F6 place classes between them.
@@ -92,7 +84,7 @@ class Estimator(nn.Module):
         shared_gain, own_gain, floor_gain = gains.chunk(3, -1)
         own_gain = own_gain * share + 1e-12
         diagonal = shared_gain * (1 - share) * moments.spectrum + own_gain * moments.residual
-        diagonal = diagonal + floor_gain * (0.02 * moments.spectrum.mean(-1, keepdim=True))
+        diagonal = diagonal + floor_gain * (_FLOOR * moments.spectrum.mean(-1, keepdim=True))
         real = wrap(moments.mean, diagonal, moments.factor * own_gain.sqrt()[..., None], kappa)
         if self.mean_flow:
             real = real._replace(mean=flow_vector(self.mean_flow, real.mean, context, basis))
@@ -150,26 +142,6 @@ class Estimator(nn.Module):
         norms = means.norm(dim=-1, keepdim=True).clamp_min(1e-6)
         typical = norms[..., : moments.mean.shape[-2], :].mean(-2, keepdim=True)
         return means * (self.knobs().start_gain * typical / norms)
-
-    def readout(self, moments: Moments, estimate: Estimate, weights: Tensor) -> Readout:
-        knobs, real = self.knobs(), estimate.real
-        density = READOUTS[self.settings.readout].density(real, moments.spectrum, knobs)
-        if density is not None:
-            allowance = self._few_sample_allowance(moments, knobs)
-            density = density._replace(log_det=density.log_det - allowance)
-        count = real.mean.shape[-2]
-        return Readout(weights, count, estimate.kappa, knobs.readout_scale, knobs.evidence, density)
-
-    def _few_sample_allowance(self, moments: Moments, knobs: Knobs) -> Tensor:
-        """What to take off each class's squared Mahalanobis distances, (..., C, 1).
-
-        A mean of n samples is off by enough to add about dimensions / n to each, so without this
-        a class of few samples loses to any class of many. On held-out training data, 1 / n was
-        too much for one sample and too little for twenty.
-        """
-        ridge = knobs.ridge * moments.spectrum.mean(-1, keepdim=True)
-        dimensions = (moments.spectrum / (moments.spectrum + ridge)).sum(-1, keepdim=True)
-        return self.allowance * dimensions / (moments.count + 3)
 
 
 def _stiffness(spectrum: Tensor, real: Classes, scale: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ repeats only what depends on them. Weight j belongs to class j; further weights,
 have no distribution, act as rivals only.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -31,12 +32,13 @@ from hdfa_plugins._support.table import Table
 from hdfa_plugins.geometry._hyperboloid import gram_distance, lift, stretch
 from hdfa_plugins.geometry._numerics import dot, full_precision, inner, promote, square_sum, tanhc
 from hdfa_plugins.geometry.kernels import dispatch
-from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.settings import Loss
-from hdfa_plugins.method.spread import LogitSpread, own
+from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.spread import LogitSpread, own
+from hdfa_plugins.method.settings import CHOICES, Loss
 
 Objective = Callable[[Tensor], Tensor]
 Scale = Tensor | float
+LOSSES = Table[type["AugmentationLoss"]]("loss", {})
 
 
 class Effort(NamedTuple):
@@ -67,7 +69,22 @@ def augmentation_loss(
     return objective
 
 
-class Sampled:
+class AugmentationLoss(ABC):
+    """`class Mine(AugmentationLoss, name="mine")` makes `Settings(loss="mine")` choose it."""
+
+    def __init_subclass__(cls, name: str) -> None:
+        LOSSES[name], CHOICES["loss"][name] = cls, None
+
+    @abstractmethod
+    def __init__(self, classes: Classes, kappa: Tensor, scale: Scale, effort: Effort) -> None:
+        """Compute here whatever does not depend on the weights."""
+
+    @abstractmethod
+    def __call__(self, weights: Tensor) -> Tensor:
+        """Tangent weights (..., M, d) to each class's loss, (..., C)."""
+
+
+class Sampled(AugmentationLoss, name="sampled"):
     """Cross-entropy on draws: the ground truth for the closed forms."""
 
     def __init__(self, classes: Classes, kappa: Tensor, scale: Scale, effort: Effort) -> None:
@@ -80,7 +97,7 @@ class Sampled:
         return logits.logsumexp(-1).mean(-1) - logits.diagonal(dim1=-3, dim2=-1).mean(-2)
 
 
-class Paper:
+class Paper(AugmentationLoss, name="paper"):
     """log Σ_m exp(s Δ·(p̂_j + μ_j) + s(‖w_m‖² − ‖w_j‖²) + ½ s² ΔᵀΣ_jΔ), with Δ = w_m − w_j.
 
     This is the paper's Eq. 21 as printed: the weights are ball points, and g_jm = s w_m.
@@ -100,7 +117,7 @@ class Paper:
         return dispatch("paper_loss", reference, score, *terms, self.scale, self.scale)
 
 
-class Geodesic:
+class Geodesic(AugmentationLoss, name="geodesic"):
     """log Σ_m exp(s(d_jj − d_jm) + ½ (g_jm − g_jj)ᵀ Σ_j (g_jm − g_jj)).
 
     Translating by −p_j keeps distances, and leaves the sample at exp₀(v). In hyperboloid
@@ -142,11 +159,6 @@ class Geodesic:
         h = torch.where(h < self.floor, self.floor, h)
         terms = self.spread(w.space, h.detach(), gram * self.bend - w.time.mT)
         return dispatch("geodesic_loss", partial(_cross_entropy, True), h, *terms, *self.scales)
-
-
-LOSSES = Table[Callable[[Classes, Tensor, Scale, Effort], Objective]](
-    "loss", {"geodesic": Geodesic, "paper": Paper, "sampled": Sampled}
-)
 
 
 def _cross_entropy(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hdfa_plugins.method.moments import within_classes
-from hdfa_plugins.method.statistics import ClassStatistics, symmetric
+from hdfa_plugins.method.statistics.classes import ClassStatistics, symmetric
+from hdfa_plugins.method.statistics.moments import within_classes
 
 _RIDGE, _FREE_RIDGE = 0.3, 0.015
 # The network has been trained on a class's exemplars, so they have moved more kindly than its other

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from hdfa_plugins.data import FeatureSet, ImageSet
-from hdfa_plugins.experiments import extraction
-from hdfa_plugins.experiments.scores import classification_scores, percent
+from hdfa_plugins.service import extraction
+from hdfa_plugins.service.scores import classification_scores, percent
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
 from hdfa_plugins.tasks.labels import Label
 

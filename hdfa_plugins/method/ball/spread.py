@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.torch_internals import is_traced, wanted
 from hdfa_plugins.geometry._numerics import dot, inner, square_sum
-from hdfa_plugins.method.distributions import Classes
+from hdfa_plugins.method.ball.distributions import Classes
 
 # Gathered weights are used in pieces of this size, which stay in the CPU's cache.
 _PIECE_ELEMENTS = 2**18

@@ -1,12 +1,11 @@
 """The few named numbers that meta-training on a user's data tunes beside the flows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.formats import name_knobs
-from hdfa_plugins.method.flows import bounded_exp
+from hdfa_plugins.method.ball.flows import bounded_exp
 from hdfa_plugins.method.presets import Constants
 from hdfa_plugins.method.settings import Settings
 
@@ -53,8 +52,3 @@ class TunedKnobs(nn.Module):
             for part in (self.start, self.log_gain)
         )
         return Knobs(*(start * bounded_exp(log_gain)).unbind())
-
-
-def accept_unnamed_knobs(module: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
-    """A hook for `load_state_dict`, for the state dicts of version 1."""
-    name_knobs(state)

@@ -1,28 +1,30 @@
-"""The default estimator, and the table of both."""
+"""The default engine."""
 
+import torch
 from torch import Tensor
 
-from hdfa_plugins._support.table import Table
-from hdfa_plugins.method.embedding import bound_gain
-from hdfa_plugins.method.estimator import Estimate, Estimator
-from hdfa_plugins.method.moments import Moments
+from hdfa_plugins.method.ball.estimator import Estimate
+from hdfa_plugins.method.engine import UNLIKELY, Engine
 from hdfa_plugins.method.presets import Constants
-from hdfa_plugins.method.readout import READOUTS, Readout
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.shipped.cues import Task
 from hdfa_plugins.method.shipped.estimation import estimate_classes
 from hdfa_plugins.method.shipped.flows import shipped_flows
 from hdfa_plugins.method.shipped.student import StudentT
+from hdfa_plugins.method.statistics.embedding import bound_gain
+from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.method.statistics.spaces import Raw
 
 
-class ShippedEstimator(Estimator):
-    """The same inner loop, on the moments of raw features, and read out by the shipped flows.
+class ShippedEngine(Engine, name="shipped"):
+    """It reads the moments of raw features, and its flows make a Student-t of each class.
 
     It needs no meta-training. Given `meta_steps` all the same, it tunes the shipped flows, and
     trains the paper's six beside them.
     """
 
-    bounded = False
+    space, density_type = Raw(), StudentT
+    stores_density, scores_unknown, calibrated = False, True, True
 
     def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
         super().__init__(dim, settings, constants)
@@ -37,22 +39,18 @@ class ShippedEstimator(Estimator):
         gain = bound_gain(moments.mean.square().sum(-1, True) + within.sum(-1, True), 1.0)
         return moments._replace(mean=moments.mean * gain, spectrum=within), gain**2
 
-    def readout(self, moments: Moments, estimate: Estimate, weights: Tensor) -> Readout:
-        knobs, count = self.knobs(), moments.mean.shape[-2]
-        by_density = READOUTS[self.settings.readout].reads_density
-        student = self.classes(moments, weights[..., :count, :]) if by_density else None
-        scale, evidence = knobs.readout_scale, knobs.evidence
-        return Readout(weights, count, estimate.kappa, scale, evidence, None, student, None, False)
-
-    def classes(self, moments: Moments, weights: Tensor) -> StudentT:
+    def density(
+        self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
+    ) -> StudentT:
         settings = self.settings
         return estimate_classes(
             self.shared, moments, weights, on=settings.flows, augmented=settings.augment
         )
 
+    def impartial_counts(self, counts: Tensor) -> Tensor:
+        return torch.ones_like(counts)
 
-ESTIMATORS = Table[type[Estimator]]("estimator", {"shipped": ShippedEstimator, "local": Estimator})
-
-
-def make_estimator(dim: int, settings: Settings, constants: Constants) -> Estimator:
-    return ESTIMATORS[settings.estimator](dim, settings, constants)
+    @staticmethod
+    def shorten_tail(log_chances: Tensor) -> Tensor:
+        """Below −UNLIKELY they fall only slowly, and keep their order."""
+        return log_chances.clamp_min(-UNLIKELY) - (-UNLIKELY - log_chances).relu().log1p()

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from hdfa_plugins.method.embedding import Embedding
-from hdfa_plugins.method.statistics import ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.embedding import Embedding
 
 # Columns are left as they are while the variance of their log-variances is below the first number,
 # as a network's are. From the second, as in most tables, each is scaled to the same spread.

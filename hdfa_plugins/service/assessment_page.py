@@ -13,8 +13,8 @@ from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
 from hdfa_plugins.data import ImageSet
-from hdfa_plugins.experiments.report import figure_html, write_html
-from hdfa_plugins.experiments.service import Assessment, headline
+from hdfa_plugins.service.html import figure_html, write_html
+from hdfa_plugins.service.stored import Assessment, headline
 
 _MOST_CLASSES = 200  # in the matrix
 _MISTAKES = 24

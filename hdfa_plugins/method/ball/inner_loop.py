@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hdfa_plugins.geometry._hyperboloid import riemannian_gradient, translate
 from hdfa_plugins.geometry._numerics import dot, full_precision, square_sum
-from hdfa_plugins.method.losses import Objective
+from hdfa_plugins.method.ball.losses import Objective
 
 _MOMENTUM = 0.7
 WEIGHT_RADIUS = 0.5  # About that of a class's mean, where features have radius 1.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins.method.distributions import Classes
-from hdfa_plugins.method.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
+from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
 from hdfa_plugins.method.settings import Settings
 
 Pairs = tuple[Tensor, Tensor]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from hdfa_plugins._support.limits import require_covariance_memory
 from hdfa_plugins._support.modules import GrowingModule, rows_of
-from hdfa_plugins.method.moments import Moments, by_label, centred, principal_axes
-from hdfa_plugins.method.scatter import leading_directions, without_rows
+from hdfa_plugins.method.statistics.moments import Moments, by_label, centred, principal_axes
+from hdfa_plugins.method.statistics.scatter import leading_directions, without_rows
 
 # A class's factor holds at most this many numbers: 1,000 classes then take 262 MB.
 _FACTOR_BUDGET = 2**16

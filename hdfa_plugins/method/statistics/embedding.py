@@ -1,11 +1,10 @@
 """From a backbone's features, of any scale, to tangent vectors of radius about 1."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins._support.migrations import embedding_hook
 
 # The radius is bounded softly, so that features of different norms keep different radii.
 _SOFTNESS2 = 0.1
@@ -55,9 +54,12 @@ class Embedding(nn.Module):
         self.register_buffer("centre", torch.zeros(dim))
         self.register_buffer("typical2", torch.ones(()))
         self.register_buffer("observed", torch.zeros((), dtype=torch.long))
-        for name, value in _identity(dim).items():
-            self.register_buffer(name, value)
-        self.register_load_state_dict_pre_hook(_accept_version_1)
+        self.register_buffer("rooted", torch.tensor(False))
+        self.register_buffer("softness", torch.zeros(()))
+        self.register_buffer("shift", torch.zeros(dim))
+        self.register_buffer("unit", torch.ones(()))
+        self.register_buffer("gain", torch.ones(dim))
+        self.register_load_state_dict_pre_hook(embedding_hook)
 
     @torch.no_grad()
     def fix(self, features: Tensor, may_root: bool, soft: bool) -> None:
@@ -117,20 +119,3 @@ class Embedding(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return bound(self.place(self.prepare(features)), 1.0)
-
-
-def _identity(dim: int) -> dict[str, Tensor]:
-    return {
-        "rooted": torch.tensor(False),
-        "softness": torch.zeros(()),
-        "shift": torch.zeros(dim),
-        "unit": torch.ones(()),
-        "gain": torch.ones(dim),
-    }
-
-
-def _accept_version_1(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Version 1 only centred and bounded."""
-    identity = {prefix + name: value for name, value in _identity(len(module.centre)).items()}
-    if prefix + "centre" in state and not identity.keys() & state.keys():
-        state.update(identity)

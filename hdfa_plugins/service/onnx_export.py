@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.atomic import atomic_path
-from hdfa_plugins.experiments import extraction
-from hdfa_plugins.experiments.service import backbone_of
+from hdfa_plugins.service import extraction
+from hdfa_plugins.service.stored import backbone_of
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
 FORMAT_VERSION = 1

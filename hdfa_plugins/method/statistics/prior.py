@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.method.moments import centred, principal_axes, within_classes
+from hdfa_plugins.method.statistics.moments import centred, principal_axes, within_classes
 
 _RIDGE = 0.5  # mean variances. New classes spread more widely than those a backbone trained on.
 

@@ -1,0 +1,1 @@
+"""Distributions, losses, the inner loop and the readout: what all engines share."""

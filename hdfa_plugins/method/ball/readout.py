@@ -1,0 +1,52 @@
+"""From fitted weights and densities to logits."""
+
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from hdfa_plugins.geometry._hyperboloid import gram_distance
+from hdfa_plugins.method.statistics.embedding import bound
+
+
+class Density(Protocol):
+    """What an engine adds to the distances: a NamedTuple of tensors, so that it can be stored.
+
+    If the engine `scores_unknown`, it also has `logits_and_unknown`, with the same arguments.
+    """
+
+    def logits(self, x: Tensor, distances: Tensor, readout: "Readout") -> Tensor:
+        """From queries (..., N, d) on its axes, and their distances (..., N, C + P)."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+class Readout(NamedTuple):
+    """logit = −scale · d(x, w), as in the paper, or what a `density` makes of those distances."""
+
+    weights: Tensor  # (..., C + P, d): real classes, then synthetic ones
+    real: int  # C
+    kappa: Tensor  # (..., 1, 1)
+    scale: Tensor
+    density: Any = None  # a Density
+    basis: Tensor | None = None  # (d, d): the density's axes, where they are not the weights'
+    in_ball: bool = True  # whether queries are bounded already
+
+    def logits(self, x: Tensor) -> Tensor:
+        """(..., N, d) -> (..., N, C), over the real classes."""
+        return self.all_logits(x)[..., : self.real]
+
+    def all_logits(self, x: Tensor) -> Tensor:
+        """The same, followed by those of any synthetic classes that the density scores."""
+        if self.density is None:
+            return -self.scale * self.distances(x)
+        return self.density.logits(self._turned(x), self.distances(x), self)
+
+    def logits_and_unknown(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits (..., N, C), and a score (..., N) that is higher for no known class."""
+        return self.density.logits_and_unknown(self._turned(x), self.distances(x), self)
+
+    def distances(self, x: Tensor) -> Tensor:
+        return gram_distance(x if self.in_ball else bound(x, 1.0), self.weights, self.kappa)
+
+    def _turned(self, x: Tensor) -> Tensor:
+        return x if self.basis is None else x @ self.basis

@@ -1,0 +1,57 @@
+"""The one interface behind which the ways to estimate and read out classes stand."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from hdfa_plugins._support.table import Table
+from hdfa_plugins.method.ball.estimator import Estimate, Estimator
+from hdfa_plugins.method.ball.readout import Density, Readout
+from hdfa_plugins.method.settings import CHOICES
+from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.method.statistics.spaces import Space
+
+ENGINES = Table[type["Engine"]]("estimator", {})
+UNLIKELY = 16.0  # A log-probability below minus this counts for nothing.
+_LEAST_LOG_CHANCE = -500.0
+
+
+class Engine(Estimator, ABC):
+    """`class Mine(Engine, name="mine")` makes `Settings(estimator="mine")` choose it."""
+
+    name: ClassVar[str]
+    space: ClassVar[Space]  # in which it reads the classes' statistics
+    density_type: ClassVar[Any]  # of what `density` gives
+    stores_density: ClassVar[bool] = True  # in a file. Otherwise it is derived again on loading.
+    scores_unknown: ClassVar[bool] = False  # Otherwise the default engine does that for it.
+    calibrated: ClassVar[bool] = False  # whether its logits need no temperature to be compared
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name, ENGINES[name] = name, cls
+        CHOICES["estimator"][name] = None
+
+    @abstractmethod
+    def density(
+        self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
+    ) -> Density | None:
+        """Of the real classes, whose weights are (..., C, d). `estimate` is theirs, if at hand."""
+
+    def forward(
+        self, moments: Moments, trace: list[Tensor] | None = None
+    ) -> tuple[Readout, Estimate]:
+        estimate, count, density = self.estimate(moments), moments.mean.shape[-2], None
+        weights, scale = self.fit(moments, estimate, trace), self.knobs().readout_scale
+        if self.settings.readout == "likelihood":
+            density = self.density(moments, weights[..., :count, :], estimate)
+        readout = Readout(weights, count, estimate.kappa, scale, density, None, self.space.in_ball)
+        return readout, estimate
+
+    def impartial_counts(self, counts: Tensor) -> Tensor:
+        """The counts to give it where the caller balances small classes against large ones."""
+        return counts
+
+    @staticmethod
+    def shorten_tail(log_chances: Tensor) -> Tensor:
+        """Keep log-probabilities within what any loss can take."""
+        return log_chances.clamp_min(_LEAST_LOG_CHANCE)

@@ -1,0 +1,1 @@
+"""The paper's engine, whose flows are trained on each data set."""

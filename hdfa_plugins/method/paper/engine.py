@@ -1,0 +1,48 @@
+"""The paper's engine: distances to the weights, and if asked the wrapped normals' densities."""
+
+from torch import Tensor
+
+from hdfa_plugins.method.ball.estimator import Estimate
+from hdfa_plugins.method.engine import Engine
+from hdfa_plugins.method.paper.gaussians import Gaussians
+from hdfa_plugins.method.presets import Constants
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.method.statistics.spaces import InBall
+
+# On held-out data, an allowance in 1 / n was too much for one sample and too little for 20.
+_EXTRA_COUNT = 3
+
+
+class PaperEngine(Engine, name="local"):
+    space, density_type = InBall(), Gaussians
+
+    def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
+        super().__init__(dim, settings, constants)
+        self.allowance = constants.allowance
+
+    def density(
+        self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
+    ) -> Gaussians | None:
+        """Each class's covariance is shrunk further toward the shared one.
+
+        A mean of n samples is off by enough to add about dimensions / n to each squared
+        Mahalanobis distance. Without an allowance for that, few samples would lose to many.
+        """
+        if self.settings.readout == "distance":
+            return None
+        knobs, classes, spectrum = (
+            self.knobs(),
+            (estimate or self.estimate(moments)).real,
+            moments.spectrum,
+        )
+        share = knobs.readout_odds / (1 + knobs.readout_odds)
+        ridge = knobs.ridge * spectrum.mean(-1, keepdim=True)
+        shared, share = (1 - share) * spectrum + ridge, share / knobs.strength
+        smooth = classes._replace(
+            diagonal=share * classes.diagonal + shared, factor=share.sqrt() * classes.factor
+        )
+        density = Gaussians.of(smooth, knobs.evidence)
+        dimensions = (spectrum / (spectrum + ridge)).sum(-1, keepdim=True)
+        allowance = self.allowance * dimensions / (moments.count + _EXTRA_COUNT)
+        return density._replace(log_det=knobs.log_det_weight * density.log_det - allowance)

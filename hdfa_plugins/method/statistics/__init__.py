@@ -1,0 +1,1 @@
+"""What is remembered of a class, and the space in which it is held."""

@@ -1,0 +1,74 @@
+"""The two ways to hold classes' statistics. An engine names the one that it reads."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from torch import Tensor
+
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.drift import carry_plainly, carry_with_doubt
+from hdfa_plugins.method.statistics.embedding import Embedding
+from hdfa_plugins.method.statistics.frame import derive_frame
+from hdfa_plugins.method.statistics.moments import Moments
+
+
+class Space(ABC):
+    """Where features are held between a backbone and the ball, which `embedding` joins."""
+
+    in_ball: bool  # If not, they keep their lengths, and may move freely as a network trains.
+    carry: Callable[..., ClassStatistics]  # one of the functions of `drift`
+
+    @abstractmethod
+    def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
+        """A backbone's features as the statistics take them."""
+
+    @abstractmethod
+    def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
+        """From there to the space of `moments`, but for their basis."""
+
+    @abstractmethod
+    def moments(self, embedding: Embedding, statistics: ClassStatistics) -> Moments: ...
+
+    def reframe(self, embedding: Embedding, statistics: ClassStatistics) -> None:  # noqa: B027
+        """Let the centre and the scales follow the classes, before a refit."""
+
+    def recentre(self, embedding: Embedding, moved: Tensor) -> None:  # noqa: B027
+        """Let them follow a network's features, before the statistics are carried there."""
+
+
+class InBall(Space):
+    """Statistics of bounded tangent vectors, in a frame that the first data fixes."""
+
+    in_ball, carry = True, staticmethod(carry_plainly)
+
+    def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
+        return embedding(features)
+
+    def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
+        return embedded
+
+    def moments(self, embedding: Embedding, statistics: ClassStatistics) -> Moments:
+        return statistics.moments()
+
+    def recentre(self, embedding: Embedding, moved: Tensor) -> None:
+        embedding.observe(moved, memory=0)
+
+
+class Raw(Space):
+    """Statistics of the features themselves, from which the frame is derived at each refit."""
+
+    in_ball, carry = False, staticmethod(carry_with_doubt)
+
+    def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
+        return embedding.prepare(features)
+
+    def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
+        return embedding.place(embedded)
+
+    def moments(self, embedding: Embedding, statistics: ClassStatistics) -> Moments:
+        moments = statistics.moments(embedding.centre, embedding.scaling())
+        assert moments.basis is not None
+        return moments._replace(origin=embedding.place(embedding.zero())[None] @ moments.basis)
+
+    def reframe(self, embedding: Embedding, statistics: ClassStatistics) -> None:
+        derive_frame(embedding, statistics)

@@ -1,0 +1,1 @@
+"""A stored classifier at work: features from images, evaluation and its report, and export."""
