@@ -17,6 +17,7 @@ from hdfa_plugins.experiments import variants
 from hdfa_plugins.experiments.incremental import open_stream
 from hdfa_plugins.experiments.streams import Stream
 from hdfa_plugins.method.settings import ReadoutName
+from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 
 ROWS: dict[str, dict[str, Any]] = {
     "HDFA": {},
@@ -44,7 +45,7 @@ def hits(stream: Stream, changes: dict[str, Any]) -> list[np.ndarray]:
     model.add_classes(stream.inputs[later], stream.labels[later])
     results, truth = [], stream.labels[stream.test].numpy()
     for readout in get_args(ReadoutName):
-        classifier = model._fitted().classifier
+        classifier = snapshot_of(model).model.classifier
         classifier.readout = readout
         with torch.no_grad():
             results.append(

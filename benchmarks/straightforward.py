@@ -93,7 +93,8 @@ class Density(NamedTuple):
     log_det: Tensor
     evidence: Tensor
 
-    logits = Gaussians.logits
+    def logits(self: Any, *arguments: Any) -> Tensor:
+        return Gaussians.logits(self, *arguments)
 
     @classmethod
     def of(cls, classes: Classes, evidence: Tensor) -> "Density":

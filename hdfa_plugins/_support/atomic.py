@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 
 @contextmanager
@@ -38,6 +39,13 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         else:
             scratch.chmod(mode)
             scratch.replace(target)
+
+
+def one_writer(path: Path) -> FileLock:
+    """Processes take turns in this block, so that one's edit of `path` cannot undo another's."""
+    # A lock file must outlast its holder, so it is kept out of the user's folder.
+    name = hashlib.sha256(os.fsencode(path.resolve()) + os.fsencode(Path.home())).hexdigest()
+    return FileLock(Path(tempfile.gettempdir(), f"hdfa-{name[:16]}.lock"))
 
 
 def _prefix() -> str:

@@ -1,6 +1,8 @@
 """The little that the core needs of `torch.distributed`. With one process, all of it is a no-op."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -8,10 +10,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 T = TypeVar("T")
+_alone = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside the block, this thread acts as if there were no other ranks."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    grouped = dist.is_available() and dist.is_initialized()
+    return dist.get_world_size() if grouped and not _alone.get() else 1
 
 
 def rank() -> int:

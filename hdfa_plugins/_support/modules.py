@@ -83,6 +83,16 @@ def evaluating(module: nn.Module) -> Iterator[None]:
                     part.training = training
 
 
+@contextmanager
+def outside_inference() -> Iterator[None]:
+    """Leave `torch.inference_mode()`, whose tensors can join no graph. Gradients stay off."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def _lock(process: int, name: str) -> AbstractContextManager[object]:
     """A forked worker must not wait for a thread of its parent."""
     return _locks.setdefault((process, name), threading.RLock())

@@ -78,8 +78,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
         model, detector = self._current_model(), None
         if len(model.classifier.fit.rows):
-            detector = Detector.of(model)
-            detector.calibrate(model)
+            detector = Detector.of(model).calibrate(model)
         networks, classifier = copy.deepcopy(
             (state.networks(model, state.network), model.classifier)
         )

@@ -9,17 +9,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from hdfa_plugins._support.atomic import atomic_path, one_writer
 from hdfa_plugins.cli import options as o
 
 if TYPE_CHECKING:
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
+_DEFAULT_OUT = Path("classifier.safetensors")
 _SHOWN = 10  # classes and pairs that `evaluate` prints
 
 
 def fit(
     data: o.Data,
-    out: Annotated[Path, Option(help="The classifier to write.")] = Path("classifier.safetensors"),
+    out: Annotated[
+        Path | None, Option(help="The classifier to write.", show_default=str(_DEFAULT_OUT))
+    ] = None,
     add_to: Annotated[Path | None, Option(help="A saved classifier to go on from.")] = None,
     replace: Annotated[bool, Option(help="With --add-to: DATA's classes start afresh.")] = False,
     backbone: o.Backbone = None,
@@ -37,20 +41,29 @@ def fit(
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
     from hdfa_plugins.tasks.labels import label_array
 
+    named, out = out is not None, out or _DEFAULT_OUT
     o.check_outputs(out, inputs=[data, labels, backbone])
     if replace and not add_to:
         raise ValueError("--replace replaces classes of a saved classifier. Name it with --add-to.")
-    model = HDFA.load(add_to) if add_to else HDFA(Settings(**o.parse_changes(changes)))
-    target = o.parse_device(device)
-    saved = (stored.backbone_of(model) if backbone or size else None) or (backbone, None)
-    if add_to and (changes or size not in (None, saved[1]) or backbone not in (None, saved[0])):
-        raise ValueError("--add-to keeps the saved backbone and settings. Leave the others out.")
-    source, _ = stored.part_of(_open(model, data, cache, labels, label_column), training=True)
-    if isinstance(source, ImageSet) and not add_to:
-        model.notes = {"backbone": backbone or o.BACKBONE, "size": size}
-    found = stored.features_for(model.to(target), source, target)
-    names = label_array(stored.labels_for(model, found))[found.labels.numpy()]
-    model.add_classes(stored.table_of(found), names, replace=replace).save(out)
+    with one_writer(out):
+        if not named and out.exists() and not (add_to and add_to.exists() and out.samefile(add_to)):
+            raise ValueError(
+                f"{out} exists, and would be replaced. Add to it with --add-to {out}, or name a "
+                "file with --out, even this one."
+            )
+        model = HDFA.load(add_to) if add_to else HDFA(Settings(**o.parse_changes(changes)))
+        target = o.parse_device(device)
+        saved = (stored.backbone_of(model) if backbone or size else None) or (backbone, None)
+        if add_to and (changes or size not in (None, saved[1]) or backbone not in (None, saved[0])):
+            raise ValueError(
+                "--add-to keeps the saved backbone and settings. Leave the others out."
+            )
+        source, _ = stored.part_of(_open(model, data, cache, labels, label_column), training=True)
+        if isinstance(source, ImageSet) and not add_to:
+            model.notes = {"backbone": backbone or o.BACKBONE, "size": size}
+        found = stored.features_for(model.to(target), source, target)
+        names = label_array(stored.labels_for(model, found))[found.labels.numpy()]
+        model.add_classes(stored.table_of(found), names, replace=replace).save(out)
     print(f"Wrote a classifier of {len(model.classes):,} classes to {out}")
 
 
@@ -71,14 +84,16 @@ def predict(
     from hdfa_plugins.data import ImageSet, list_images
     from hdfa_plugins.data.sources import FEATURE_SUFFIXES, open_features
     from hdfa_plugins.service import stored
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 
     o.check_outputs(out, inputs=[classifier, data])
     target, source = o.parse_device(device), None
     model = HDFA.load(classifier).to(target)
-    threshold = None if false_rejection is None else model._threshold(false_rejection)
+    threshold = None if false_rejection is None else snapshot_of(model).threshold(false_rejection)
     if data.suffix.lower() in FEATURE_SUFFIXES and not data.is_dir():
-        found = open_features(data, need_labels=False, exact=True, columns=model._columns)
+        found = open_features(
+            data, need_labels=False, exact=True, columns=snapshot_of(model).columns
+        )
     else:
         source = ImageSet.unlabelled(list_images(data))
         found = stored.features_for(model, source, target)
@@ -107,7 +122,6 @@ def evaluate(
     cache: o.Cache = o.CACHE,
 ) -> None:
     """Score a classifier on labelled data: on its test part, if it has one."""
-    from hdfa_plugins._support.atomic import atomic_path
     from hdfa_plugins.data import ImageSet
     from hdfa_plugins.service import stored
     from hdfa_plugins.tasks.episodic.rejection import check_rate
@@ -140,17 +154,19 @@ def classes(
     from hdfa_plugins.service.stored import as_label
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
-    model = HDFA.load(classifier)
     if not (remove or rename or out):
+        model = HDFA.load(classifier)
         return _write_csv(None, ["class", "samples"], zip(model.classes, model.counts, strict=True))
     o.check_outputs(out := out or classifier)
-    if remove:
-        model.remove_classes([as_label(model, name) for name in remove])
-    pairs = [_renaming(model, text) for text in rename or ()]
-    if len(dict(pairs)) < len(pairs):
-        raise ValueError("A class is renamed twice. Give each one new name.")
-    model.rename_classes({as_label(model, old): as_label(model, new) for old, new in pairs})
-    model.save(out)
+    with one_writer(out):
+        model = HDFA.load(classifier)
+        if remove:
+            model.remove_classes([as_label(model, name) for name in remove])
+        pairs = [_renaming(model, text) for text in rename or ()]
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("A class is renamed twice. Give each one new name.")
+        model.rename_classes({as_label(model, old): as_label(model, new) for old, new in pairs})
+        model.save(out)
     return print(f"Wrote a classifier of {len(model.classes):,} classes to {out}")
 
 
@@ -170,10 +186,12 @@ def export(
 
 def _open(model: "HDFA", data: str, cache: Path, labels: Path | None, column: str | None) -> Any:
     from hdfa_plugins.data.sources import open_data, open_features
+    from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 
     path = Path(data).expanduser()
     if path.is_file() and path.suffix != ".mat":
-        options: Any = {"labels": labels, "label_column": column, "columns": model._columns}
+        columns = snapshot_of(model).columns if model.classes else None
+        options: Any = {"labels": labels, "label_column": column, "columns": columns}
         return open_features(path, exact=True, **options)
     if labels or column:
         raise ValueError("--labels and --label-column are for feature files. Leave them out.")
@@ -205,8 +223,6 @@ def _print_scores(scores: dict[str, Any], headline: Iterable[tuple[str, str]]) -
 
 
 def _write_csv(out: Path | None, heading: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    from hdfa_plugins._support.atomic import atomic_path
-
     lines = [heading, *(map(_as_text, row) for row in rows)]
     if out is None:
         return csv.writer(sys.stdout, lineterminator="\n").writerows(lines)

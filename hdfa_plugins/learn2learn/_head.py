@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.moments import centred
@@ -61,6 +62,7 @@ class HDFAHead(nn.Module):
         if support is not None and labels is not None:
             self.fit_(support, labels)
 
+    @outside_inference()
     def fit_(self, support: Tensor, labels: Any) -> Tensor:
         """Fit (N, d) features with N labels of any kind, and return the class means (ways, d)."""
         support = self._features(support)

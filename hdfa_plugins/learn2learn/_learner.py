@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.distributed import follow_first_rank
-from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.modules import outside_inference, seeded
 from hdfa_plugins._support.storage import Format
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.method.meta_training import History
@@ -96,7 +96,11 @@ class Learner(Generic[Core]):
     @contextmanager
     def _training(self, backbone_lr: float) -> Iterator[Training]:
         encoder, settings = self._encoder, self.settings
-        with encoder.fine_tuning(backbone_lr), seeded(settings.seed, encoder.device):
+        with (
+            outside_inference(),
+            encoder.fine_tuning(backbone_lr),
+            seeded(settings.seed, encoder.device),
+        ):
             follow_first_rank(encoder.backbone)
             with encoder.autocast_backbone_only():
                 yield Training(

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.method.ball.estimator import Estimate, Estimator
 from hdfa_plugins.method.ball.readout import Density, Readout
@@ -37,6 +38,7 @@ class Engine(Estimator, ABC):
     ) -> Density | None:
         """Of the real classes, whose weights are (..., C, d). `estimate` is theirs, if at hand."""
 
+    @outside_inference()
     def forward(
         self, moments: Moments, trace: list[Tensor] | None = None
     ) -> tuple[Readout, Estimate]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.method.ball.synthesis import Synthesiser, nearest_pairs
-from hdfa_plugins.tasks.incremental.hdfa import HDFA
+from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 from hdfa_plugins.tasks.labels import places_of
 
 _PAIRS = 16
@@ -36,7 +36,7 @@ def augment(
     The pairs come most alike first, and `model.settings.pairs` bounds their number. A model that
     is fitted without synthetic classes, as by default, shows up to 16 that it could have had.
     """
-    state, known = model._fitted(), model.classes
+    state, known = snapshot_of(model).model, model.classes
     names = known if classes is None else chosen(classes, known)
     if draws < 1:
         raise ValueError(f"draws must be 1 or more, but it is {draws}.")

@@ -15,7 +15,7 @@ from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.plots._augmentation import Augmentation, augment, chosen
 from hdfa_plugins.plots._projection import PROJECTIONS
 from hdfa_plugins.plots._style import colour, legend
-from hdfa_plugins.tasks.incremental.hdfa import HDFA
+from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 from hdfa_plugins.tasks.incremental.rows import Rows
 from hdfa_plugins.tasks.labels import index_labels
 
@@ -50,7 +50,7 @@ def disk(
             f"Unknown projection {projection!r}. Choose from {', '.join(PROJECTIONS)}."
         )
     x = (
-        Rows(features, model._columns if model else None)
+        Rows(features, snapshot_of(model).columns if model else None)
         .take(slice(None), torch.device("cpu"))
         .float()
     )

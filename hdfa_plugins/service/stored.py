@@ -11,7 +11,7 @@ import torch
 from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.service import extraction
 from hdfa_plugins.service.scores import classification_scores, percent
-from hdfa_plugins.tasks.incremental.hdfa import HDFA
+from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 from hdfa_plugins.tasks.labels import Label
 
 
@@ -95,7 +95,7 @@ def most_probable(model: HDFA, features: Any, count: int) -> tuple[np.ndarray, n
         best = logits.log_softmax(-1).topk(min(count, len(model.classes)))
         return torch.stack([best.indices.to(best.values), best.values.exp()], 1)
 
-    both = model._answer(features, read)
+    both = snapshot_of(model).answer(features, read)
     return both[:, 0].astype(np.int64), both[:, 1]
 
 
@@ -119,7 +119,7 @@ def assess(model: HDFA, found: FeatureSet, false_rejection: float) -> Assessment
     features, known = table_of(found), truth >= 0
     predicted, confidence = (part[:, 0] for part in most_probable(model, features, 1))
     score = model.unknown_score(features)
-    rejected = score > model._threshold(false_rejection)
+    rejected = score > snapshot_of(model).threshold(false_rejection)
     scores = classification_scores(model.classes, truth[known], predicted[known], confidence[known])
     scores["samples"] = int(known.sum())
     scores["unknown"] = {

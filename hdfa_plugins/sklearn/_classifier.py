@@ -4,13 +4,15 @@ import copy
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hdfa_plugins.method.settings import Loss, ReadoutName, Settings
-from hdfa_plugins.tasks.incremental.hdfa import HDFA
+from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
+from hdfa_plugins.tasks.incremental.snapshot import Snapshot
 from hdfa_plugins.tasks.labels import index_labels
 
 _FLOATS = (np.float64, np.float32, np.float16)
@@ -23,8 +25,8 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: The sorted labels, which are the columns of `predict_proba`.
-        model_: The fitted `HDFA`, which can be saved or exported. It has labels that are whole
-            numbers as integers, and its classes stand in order of arrival.
+        model_: The fitted `HDFA`, which can be saved, exported or edited. It has labels that are
+            whole numbers as integers, and its classes stand in order of arrival.
         n_features_in_: The width of the features.
         feature_names_in_: Their names, if they came as a DataFrame.
 
@@ -34,9 +36,8 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         ['down']
     """
 
-    classes_: NDArray[Any]
     model_: HDFA
-    _columns: NDArray[np.intp]  # of each of the model's classes
+    _declared: NDArray[Any]  # The classes that have no samples yet. It has the labels' dtype.
 
     def __init__(
         self,
@@ -73,6 +74,10 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         self.meta_lr = meta_lr
         self.seed = seed
 
+    @property
+    def classes_(self) -> NDArray[Any]:
+        return np.unique(self._labels(snapshot_of(self.model_)))
+
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Start afresh, and learn these classes."""
         return self._learn(X, y, None, first=True)
@@ -82,15 +87,15 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         return self._learn(X, y, classes, first=not hasattr(self, "model_"))
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float32]:
-        X = self._checked(X)
-        probabilities = np.zeros((len(X), len(self.classes_)), np.float32)
-        probabilities[:, self._columns] = self.model_.predict_proba(X)
+        X, now = self._checked(X), snapshot_of(self.model_)
+        classes, columns = np.unique(self._labels(now), return_inverse=True)
+        probabilities = np.zeros((len(X), len(classes)), np.float32)
+        probabilities[:, columns[: len(now.names)]] = now.answer(X, lambda z: z.softmax(-1))
         return probabilities
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        X = self._checked(X)
-        best = self.model_._answer(X, lambda logits: logits.argmax(-1))
-        return self.classes_[self._columns[best]]
+        X, now = self._checked(X), snapshot_of(self.model_)
+        return self._labels(now)[now.best(X)]
 
     def unknown_score(self, X: ArrayLike) -> NDArray[np.float32]:
         """Higher for a sample of no known class."""
@@ -101,6 +106,14 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         """True for about the share `false_rejection` of known classes' samples."""
         X = self._checked(X)
         return self.model_.is_unknown(X, false_rejection)
+
+    def _labels(self, now: Snapshot) -> NDArray[Any]:
+        """The model's classes, in its order and in the user's dtype, and then the declared ones."""
+        labels, declared = now.labels, self._declared
+        if (labels.dtype.kind == "U") != (declared.dtype.kind == "U") and declared.dtype != object:
+            return labels  # They have been renamed from numbers to strings, or back.
+        typed = labels.astype(declared.dtype)
+        return np.concatenate([typed if (typed == labels).all() else labels, declared])
 
     def _checked(self, X: ArrayLike) -> NDArray[Any]:
         check_is_fitted(self, "model_")
@@ -114,14 +127,18 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         X, y = validate_data(trial, X, y, reset=first, dtype=_FLOATS)
         check_classification_targets(y)
         earlier = [] if first else [self.classes_]
-        labels = [y, *earlier, *([] if classes is None else [np.asarray(classes)])]
-        unique_labels(*labels)  # It refuses a mix of strings and numbers.
-        trial.classes_ = np.unique(np.concatenate(labels))
+        declared = [
+            *([] if first else [self._declared]),
+            np.asarray(y[:0] if classes is None else classes),
+        ]
+        unique_labels(y, *earlier, *filter(len, declared))  # It refuses strings among numbers.
         changes = {
             k: v.item() if isinstance(v, np.generic) else v for k, v in self.get_params().items()
         }
-        trial.model_ = (HDFA(**changes) if first else copy.copy(self.model_)).add_classes(X, y)
-        column = {label: k for k, label in enumerate(trial.classes_.tolist())}
-        trial._columns = np.array([column[label] for label in trial.model_.classes])
+        if hasattr(trial, "feature_names_in_"):
+            X = pd.DataFrame(X, columns=trial.feature_names_in_, copy=False)
+        trial.model_ = (HDFA(**changes) if first else self.model_).add_classes(X, y)
+        awaited = np.concatenate([y[:0], *filter(len, declared)])
+        trial._declared = np.setdiff1d(awaited, y)
         self.__dict__ = trial.__dict__
         return self

@@ -27,6 +27,7 @@ from hdfa_plugins.learn2learn import (
     ZeroShotLearner,
     ZeroShotTasks,
 )
+from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 from tests.avalanche.support import accuracy, blobs, classic, mlp, naive
 from tests.learn2learn.support import ATTRIBUTES, DIM, quick, three
 
@@ -42,7 +43,7 @@ def classifier(device):
         .add_classes(x[72:], Y[72:])
         .remove_classes([3])
     )
-    answers = [model.predict_proba(x), model.unknown_score(x), model._threshold(0.1)]
+    answers = [model.predict_proba(x), model.unknown_score(x), snapshot_of(model).threshold(0.1)]
     model.save("saved")
     answers += [HDFA.load("saved").to(device).predict_proba(x), model.module()(x).exp()]
     return [*answers, model.to("cpu").predict_proba(x)]

@@ -19,6 +19,7 @@ from hdfa_plugins.experiments.training import Schedule, train
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
 from hdfa_plugins.method.meta_training import meta_train
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
+from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 from tests.avalanche.support import naive
 from tests.cli.test_commands import hdfa
 from tests.released import inputs as i
@@ -60,7 +61,7 @@ def test_a_classifier_answers_as_it_did_and_learns_on(name, tmp_path):
         assert model.counts == [5 if name == "classifier-paper" else 30] * 5 + [3]
         agrees(name, model.predict_proba(data(1, 3)[0]))
         agrees(f"{name}/unknown", model.unknown_score(data(1, 3)[0]))
-        agrees(f"{name}/thresholds", [model._threshold(rate) for rate in (0.05, 0.2)])
+        agrees(f"{name}/thresholds", [snapshot_of(model).threshold(rate) for rate in (0.05, 0.2)])
     (x, y), (fresh, truth) = data(), data(3)
     model.add_classes(x[153:], i.NAMES[y[153:]])
     assert (model.predict(fresh) == i.NAMES[truth]).mean() > 0.7

@@ -14,6 +14,7 @@ from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.method.shipped.flows import WEIGHTS
 from hdfa_plugins.method.shipped.student import StudentT
 from hdfa_plugins.service.scores import calibration_error
+from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 
 X, Y = load_digits(return_X_y=True)
 TRAIN, TEST = (X[::2], Y[::2]), (X[1::2], Y[1::2])
@@ -171,9 +172,9 @@ def test_a_setting_acts_or_is_refused():
     def old_weights(**changes):
         x, y = TRAIN
         model = HDFA(**changes).fit(x[y < 5], y[y < 5])
-        before = model._fitted().classifier.weight.clone()
+        before = snapshot_of(model).model.classifier.weight.clone()
         assert accuracy(model.add_classes(x[y >= 5], y[y >= 5]), *TEST) > 0.9
-        return torch.equal(model._fitted().classifier.weight[:5], before)
+        return torch.equal(snapshot_of(model).model.classifier.weight[:5], before)
 
     assert old_weights(refit=False) and not old_weights()
     with pytest.raises(ValueError, match="no use for the setting exemplars"):

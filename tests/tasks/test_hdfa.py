@@ -7,6 +7,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from hdfa_plugins import HDFA, Settings
+from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 
 QUICK = Settings(meta_steps=2, flow_width=4, inner_steps=10)
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "<hen>"])
@@ -134,7 +135,7 @@ def test_bad_input_changes_nothing(model, features, labels, message):
 def test_a_diverged_flow_changes_nothing(model):
     x, y = data()
     before = model.predict_proba(x)
-    model._model.estimator.mean_flow.write.bias.data.fill_(torch.nan)
+    snapshot_of(model).model.estimator.mean_flow.write.bias.data.fill_(torch.nan)
     with pytest.raises(FloatingPointError, match="flow diverged"):
         model.add_classes(x[180:], y[180:])
     np.testing.assert_array_equal(model.predict_proba(x), before)

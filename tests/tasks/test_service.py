@@ -6,6 +6,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from hdfa_plugins import HDFA, Settings
+from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 from tests.tasks.test_any_data import TEST, TRAIN
 
 X, Y = TRAIN
@@ -43,8 +44,8 @@ def test_the_false_rejections_are_about_those_asked_for(shots):
 def test_probes_correct_a_threshold_that_the_flows_get_wrong():
     def rejected(probes):
         model = fitted(probes=probes)
-        model._model.estimator.shared.threshold.start.data[:, 0] -= 2
-        model._model.read_out()
+        snapshot_of(model).model.estimator.shared.threshold.start.data[:, 0] -= 2
+        snapshot_of(model).model.read_out()
         return model.is_unknown(TEST[0]).mean()
 
     assert rejected(600) < 0.1 < rejected(0)

@@ -85,7 +85,8 @@ class Estimator(nn.Module):
         own_gain = own_gain * share + 1e-12
         diagonal = shared_gain * (1 - share) * moments.spectrum + own_gain * moments.residual
         diagonal = diagonal + floor_gain * (_FLOOR * moments.spectrum.mean(-1, keepdim=True))
-        real = wrap(moments.mean, diagonal, moments.factor * own_gain.sqrt()[..., None], kappa)
+        mean = moments.mean.clone()  # It may be an inference tensor, which the inner loop refuses.
+        real = wrap(mean, diagonal, moments.factor * own_gain.sqrt()[..., None], kappa)
         if self.mean_flow:
             real = real._replace(mean=flow_vector(self.mean_flow, real.mean, context, basis))
 

@@ -102,7 +102,7 @@ def shipped_flows() -> SharedFlows:
     with torch.device("meta"):
         flows = SharedFlows()
     flows.load_state_dict({name: t.clone() for name, t in shipped_weights().items()}, assign=True)
-    return flows
+    return flows.to(torch.get_default_dtype())
 
 
 @cache

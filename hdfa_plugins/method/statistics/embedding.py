@@ -67,7 +67,9 @@ class Embedding(nn.Module):
         features = in_float64(features)
         rooted, softness = suits_root(features) & may_root, soft * ROOT_SOFTNESS * features.mean()
         features = root(features, softness) if rooted else features
-        shift = features[0].to(self.shift.dtype)  # Constant columns become exact zeros.
+        # Between the quartiles: constant columns become exact zeros, and no sample is stored.
+        ordered, quarter = features.sort(0).values, (len(features) - 1) // 4
+        shift = ordered[quarter].lerp(ordered[-1 - quarter], 0.5).to(self.shift.dtype)
         unit = (features - shift).abs().max()
         unit = unit if len(features) > 1 and unit > 0 else shift.abs().max()
         unit = unit.where(unit > 0, 1)

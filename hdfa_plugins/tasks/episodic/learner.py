@@ -89,6 +89,7 @@ class EpisodicLearner(GrowingModule):
         """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
         with full_precision(support.device):
             if self.prior is not None and (self.uses_prior or not len(self.metric.class_means)):
+                support = support.to(self.metric.gain.dtype)
                 frame, moments = SupportFrame.of(support, mask, may_normalise=not self.uses_prior)
                 expected = self.prior.expect(support, mask) if self.uses_prior else None
                 fitted = Fitted(*self.estimator(moments, trace))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 4096  # rows
+LONG = 100_000  # rows, from which a progress bar is worth drawing
 _LARGEST = torch.finfo(torch.float32).max
 
 

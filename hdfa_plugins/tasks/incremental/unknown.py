@@ -53,7 +53,7 @@ class Detector(GrowingModule):
             return reader.fitted("likelihood").logits_and_unknown(reader.inputs(x))[1]
 
     @torch.no_grad()
-    def calibrate(self, model: Model) -> None:
+    def calibrate(self, model: Model) -> "Detector":
         model = model if model.estimator.scores_unknown else _with_default_engine(model)
         statistics = model.statistics
         rows = statistics.rows_of(statistics.probe_classes)
@@ -80,6 +80,7 @@ class Detector(GrowingModule):
                 scores[chosen] = (score - readout.density.location[0]) / readout.density.width[0]
         used = int((folds >= 0).sum())
         self.held_out, self.shares = scores, shares * used / (used + _PRIOR_PROBES)
+        return self
 
     def threshold(self, classifier: HyperbolicClassifier, false_rejection: float) -> float:
         """The score that this share of known samples exceeds, by bisection."""

@@ -1,0 +1,94 @@
+"""What an `HDFA` knows at one moment. An edit makes a new one, so threads can share it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hdfa_plugins._support.distributed import alone
+from hdfa_plugins._support.modules import outside_inference
+from hdfa_plugins._support.progress import progress
+from hdfa_plugins.method.model import Model
+from hdfa_plugins.tasks.incremental.rows import LONG, Rows
+from hdfa_plugins.tasks.incremental.unknown import Detector
+from hdfa_plugins.tasks.labels import Label, label_array
+
+
+@contextmanager
+def locally() -> Iterator[None]:
+    """Work that is the same in any process group and any gradient mode."""
+    with alone(), outside_inference(), torch.no_grad():
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Nothing that it holds is ever changed. What can be derived is, when first needed."""
+
+    learned: Model  # Its statistics are current; its classifier is too, unless `stale`.
+    names: tuple[Label, ...]  # of the classes, by id
+    columns: list[str] | None  # of the features, if they came with names
+    stale: bool = False
+
+    @cached_property
+    def model(self) -> Model:
+        """The fitted model."""
+        if not self.stale:
+            return self.learned
+        with locally():
+            (model := self.learned.fork()).refit()
+        return model
+
+    @cached_property
+    def labels(self) -> NDArray[Any]:
+        return label_array(self.names)
+
+    @cached_property
+    def detector(self) -> Detector:
+        with locally():
+            return Detector.of(self.model)
+
+    def settled(self) -> Self:
+        """The same, but holding its fit if that has been made, so that a copy has it too."""
+        return replace(self, learned=self.model, stale=False) if "model" in vars(self) else self
+
+    def answer(self, features: Any, read: Callable[[Tensor], Tensor]) -> NDArray[Any]:
+        """What `read` makes of each sample's logits."""
+        return self._in_chunks(features, lambda x: read(self._logits(x)))
+
+    def best(self, features: Any) -> NDArray[Any]:
+        """The id of each sample's most probable class."""
+        return self.answer(features, lambda logits: logits.argmax(-1))
+
+    def unknown_score(self, features: Any) -> NDArray[np.float32]:
+        return self._in_chunks(features, partial(self.detector, self.model.classifier))
+
+    def threshold(self, false_rejection: float) -> float:
+        return self._calibrated.threshold(self.model.classifier, false_rejection)
+
+    @cached_property
+    def _calibrated(self) -> Detector:
+        with locally():
+            return Detector.of(self.model).calibrate(self.model)
+
+    @cached_property
+    def _logits(self) -> Callable[[Tensor], Tensor]:
+        with locally():
+            return self.model.classifier.by_class()
+
+    @torch.no_grad()
+    def _in_chunks(self, features: Any, read: Callable[[Tensor], Tensor]) -> NDArray[Any]:
+        model, rows = self.model, Rows(features, self.columns)
+        size, answers = model.classifier.chunk(), np.empty(0)
+        blocks = enumerate(rows.blocks(size, model.statistics.mean.device))
+        for k, x in progress(blocks, "Predicting", len(rows) // size, len(rows) >= LONG):
+            part = read(x).cpu().numpy()
+            answers = answers if k else np.empty((len(rows), *part.shape[1:]), part.dtype)
+            answers[k * size : (k + 1) * size] = part
+        return answers
