@@ -158,7 +158,8 @@ def comparisons(device):
 
 def service(device):
     np.savez("data.npz", features=X, labels=Y)
-    command(device, "fit", "data.npz", "--set", "probes=10", "--set", "inner_steps=2")
+    changes = "--set", "probes=10", "--set", "inner_steps=2"
+    command(device, "fit", "data.npz", "--out", "classifier.safetensors", *changes)
     command(device, "predict", "classifier.safetensors", "data.npz", "--out", "p.csv")
     command(device, "evaluate", "classifier.safetensors", "data.npz", "--json", "out.json")
     scores = json.loads(Path("out.json").read_text())

@@ -9,12 +9,14 @@ import pytest
 from tests.released.inputs import V1, V2
 from tests.released.surface import MODULES, surface
 
+NEVER_IN_THE_MANUAL = {f"hdfa_plugins.HyperbolicClassifier.{n}" for n in ("hold", "forget_fit")}
 TODAY = surface((*MODULES, ".sklearn"))
 
 
 @pytest.fixture(params=[V1, V2], ids=lambda folder: folder.name)
 def released(request):
-    return json.loads((request.param / "surface.json").read_text())
+    names = json.loads((request.param / "surface.json").read_text())
+    return {name: value for name, value in names.items() if name not in NEVER_IN_THE_MANUAL}
 
 
 def breaks(old, new):
