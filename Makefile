@@ -26,4 +26,4 @@ lint: install
 
 gpu: install
 	$(BIN)/pytest -q -m gpu tests/gpu
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.cost.speed

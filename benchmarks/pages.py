@@ -36,7 +36,7 @@ def paired(gains: np.ndarray) -> str:
 def write_page(path: Path, title: str, *paragraphs: str) -> None:
     """Print the page and write it, with the command that is running and the hardware."""
     script = Path(sys.argv[0])
-    module = script.parent.name if script.stem == "__main__" else script.stem
+    module = f"{script.parent.name}.{script.stem}".removesuffix(".__main__")
     command = shlex.join(["python", "-m", f"benchmarks.{module}", *sys.argv[1:]])
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     machine = (

@@ -1,8 +1,6 @@
 """Every preset, and every choice of a setting, learns ordinary data."""
 
 import inspect
-from dataclasses import fields
-from typing import Literal, get_args, get_origin
 
 import pytest
 import torch
@@ -21,6 +19,7 @@ from hdfa_plugins.learn2learn import (
     ZeroShotTasks,
 )
 from hdfa_plugins.method.ball.flows import Flow
+from hdfa_plugins.method.settings import CHOICES, KINDS, idle
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from tests.avalanche.support import naive
 from tests.learn2learn.support import ATTRIBUTES, three
@@ -31,13 +30,11 @@ SEEDS, BRIEF = range(3), {"meta_steps": 6}
 PLUGIN_CHOICES = ("refit", "keep_first", "estimator", "augment", "loss", "readout", "descent")
 
 
-def choices(settings, names=None):
-    """Each other value of each field that has a list of them."""
-    for field in fields(settings):
-        values = get_args(field.type) if get_origin(field.type) is Literal else ()
-        for value in (True, False) if field.type is bool else values:
-            if value != getattr(settings, field.name) and field.name in (names or [field.name]):
-                yield {field.name: value}
+def choices(settings, task, names=KINDS):
+    """Each other value of each field that has a list of them, and can act."""
+    for name in [name for name in names if name not in idle(settings, task)]:
+        values = (True, False) if KINDS[name] is bool else CHOICES.get(name, ())
+        yield from ({name: value} for value in values if value != getattr(settings, name))
 
 
 def classifier_accuracy(settings):
@@ -98,10 +95,13 @@ def test_the_zero_shot_preset(seed):
     assert learner.fit(train, validation).evaluate(unseen).t1 > 45  # Chance is 10.
 
 
-@pytest.mark.filterwarnings("ignore:.*no use for")
 @pytest.mark.parametrize(
     ("preset", "change"),
-    [(p, change) for p in (Settings, Settings.paper) for change in choices(p())],
+    [
+        (p, change)
+        for p in (Settings, Settings.paper)
+        for change in choices(p(meta_steps=2), "classifier")
+    ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_every_choice_in_the_classifier(preset, change):
@@ -110,15 +110,18 @@ def test_every_choice_in_the_classifier(preset, change):
 
 @pytest.mark.parametrize(
     ("preset", "change"),
-    [(p, change) for p in (Settings, Settings.paper) for change in choices(p(), PLUGIN_CHOICES)],
+    [
+        (p, change)
+        for p in (Settings, Settings.paper)
+        for change in choices(p(), "plugin", PLUGIN_CHOICES)
+    ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_every_choice_in_the_plugin(preset, change):
     assert min(plugin_accuracies(preset(**change, meta_steps=0))) > 0.6
 
 
-@pytest.mark.filterwarnings("ignore:.*no use for")
-@pytest.mark.parametrize("change", choices(Settings.episodic()), ids=str)
+@pytest.mark.parametrize("change", choices(Settings.episodic(), "episodes"), ids=str)
 def test_every_choice_in_episodes(change):
     assert few_shot(Settings.episodic(**change)).accuracy > 60  # Chance is 33.
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from benchmarks.elsewhere import classification_run
 from benchmarks.published import cost, datasets, runs, tables
 from benchmarks.published.finished import once
 from benchmarks.published.tables import Cell
-from benchmarks.studies import classification
 from hdfa_plugins.experiments import episodes, incremental, zero_shot
 from hdfa_plugins.experiments.results import check_methods
 
@@ -17,7 +17,7 @@ _METHODS = {
     "fewshot": episodes.METHODS,
     "openset": episodes.METHODS,
     "zeroshot": zero_shot.METHODS,
-    "classification": classification.METHODS,
+    "classification": classification_run.METHODS,
 }
 
 

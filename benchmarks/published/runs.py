@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.elsewhere import classification_run
 from benchmarks.published import datasets
 from benchmarks.published.tables import SIZES, Cell
-from benchmarks.studies import classification
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
 from hdfa_plugins.data.splits import train_test_mask
 from hdfa_plugins.experiments import incremental_recipes, pretraining
@@ -65,7 +65,7 @@ class Plan:
             assert stages.base is not None
             return replace(stages, base=self.schedule(stages.base), step=self.schedule(stages.step))
         if cell.task == "classification":
-            recipe = classification.RECIPES[self.recipe]
+            recipe = classification_run.RECIPES[self.recipe]
             return replace(recipe, schedule=self.schedule(recipe.schedule))
         return self.schedule(pretraining.SCHEDULE[self.recipe])
 
@@ -94,7 +94,7 @@ def run(plan: Plan, cell: Cell, method: str) -> Result:
     if cell.task == "classification":
         train = train_test_mask(data.labels, data.is_train, 0, data.class_names)
         samples = (data.decode(plan.size(cell)), data.labels, train, ~train)
-        return classification.run_classification(
+        return classification_run.run_classification(
             *samples, plan.training(cell), methods, cache=plan.cache, **common
         )[0]
     common["changes"] = plan.changes()

@@ -4,8 +4,8 @@ import argparse
 import shutil
 from pathlib import Path
 
+from benchmarks.classifier.scarce import SETS
 from benchmarks.parallel import in_parallel
-from benchmarks.scarce import SETS
 from benchmarks.shipped import steps
 from benchmarks.shipped.sources import SOURCES
 from hdfa_plugins.method.shipped.flows import WEIGHTS

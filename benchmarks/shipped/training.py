@@ -13,9 +13,10 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.meta_training import UNKNOWN
-from hdfa_plugins.method.shipped.estimation import estimate_classes
+from hdfa_plugins.method.shipped.density import student as fit_student
 from hdfa_plugins.method.shipped.flows import SetFlow, SharedFlows
 from hdfa_plugins.method.shipped.student import StudentT
+from hdfa_plugins.method.statistics.spaces import Raw
 
 COUNT_CUES = {
     *("classes", "freedom", "no_freedom", "mean_count", "from_base", "from_nothing", "augmented"),
@@ -70,8 +71,8 @@ def task_loss(flows: SharedFlows, task: Task, on: bool, augmented: bool) -> Tens
 
 def _answers(flows: SharedFlows, task: Task, on: bool, augmented: bool) -> tuple[Tensor, Tensor]:
     weights, one = task.weights[augmented], torch.ones(())
-    student = estimate_classes(flows, task.moments, weights, on=on, augmented=augmented)
-    readout = Readout(weights, weights.shape[-2], task.kappa, one, in_ball=False)
+    student = fit_student(flows, task.moments, weights, on=on, augmented=augmented)
+    readout = Readout(weights, weights.shape[-2], task.kappa, one, space=Raw())
     nearness = student.nearness(readout.distances(task.queries))
     terms = student.terms(task.queries, nearness)
     fixed = StudentT(*(t.detach() for t in student))._replace(signs=student.signs)

@@ -3,13 +3,11 @@
 import hashlib
 import os
 import shutil
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 from filelock import FileLock
 
 
@@ -17,7 +15,8 @@ from filelock import FileLock
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path of the same name, which replaces `path` if the block ends cleanly.
 
-    A file keeps its permissions, a link is followed, and a pipe or a device is written into.
+    A file keeps its permissions, a link is followed, and a pipe or a device is written into. A
+    writer that is killed leaves a folder `.hdfa-…` behind, which can be deleted.
     """
     given = Path(path)
     if given.is_dir():
@@ -25,9 +24,10 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     special, target = given.exists() and not given.is_file(), given.resolve()
     if not special:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _clear_abandoned(target.parent)
-    place, prefix = None if special else target.parent, f"{_prefix()}{os.getpid()}-"
-    with tempfile.TemporaryDirectory(dir=place, prefix=prefix) as folder:
+    # A pipe's folder may be closed to us. Beside a file, the move is atomic.
+    with tempfile.TemporaryDirectory(
+        dir=None if special else target.parent, prefix=".hdfa-"
+    ) as folder:
         scratch = Path(folder) / given.name
         scratch.touch()
         # Some writers make their file private, whatever the umask says.
@@ -46,16 +46,3 @@ def one_writer(path: Path) -> FileLock:
     # A lock file must outlast its holder, so it is kept out of the user's folder.
     name = hashlib.sha256(os.fsencode(path.resolve()) + os.fsencode(Path.home())).hexdigest()
     return FileLock(Path(tempfile.gettempdir(), f"hdfa-{name[:16]}.lock"))
-
-
-def _prefix() -> str:
-    """A process number means something only on its own machine, and folders may be shared."""
-    return f".hdfa-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}-"
-
-
-def _clear_abandoned(folder: Path) -> None:
-    """Remove the scratch folders of writers that were killed."""
-    for scratch in folder.glob(f"{_prefix()}*-*"):
-        writer = scratch.name.split("-")[2]
-        if writer.isdigit() and not psutil.pid_exists(int(writer)):
-            shutil.rmtree(scratch, ignore_errors=True)

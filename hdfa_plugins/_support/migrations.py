@@ -3,9 +3,11 @@
 A migration describes a past format, so it spells out its names and never imports today's.
 """
 
+from importlib.resources import files
 from typing import Any
 
 import torch
+from safetensors.torch import load
 
 from hdfa_plugins._support.storage import Metadata, Tensors
 
@@ -55,11 +57,25 @@ def meta_checkpoint_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
 
 
 def classifier_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
+    """It held no readout of the shipped flows. The reader derives one, from the file's flows.
+
+    The local estimator took its unknown score from the flows that shipped with that release.
+    """
     classifier_hook(None, tensors, "classifier.")
+    if metadata["settings"]["estimator"] == "local":
+        flows = load((files(__package__) / "flows-v2.safetensors").read_bytes())
+        tensors |= {f"judge.estimator.shared.{name}": t.clone() for name, t in flows.items()}
 
 
 def name_knobs_hook(module: Any, state: Tensors, *_: Any) -> None:
     name_knobs(state)
+
+
+def knobs_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
+    """Up to version 2, every estimator held the local one's knobs."""
+    for name in set(_KNOBS_V1) - set(module.names):
+        for part in ("start", "log_gain"):
+            state.pop(f"{prefix}{part}.{name}", None)
 
 
 def classifier_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
@@ -71,6 +87,8 @@ def classifier_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
     for old, new in ((f"{prefix}density.", "local"), (f"{prefix}student.", "shipped")):
         held = {key.removeprefix(old): state.pop(key) for key in list(state) if key.startswith(old)}
         if len(held.get("downdate", ())):
+            if new == "shipped":  # Only a file's downdates are derived from these.
+                held["odds"] = torch.zeros_like(held["bias"].mT)
             state.update({f"{prefix}fit.{new}.{name}": tensor for name, tensor in held.items()})
 
 
@@ -88,3 +106,15 @@ def detector_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
     if not any(key.startswith(prefix) for key in state):
         state.update(type(module)(module.stand_in.in_features).state_dict(prefix=prefix))
         module.held_out, module.shares = module.held_out[:0].clone(), module.shares[:0].clone()
+
+
+def head_changes(state: Tensors, prefix: str, pairs: int) -> dict[str, Any]:
+    """The settings that a head's state dict shows. Version 1 had ten synthetic classes."""
+    start = f"{prefix}core.estimator."
+    parts = {key.removeprefix(start).split(".")[0] for key in state if key.startswith(start)}
+    flow = state.get(f"{start}mean_flow.write.weight")
+    width = {} if flow is None else {"flow_width": flow.shape[1]}
+    if "shared" in parts:
+        return width | {"estimator": "shipped", "meta_steps": len(width)}
+    pairs = (pairs or 10) * ("synthesiser" in parts)
+    return width | {"estimator": "local", "flows": bool(width), "pairs": pairs}

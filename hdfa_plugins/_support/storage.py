@@ -103,3 +103,8 @@ def _apart(tensors: Mapping[str, Tensor]) -> Tensors:
         found[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     return found
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """Those whose names start so, without that start."""
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

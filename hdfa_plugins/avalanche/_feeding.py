@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import check_finite, evaluating
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins.avalanche._samples import Samples, same_leaves
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.incremental.predictor import features_of
+from hdfa_plugins.tasks.incremental.samples import Networks, Samples, same_leaves
 
 _BORROWED = ("mbatch", "mb_output", "model", "device")
 _EVAL_CALLBACKS = ("before_eval_iteration", "before_eval_forward")
@@ -67,15 +67,14 @@ class Feeder:
             return features_of(network, self.heads, strategy.forward)
 
     def read(
-        self, networks: Sequence[nn.Module], samples: Samples, rows: Sequence[int]
-    ) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """Each network's features in eval mode, and the labels, batch by batch."""
+        self, networks: Networks, samples: Samples, rows: Sequence[int]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in map(self.ready, samples.batches(rows, self.batch_size, self.workers)):
             found = {}
             for network in dict.fromkeys(networks):
                 with evaluating(network):
                     found[network] = checked(self.features(network, batch))
-            yield [found[network] for network in networks], self.labels(batch)
+            yield torch.cat([found[network] for network in networks], 1), self.labels(batch)
 
     def labelled(self, samples: Samples, targets: Tensor | None) -> Samples:
         """With the labels that training sees, which a transform may have changed."""

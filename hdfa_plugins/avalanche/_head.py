@@ -155,10 +155,8 @@ def _maker(
         if _is_one_layer(module, call, logits):
             change = (disturbed(module.register_forward_hook(lower)) - logits)[0]
             moved = disturbed(module.register_forward_pre_hook(roll, with_kwargs=True))
-            error, spread = (
-                (moved - logits.roll(1, 0)).abs().max(),
-                (logits - logits[0]).abs().max(),
-            )
+            error = (moved - logits.roll(1, 0)).abs().max()
+            spread = (logits - logits[0]).abs().max()
             lowered = len(change) == 1 or (change[column] < 0 and int(change.argmin()) == column)
             if lowered and error <= 0.05 * spread + 1e-6:
                 return call
@@ -192,17 +190,3 @@ def _hooked(hooks: Iterable[RemovableHandle]) -> Iterator[None]:
     finally:
         for handle in handles:
             handle.remove()
-
-
-def outside_heads(network: nn.Module, heads: tuple[str, ...]) -> list[nn.Module]:
-    inside = {module for head in heads for module in network.get_submodule(head).modules()}
-    return [module for module in network.modules() if module not in inside]
-
-
-def features_can_move(network: nn.Module, heads: tuple[str, ...]) -> bool:
-    """Whether training may change the features: by parameters, or by batch-norm statistics."""
-    return any(
-        getattr(module, "track_running_stats", False)
-        or any(p.requires_grad for p in module.parameters(recurse=False))
-        for module in outside_heads(network, heads)
-    )

@@ -13,18 +13,19 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.avalanche._attachment import Attachment
 from hdfa_plugins.avalanche._compatibility import check_strategy
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._isolation import EvaluationGuard
 from hdfa_plugins.avalanche._memory import shared_buffer
-from hdfa_plugins.avalanche._samples import Samples, fed_samples, own_collation
-from hdfa_plugins.avalanche._state import State
+from hdfa_plugins.avalanche._samples import fed_samples, own_collation
 from hdfa_plugins.avalanche._step import Stepper
 from hdfa_plugins.method.classifier import widened
-from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.settings import Settings, warn_if_idle
+from hdfa_plugins.method.settings import Settings, refuse_idle
+from hdfa_plugins.tasks.incremental.continual import Known
 from hdfa_plugins.tasks.incremental.predictor import Predictor, Tap
-from hdfa_plugins.tasks.incremental.unknown import Detector
+from hdfa_plugins.tasks.incremental.samples import NO_SAMPLES, Samples
+from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000
@@ -56,7 +57,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     ) -> None:
         super().__init__()
         self.settings, self._head = replace(settings or Settings(), **changes), head
-        self._state: State | None = None
+        self._state: Attachment | None = None
         self._stepper: Stepper | None = None
         self._data: Samples | None = None  # of the experience in hand
         self._pending: list[Samples] = []
@@ -64,9 +65,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._terms: dict[str, list[float]] = defaultdict(list)
         self._tap: Tap | None = None
         self._guard: EvaluationGuard | None = None
-        self._scorer: Model | None = None
+        self._scorer: Known | None = None
         self._iterations = self._steps = 0
-        warn_if_idle(self.settings, "HDFAPlugin", "whiten")
+        refuse_idle(self.settings, "plugin", changes)
 
     def predictor(self) -> nn.Module:
         """A copy of the model with HDFA's classifier, in eval mode: inputs to logits.
@@ -74,14 +75,12 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         It takes the model's own arguments, and also has `unknown_score` and `is_unknown`.
         """
         state = self._state
-        if state is None or not (self._pending or len(state.model.statistics)):
+        if state is None or not (self._pending or len(state.trainer.statistics)):
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
-        model, detector = self._current_model(), None
+        (model, earlier), detector = self._known(), None
         if len(model.classifier.fit.rows):
-            detector = Detector.of(model).calibrate(model)
-        networks, classifier = copy.deepcopy(
-            (state.networks(model, state.network), model.classifier)
-        )
+            detector = Detector.of(model, judge := judge_of(model)).calibrate(judge)
+        networks, classifier = copy.deepcopy(([*earlier, state.network], model.classifier))
         return Predictor(networks, state.heads, classifier, detector).eval()
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
@@ -93,21 +92,24 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         # By now every plugin has adapted the data, and every head has grown.
         collate = kwargs.get("collate_fn") or own_collation(strategy.dataloader)
-        data, targets, changed = fed_samples(strategy, shared_buffer(strategy) is not None, collate)
+        buffer = shared_buffer(strategy)
+        data, targets, changed = fed_samples(strategy, buffer is not None, collate)
         if not len(data):
             return
         feeder = Feeder(strategy, torch.device(strategy.device), kwargs.get("num_workers", 0))
         with seeded(self.settings.seed, feeder.device):
             feeder.find_editors(data, self)
             data = feeder.labelled(data, targets)
-        state = self._state = self._state or State(feeder, data, self.settings, self._head)
+        state = self._state = self._state or Attachment(feeder, data, self.settings, self._head)
         state.attach(feeder)
         assert data.labels is not None
         state.grow(ids := data.labels.unique().tolist())
         state.start_classes(data, [k for k in ids if k not in self._seen])
         self._seen.update(ids)
         if not self._pending:
-            state.begin(None if _is_online(strategy) else data, changed)
+            # If a plugin has changed the transforms, the strategy's buffer lacks those changes.
+            remembered = NO_SAMPLES if changed or buffer is None else Samples.of(buffer)
+            state.begin(None if _is_online(strategy) else data, remembered)
         if self._stepper is None or not self._pending or self._stepper.device != feeder.device:
             self._stepper = Stepper(state, len(ids))
         self._stepper.follow_growth()
@@ -158,7 +160,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     def before_eval_exp(self, strategy: Any, **kwargs: Any) -> None:
         # Only now is the network on the strategy's device.
         if self._state is not None and self._scorer is None:
-            self._scorer = self._current_model()
+            self._scorer = self._known()
 
     def before_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
         self._open_tap()
@@ -169,17 +171,14 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             if isinstance(own, Tensor):  # No class is known, so none is favoured.
                 strategy.mb_output = own.new_zeros(len(own), _width(own, strategy))
             return
-        features, (*first, _) = (
-            self._close_tap(strategy),
-            state.networks(self._scorer, state.network),
-        )
-        feeder = self._feeder(strategy)
-        features = torch.cat([*(feeder.features(n, strategy.mbatch) for n in first), features], 1)
+        features, feeder = self._close_tap(strategy), self._feeder(strategy)
+        earlier = [feeder.features(network, strategy.mbatch) for network in self._scorer.earlier]
         own, seen = (
             leaves(own)[state.logits],
             torch.tensor(sorted(self._seen), device=features.device),
         )
-        logits = self._scorer.classifier.scores(features).index_select(1, seen)
+        logits = self._scorer.model.classifier.scores(torch.cat([*earlier, features], 1))
+        logits = logits.index_select(1, seen)
         logits = widened(logits, seen, max(_width(own, strategy), max(self._seen) + 1))
         logits = logits.to(torch.promote_types(own.dtype, torch.float32))
         strategy.mb_output = with_leaves(strategy.mb_output, {state.logits: logits})
@@ -189,17 +188,17 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             self._guard.restore()
         self._guard = self._scorer = None
 
-    def _current_model(self) -> Model:
+    def _known(self) -> Known:
         state = self._state
         assert state is not None
         state.follow_device()
         if self._pending:
-            return state.consolidated(Samples.join(self._pending), final=False)[0]
-        return state.trainer if state.training else state.model
+            return state.consolidated(Samples.join(self._pending))
+        return Known(state.trainer) if state.training else state.known
 
     def _feeder(self, strategy: Any) -> Feeder:
         assert self._state is not None
-        feeder = copy.copy(self._state.feeder)
+        feeder = copy.copy(self._state.feed)
         feeder.strategy = strategy
         return feeder
 

@@ -1,62 +1,16 @@
 """Data sets as the strategy really feeds them: its transforms, its labels, its collation."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from avalanche.training import JointTraining
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins._support.structures import leaves
+from hdfa_plugins.tasks.incremental.samples import Samples, same_leaves
 
 _PROBES = 4
-
-
-@dataclass(frozen=True)
-class Samples:
-    """The same samples twice: as training sees them, and without random augmentation."""
-
-    training: Any
-    plain: Any
-    collate: Callable[[list[Any]], Any]
-    labels: Tensor | None = None
-
-    @classmethod
-    def of(cls, dataset: Any, collate: Callable[[list[Any]], Any] | None = None) -> Self:
-        collate = collate or getattr(dataset, "collate_fn", None) or default_collate
-        return cls(dataset, dataset.eval() if hasattr(dataset, "eval") else dataset, collate)
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        def joined(sets: Iterable[Any]) -> Dataset:  # Flat, however often it is joined again.
-            return ConcatDataset(
-                [d for s in sets for d in (s.datasets if type(s) is ConcatDataset else [s])]
-            )
-
-        labels = torch.cat([part.labels for part in parts if part.labels is not None])
-        views = joined(part.training for part in parts), joined(part.plain for part in parts)
-        return cls(*views, parts[-1].collate, labels)
-
-    def __len__(self) -> int:
-        return len(self.plain)
-
-    def subset(self, rows: Sequence[int]) -> Self:
-        labels = None if self.labels is None else self.labels[list(rows)]
-        views = Subset(self.training, rows), Subset(self.plain, rows)
-        return type(self)(*views, self.collate, labels)
-
-    def batch(self, rows: Iterable[int], augmented: bool = False) -> Any:
-        return self.collate([(self.training if augmented else self.plain)[row] for row in rows])
-
-    def batches(self, rows: Sequence[int], size: int, workers: int) -> Iterator[Any]:
-        options: Any = {"num_workers": workers, "collate_fn": self.collate}
-        return iter(DataLoader(self.plain, size, sampler=rows, **options))
-
-
-NO_SAMPLES = Samples.of(())
 
 
 def fed_samples(
@@ -85,20 +39,6 @@ def own_collation(loader: Any) -> Any:
     """The collation that a user gave a plain DataLoader, if any."""
     collate = loader.collate_fn if type(loader) is DataLoader else None
     return None if collate is default_collate else collate
-
-
-def spread_over(count: int, limit: int) -> list[int]:
-    """At most `limit` indices below `count`, in a random order that the caller has seeded."""
-    return torch.randperm(count)[:limit].tolist()
-
-
-def same_leaves(first: Any, second: Any) -> bool:
-    """Whether two samples or batches hold the same tensors and whole numbers."""
-    a, b = (
-        [torch.as_tensor(x).cpu() for x in leaves(own).values() if isinstance(x, Tensor | int)]
-        for own in (first, second)
-    )
-    return len(a) == len(b) and all(map(torch.equal, a, b))
 
 
 def _alike(first: Any, second: Any) -> bool:

@@ -8,36 +8,33 @@ from torch import Tensor
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.avalanche._attachment import Attachment
 from hdfa_plugins.avalanche._feeding import checked, joined
-from hdfa_plugins.avalanche._samples import spread_over
-from hdfa_plugins.avalanche._state import State
 from hdfa_plugins.tasks.incremental.predictor import Tap
+from hdfa_plugins.tasks.incremental.samples import spread_over
 
 
 class Stepper:
     """Lives for one experience."""
 
-    def __init__(self, state: State, arriving: int) -> None:
+    def __init__(self, state: Attachment, arriving: int) -> None:
         self.state, self.rehearsal = state, state.rehearsal(arriving)
-        self.device = state.feeder.device
+        self.device = state.feed.device
         self.features: Tensor | None = None
         self._parameters: list[Tensor] = []
         self._acted = self._replayed = False
 
     def follow_growth(self) -> None:
-        """Optimise the rehearsal's weights, and the classifier unless it is in the user's model."""
-        parameters = [
-            *self.rehearsal.parameters(),
-            *(self.state.classifier.parameters() if self.state.owned else ()),
-        ]
+        """The classifier's weights are a new parameter when classes have arrived."""
+        parameters = self.rehearsal.parameters()
         if [id(p) for p in parameters] != [id(p) for p in self._parameters]:
-            self._parameters = list(parameters)
+            self._parameters = parameters
             self._optimizer = self.rehearsal.optimizer(parameters)
 
     def add_exemplars(self, strategy: Any) -> None:
         """Replay the plugin's own exemplars as Replay does: as many again as the batch holds."""
         state, self._replayed = self.state, False
-        if state.own and state.exemplars and state.sliceable and not state.feeder.editors:
+        if state.own and state.exemplars and state.sliceable and not state.feed.editors:
             both = joined(strategy.mbatch, self._draw(strategy))
             if both is not None:
                 strategy.mbatch, self._replayed = both, True
@@ -56,38 +53,25 @@ class Stepper:
         parts = [(strategy.mbatch, features, labels.to(features.device))]
         if self._exemplars_are_apart(parts[0][2]):
             parts.append(self._replay_apart(strategy))
-        share: Tensor | float = 1.0
-        if state.owned:
-            state.classifier.observe(checked(torch.cat([p[1] for p in parts])))
-            for k, (batch, features, labels) in enumerate(parts):
-                features, share = rehearsal.gently(features)
-                parts[k] = batch, features, labels
-        features, labels = (
-            checked(torch.cat([p[1] for p in parts])),
-            torch.cat([p[2] for p in parts]),
-        )
+        batches, own_features, own_labels = zip(*parts, strict=True)
+        features = rehearsal.take(checked(torch.cat(own_features)))
 
-        terms: dict[str, tuple[Tensor | float, Tensor]] = {}
+        terms = {}
         if state.owned or (parts[1:] and not state.own):
-            terms["cross_entropy"] = 1.0, rehearsal.cross_entropy(features, labels.long())
-        if settings.augmentation_weight:
-            with seeded(self._seed(strategy), state.feeder.device):
-                augmentation = rehearsal.augmentation()
-            if augmentation is not None:
-                terms["augmentation"] = (
-                    settings.augmentation_weight * rehearsal.balance,
-                    augmentation,
-                )
+            terms["cross_entropy"] = rehearsal.cross_entropy(features, torch.cat(own_labels).long())
+        with seeded(self._seed(strategy), state.feed.device):
+            if (augmentation := rehearsal.augmentation()) is not None:
+                terms["augmentation"] = augmentation
         if state.previous is not None and features.requires_grad and settings.distillation_weight:
-            held = parts if rehearsal.may_drift else parts[-1:]  # Exemplars run apart come last.
-            pairs = zip(*(self._with_previous(*part) for part in held), strict=True)
-            distillation = rehearsal.distillation(*map(torch.cat, pairs))
-            gentle = 1.0 if state.owned or rehearsal.may_drift else rehearsal.gentleness()
-            terms["distillation"] = settings.distillation_weight * gentle, distillation
+            pieces = zip(
+                batches, features.split(list(map(len, own_labels))), own_labels, strict=True
+            )
+            pairs = [self._with_previous(*p) for p in list(pieces)[rehearsal.distilled_batches]]
+            terms["distillation"] = rehearsal.distillation(
+                *map(torch.cat, zip(*pairs, strict=True))
+            )
 
-        named = {"strategy's own": strategy.loss.sum()} | {
-            n: term for n, (_, term) in terms.items()
-        }
+        named = {"strategy's own": strategy.loss.sum()} | terms
         values = torch.stack([term.detach().float() for term in named.values()]).cpu()
         for name, finite in zip(named, values.isfinite(), strict=True):
             if not finite:
@@ -95,8 +79,8 @@ class Stepper:
                     f"The {name} loss is not finite at step {strategy.clock.train_iterations}. "
                     "No weight has been updated with it. Lower the learning rate."
                 )
-        total = sum(weight * term for weight, term in terms.values())
-        strategy.loss = strategy.loss + share * total
+        weights = rehearsal.weights()
+        strategy.loss = strategy.loss + sum(weights[name] * term for name, term in terms.items())
         self._acted = True
         return dict(zip(terms, values[1:].tolist(), strict=True))
 
@@ -113,7 +97,7 @@ class Stepper:
 
     def _exemplars_are_apart(self, labels: Tensor) -> bool:
         """Padded batches cannot be joined, and ER_ACE and AGEM keep their buffer to one side."""
-        state, known = self.state, self.state.model.statistics.classes
+        state, known = self.state, self.state.trainer.statistics.classes
         if self._replayed or not (len(known) and state.exemplars):
             return False
         return state.own is not None or not torch.isin(labels, known).any()
@@ -121,10 +105,10 @@ class Stepper:
     def _replay_apart(self, strategy: Any) -> tuple[Any, Tensor, Tensor]:
         """A pass of their own. The plugin's exemplars also enter the strategy's loss."""
         state, batch = self.state, self._draw(strategy)
-        labels = state.feeder.labels(batch)
+        labels = state.feed.labels(batch)
         if state.own is None:
-            return batch, state.feeder.features(state.network, batch), labels
-        with state.feeder.holding(batch, state.network):
+            return batch, state.feed.features(state.network, batch), labels
+        with state.feed.holding(batch, state.network):
             tap = Tap(state.network, state.heads)
             try:
                 strategy.mb_output = strategy.forward()
@@ -143,13 +127,13 @@ class Stepper:
             some = {path: leaf[rows].contiguous() for path, leaf in leaves(batch).items()}
             batch, features = with_leaves(batch, some), features[rows]
         with torch.no_grad():
-            return features, state.feeder.features(state.previous, batch)
+            return features, state.feed.features(state.previous, batch)
 
     def _draw(self, strategy: Any) -> Any:
         exemplars = self.state.exemplars
         with seeded(self._seed(strategy)):
             rows = spread_over(len(exemplars), len(strategy.mb_y))
-            return self.state.feeder.ready(exemplars.batch(rows, augmented=True))
+            return self.state.feed.ready(exemplars.batch(rows, augmented=True))
 
     def _seed(self, strategy: Any) -> int:
         """Randomness comes from the clock, so there is no generator to save or to disturb."""

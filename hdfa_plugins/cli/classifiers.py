@@ -36,7 +36,6 @@ def fit(
 ) -> None:
     """Fit a classifier to images or features, or add their samples to a saved one."""
     from hdfa_plugins.data import ImageSet
-    from hdfa_plugins.method.settings import Settings
     from hdfa_plugins.service import stored
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
     from hdfa_plugins.tasks.labels import label_array
@@ -51,7 +50,7 @@ def fit(
                 f"{out} exists, and would be replaced. Add to it with --add-to {out}, or name a "
                 "file with --out, even this one."
             )
-        model = HDFA.load(add_to) if add_to else HDFA(Settings(**o.parse_changes(changes)))
+        model = HDFA.load(add_to) if add_to else HDFA(**o.parse_changes(changes))
         target = o.parse_device(device)
         saved = (stored.backbone_of(model) if backbone or size else None) or (backbone, None)
         if add_to and (changes or size not in (None, saved[1]) or backbone not in (None, saved[0])):

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
 from hdfa_plugins.cli import options as o
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.settings import ReadoutName, Settings
 
 if TYPE_CHECKING:
     import torch
@@ -25,10 +26,10 @@ def cil(
     shots: Annotated[int | None, Option(min=1, help="Samples of each later class.")] = None,
     seeds: Annotated[int, Option(min=1, help="Runs to average, from --seed up.")] = 1,
     methods: o.Methods = None,
-    readout: Annotated[o.ReadoutName | None, Option(help="HDFA's readout.")] = None,
+    readout: Annotated[ReadoutName | None, Option(help="HDFA's readout.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Epochs an experience.")] = None,
     validate: Annotated[bool, Option(help="Score a held-out tenth of the training data.")] = False,
-    recipe: o.CilRecipe = o.CilRecipeName.small,
+    recipe: o.CilRecipe = "small",
     backbone: Annotated[str | None, Option(help="For --recipe pretrained: a timm model.")] = None,
     size: o.Size = None,
     changes: o.Changes = None,
@@ -46,10 +47,9 @@ def cil(
     o.check_outputs(json, report, inputs=[data, backbone])
     if backbone and recipe != "pretrained":
         raise ValueError("--backbone is for --recipe pretrained. Add that, or leave it out.")
-    names, target = o.parse_methods(methods, incremental.METHODS), o.parse_device(device)
-    overrides: dict[str, Any] = o.parse_changes(changes)
-    overrides |= {"readout": readout.value} if readout else {}
-    source = open_data(data, cache)
+    names, overrides = o.parse_comparison("incremental", methods, incremental.METHODS, changes)
+    overrides |= {"readout": readout} if readout else {}
+    target, source = o.parse_device(device), open_data(data, cache)
     if isinstance(source, ZeroShotSet):
         source = FeatureSet(source.features, source.labels, source.class_names, None)
     plan = FEATURES if isinstance(source, FeatureSet) else RECIPES[recipe]
@@ -84,10 +84,10 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         queries: Annotated[int, Option(min=1, help="Queries a class.")] = 15,
         episodes: Annotated[int, Option(min=2, help="Test episodes.")] = 2000,
         false_rejection: Annotated[
-            float, Option(hidden=not open_set, help="The share of known queries to reject.")
+            float, Option(help="The share of known queries to reject.")
         ] = 0.05,
         methods: o.Methods = None,
-        recipe: o.Recipe = o.RecipeName.small,
+        recipe: o.Recipe = "small",
         size: o.Size = None,
         changes: o.Changes = None,
         seed: o.Seed = 0,
@@ -99,8 +99,8 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         from hdfa_plugins.experiments.episodes import METHODS, run_episodes
 
         o.check_outputs(json, report, inputs=[data, split])
-        names, target = o.parse_methods(methods, METHODS), o.parse_device(device)
-        overrides, source = o.parse_changes(changes), _open_with_split(data, split, cache)
+        names, overrides = o.parse_comparison(command.__name__, methods, METHODS, changes)
+        target, source = o.parse_device(device), _open_with_split(data, split, cache)
         features = _as_features(source, command.__name__, recipe, size, seed, target, cache)
         run = partial(
             run_episodes,
@@ -123,6 +123,10 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         _report(context, title, run, {"device": target})
 
     command.__name__, command.__doc__ = "openset" if open_set else "fewshot", summary
+    if not open_set:  # No query is unknown there, so Typer is not shown that flag.
+        own = signature(command)
+        shown = [p for p in own.parameters.values() if p.name != "false_rejection"]
+        command.__signature__ = own.replace(parameters=shown)  # type: ignore[attr-defined]
     return command
 
 
@@ -136,7 +140,7 @@ def zeroshot(
     attributes: Annotated[Path | None, Option(help="A row a class, unless DATA is xlsa17.")] = None,
     split: o.Split = None,
     methods: o.Methods = None,
-    recipe: o.Recipe = o.RecipeName.small,
+    recipe: o.Recipe = "small",
     size: o.Size = None,
     changes: o.Changes = None,
     seed: o.Seed = 0,
@@ -151,8 +155,8 @@ def zeroshot(
     from hdfa_plugins.experiments.zero_shot import METHODS, run_zero_shot
 
     o.check_outputs(json, report, inputs=[data, attributes, split])
-    names, target = o.parse_methods(methods, METHODS), o.parse_device(device)
-    overrides = o.parse_changes(changes)
+    names, overrides = o.parse_comparison("zeroshot", methods, METHODS, changes)
+    target = o.parse_device(device)
     if attributes is None:
         task = open_data(data, cache)
         if not isinstance(task, ZeroShotSet):

@@ -4,9 +4,8 @@ import json
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import fields
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -18,23 +17,6 @@ if TYPE_CHECKING:
 CACHE = Path(".cache")
 # benchmarks/results/backbones.md compares the candidates.
 BACKBONE = "vit_small_patch16_224.augreg_in21k_ft_in1k"
-
-
-class RecipeName(StrEnum):
-    small = "small"
-    paper = "paper"
-
-
-class CilRecipeName(StrEnum):
-    small = "small"
-    paper = "paper"
-    pretrained = "pretrained"
-
-
-class ReadoutName(StrEnum):
-    distance = "distance"
-    likelihood = "likelihood"
-
 
 Data = Annotated[
     str,
@@ -48,8 +30,9 @@ Methods = Annotated[
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds training and sampling.")]
 Json = Annotated[Path | None, Option("--json", help="Write settings, versions and results here.")]
 Report = Annotated[Path | None, Option(help="Write one HTML page with the table and the plots.")]
-Recipe = Annotated[RecipeName, Option(help="On images: the backbone and the schedule.")]
-CilRecipe = Annotated[CilRecipeName, Option(help="On images: the backbone and the schedule.")]
+_RECIPE = Option(help="On images: the backbone and the schedule.")
+Recipe = Annotated[Literal["small", "paper"], _RECIPE]
+CilRecipe = Annotated[Literal["small", "paper", "pretrained"], _RECIPE]
 Size = Annotated[int | None, Option(min=8, help="On images: their size in pixels.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... A GPU if there is one.")]
 Cache = Annotated[Path, Option(help="Where data sets and trained networks are kept.")]
@@ -69,17 +52,6 @@ Labels = Annotated[
 LabelColumn = Annotated[str | None, Option(help="In a table: the heading of the labels.")]
 
 
-def parse_methods(text: str | None, known: Collection[str]) -> list[str]:
-    from hdfa_plugins.experiments.results import check_methods
-    from hdfa_plugins.experiments.variants import ON_REQUEST
-
-    names = [name for name in known if name not in ON_REQUEST]
-    if text is not None:
-        names = text.lower().replace("_", "-").replace(",", " ").split()
-    check_methods(names, known)
-    return list(dict.fromkeys(names))
-
-
 def parse_changes(pairs: list[str] | None) -> dict[str, Any]:
     changes, names = {}, [field.name for field in fields(Settings)]
     for pair in pairs or ():
@@ -92,6 +64,21 @@ def parse_changes(pairs: list[str] | None) -> dict[str, Any]:
             changes[name] = text
     Settings(**changes)
     return changes
+
+
+def parse_comparison(
+    task: str, text: str | None, known: Collection[str], pairs: list[str] | None
+) -> tuple[list[str], dict[str, Any]]:
+    """The methods, and the changes to HDFA's settings."""
+    from hdfa_plugins.experiments.results import check_methods
+    from hdfa_plugins.experiments.variants import ON_REQUEST, check_changes
+
+    names = [name for name in known if name not in ON_REQUEST]
+    if text is not None:
+        names = text.lower().replace("_", "-").replace(",", " ").split()
+    check_methods(names, known)
+    check_changes(task, names, changes := parse_changes(pairs))
+    return list(dict.fromkeys(names)), changes
 
 
 def parse_device(name: str | None) -> "torch.device":

@@ -1,18 +1,11 @@
 """The demo, features of images, and a picture of features."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from hdfa_plugins.cli import options as o
-
-
-class Projection(StrEnum):
-    cosne = "co-sne"
-    mds = "mds"
-    tsne = "t-sne"
 
 
 def demo(
@@ -59,7 +52,7 @@ def plot(
     classes: Annotated[
         list[str] | None, Option("--class", help="A class to show; repeat it.")
     ] = None,
-    projection: Projection = Projection.cosne,
+    projection: Literal["co-sne", "mds", "t-sne"] = "co-sne",
     seed: o.Seed = 0,
 ) -> None:
     """Draw real, augmented and synthetic-class features on the Poincaré disk."""
@@ -68,5 +61,5 @@ def plot(
 
     o.check_outputs(out, inputs=[data])
     check_figure_path(out)
-    save_figure(disk_figure(open_features(data), classes, projection.value, seed), out)
+    save_figure(disk_figure(open_features(data), classes, projection, seed), out)
     print(f"Wrote {out}")

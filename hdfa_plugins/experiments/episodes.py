@@ -77,7 +77,6 @@ def run_episodes(
                 learner._checkpoint = cache / f"running-{name}.safetensors"
             learner.fit(tasks.train, tasks.val, false_rejection=false_rejection)
             evaluation, extras = learner.evaluate(tasks.test), _inner_workings(learner, tasks.test)
-        extras["episode_accuracies"] = 100 * evaluation.per_episode[:, 0].numpy()
         if open_set:
             extras["unknown_scores"] = evaluation.unknown_scores.numpy()
             extras["is_unknown"] = evaluation.is_unknown.numpy()

@@ -147,10 +147,10 @@ class Hdfa(Replay):
         state = next(p for p in strategy.plugins if isinstance(p, HDFAPlugin))._state
         assert state is not None
         held = [
-            *pack(state.model).values(),
+            *pack(state.known.model).values(),
             *(state.first.state_dict().values() if state.first else ()),
         ]
-        return sum(t.nbytes for t in held) // len(state.model.statistics)
+        return sum(t.nbytes for t in held) // len(state.known.model.statistics)
 
 
 class Ncm(Method):

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-CLASS_ORDER_SEED = (
-    1993  # The order of many class-incremental papers: 68, 56, 78, … for 100 classes.
-)
+CLASS_ORDER_SEED = 1993  # As in many class-incremental papers: 68, 56, 78, … for 100 classes.
 
 
 @dataclass(frozen=True)
@@ -93,11 +91,8 @@ def make_stream(
 
 class _Samples(Dataset):
     def __init__(self, inputs: Tensor, labels: Tensor, mask: Tensor) -> None:
-        self.inputs, self.rows, self.targets = (
-            inputs,
-            mask.nonzero()[:, 0].tolist(),
-            labels[mask].tolist(),
-        )
+        self.inputs, self.rows = inputs, mask.nonzero()[:, 0].tolist()
+        self.targets = labels[mask].tolist()
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,9 +1,11 @@
 """The forms of HDFA that the comparisons run: our default, the paper's, and their ablations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.owners import TaskName
+from hdfa_plugins.method.settings import Settings, idle, refuse_idle
 from hdfa_plugins.tasks.zero_shot.learner import zero_shot_settings
 
 # Each task's default, and the paper's method for it.
@@ -22,7 +24,7 @@ class Variant(NamedTuple):
     def settings(
         self, task: str, seed: int, changes: Mapping[str, Any] | None = None, brief: bool = False
     ) -> Settings:
-        """What makes a method itself wins over the user's `changes`.
+        """What makes a method itself wins over the user's `changes`, and drops those it idles.
 
         If `brief`, the paper's open-set method trains as its few-shot one does, in a fifteenth of
         the episodes.
@@ -31,8 +33,21 @@ class Variant(NamedTuple):
         if brief and self.of_paper and task == "openset":
             short = vars(Settings.paper_few_shot())
             schedule = {name: value for name, value in short.items() if name.startswith("meta_")}
-        preset = _PRESETS[task][self.of_paper]
-        return preset(**{"seed": seed, **schedule, **(changes or {}), **self.changes})
+        preset = partial(_PRESETS[task][self.of_paper], **{"seed": seed, **schedule})
+        idled = idle(preset(**{**(changes or {}), **self.changes}), _owner(task))
+        return preset(**{n: v for n, v in (changes or {}).items() if n not in idled} | self.changes)
+
+
+def check_changes(task: str, methods: Iterable[str], changes: Mapping[str, Any]) -> None:
+    """Refuse a change that none of the `methods` would read."""
+    chosen = [VARIANTS[name].settings(task, 0, changes) for name in methods if name in VARIANTS]
+    unread = [n for n in changes if all(n in idle(settings, _owner(task)) for settings in chosen)]
+    for settings in chosen:
+        refuse_idle(settings, _owner(task), unread)
+
+
+def _owner(task: str) -> TaskName:
+    return "plugin" if task == "incremental" else "episodes"
 
 
 _NO_AUGMENTATION = {"pairs": 0, "flows": False, "augment": False}

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.migrations import head_changes
 from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.moments import centred
 from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted, Scores
 from hdfa_plugins.tasks.labels import index_labels, label_array
-
-_PAIRS_V1 = 10
 
 
 class HDFAHead(nn.Module):
@@ -112,21 +111,15 @@ def _each(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _take_core(head: HDFAHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Version 1 state dicts hold the local estimator, with that release's defaults."""
-    start, gain = f"{prefix}core.estimator.", state.get(f"{prefix}core.metric.gain")
-    parts = {key.removeprefix(start).split(".")[0] for key in state if key.startswith(start)}
-    if gain is None or (
-        head.core is not None and head.core.settings.estimator != Settings.estimator
-    ):
-        return
+    """A head takes the engine of the state dict that it is given."""
     settings = Settings.episodic() if head.core is None else head.core.settings
-    if "shared" not in parts:
-        pairs = (settings.pairs or _PAIRS_V1) * ("synthesiser" in parts)
-        settings = replace(settings, estimator="local", flows="mean_flow" in parts, pairs=pairs)
-    elif head.core is None:
-        settings = replace(settings, meta_steps=int("mean_flow" in parts))
-    else:
+    gain, changes = (
+        state.get(f"{prefix}core.metric.gain"),
+        head_changes(state, prefix, settings.pairs),
+    )
+    if gain is None or (head.core and settings.estimator == changes["estimator"]):
         return
+    settings = replace(settings, **changes)
     place = gain if head.core is None else head.core.metric.gain
     head.core, head._fitted = frozen(EpisodicLearner(len(gain), settings)).to(place), None
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.modules import outside_inference, seeded
-from hdfa_plugins._support.storage import Format
+from hdfa_plugins._support.storage import Format, under
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.method.meta_training import History
 from hdfa_plugins.method.presets import FINE_TUNING_STEPS
-from hdfa_plugins.method.settings import PLUGIN_ONLY, Settings, warn_if_idle
+from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.tasks.training import Training
 
 Core = TypeVar("Core", bound=nn.Module)
@@ -37,8 +37,8 @@ class Learner(Generic[Core]):
     ) -> None:
         """Without a `backbone`, samples are features. `workers` processes load the episodes."""
         self.settings = settings or self._defaults()
-        idle = (*PLUGIN_ONLY, "refit", "estimate_from", "probes", "rank")
-        warn_if_idle(self.settings, type(self).__name__, *idle)
+        # `fit` checks again, when it is known whether a backbone makes it meta-train.
+        refuse_idle(replace(self.settings, meta_steps=1), "episodes")
         self.history = History()
         self._encoder = Encoder(backbone, device, workers, show_progress)
         self._trained: Core | None = None
@@ -63,7 +63,7 @@ class Learner(Generic[Core]):
         with cls._format.read(path) as (tensors, metadata):
             learner.settings, learner._notes = Settings(**metadata["settings"]), metadata["notes"]
             core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
-            core.load_state_dict(_under("core.", tensors))
+            core.load_state_dict(under("core.", tensors))
         given = {
             f"backbone.{k}": t.shape for k, t in learner._encoder.backbone.state_dict().items()
         }
@@ -74,7 +74,7 @@ class Learner(Generic[Core]):
                 f"{len(given)}; they differ at {odd[0]!r}. Pass a backbone of the same "
                 "architecture, or none if there was none."
             )
-        learner._encoder.backbone.load_state_dict(_under("backbone.", tensors))
+        learner._encoder.backbone.load_state_dict(under("backbone.", tensors))
         learner._trained = core
         return learner
 
@@ -91,6 +91,8 @@ class Learner(Generic[Core]):
         """The settings of a fit. The shipped flows need no steps, but a backbone does."""
         if backbone_lr > 0 and not self.settings.meta_steps:
             self.settings = replace(self.settings, meta_steps=FINE_TUNING_STEPS)
+        if self._trained is None:  # A loaded learner has an earlier release's presets.
+            refuse_idle(self.settings, "episodes")
         return self.settings
 
     @contextmanager
@@ -115,10 +117,6 @@ class Learner(Generic[Core]):
 
     def _with_backbone(self, core: Core) -> nn.Module:
         return nn.ModuleDict({"core": core, "backbone": self._encoder.backbone})
-
-
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
 def require(tasks: object, kind: type, name: str) -> None:

@@ -15,7 +15,6 @@ from hdfa_plugins.method.held import HeldFit
 from hdfa_plugins.method.settings import ReadoutName, Settings
 from hdfa_plugins.method.statistics.embedding import Embedding
 
-_FARTHEST = 1e6  # times a typical feature. Squares of more could overflow.
 _RUNNING_SAMPLES = 2048
 _CHUNK_ELEMENTS = 2**22
 
@@ -142,16 +141,11 @@ class HyperbolicClassifier(GrowingModule):
                 "Fit it with readout='likelihood', which serves both."
             )
         readout = self._by_distance(weights)
-        return readout._replace(density=density, basis=self.fit.basis, in_ball=self._reads_ball())
+        return readout._replace(density=density, basis=self.fit.basis, space=self.fit.space)
 
     def inputs(self, features: Tensor) -> Tensor:
         """Features as the fitted readout takes them."""
-        if self._reads_ball():
-            return self.embedding(features)
-        return self.embedding.place(self.embedding.prepare(features)).clamp(-_FARTHEST, _FARTHEST)
-
-    def _reads_ball(self) -> bool:
-        return self.fit.engine is None or self.fit.engine.space.in_ball
+        return self.fit.space.place(self.embedding, self.fit.space.embed(self.embedding, features))
 
     def chunk(self) -> int:
         """How many queries to score at once. Each meets about every vector that is held."""

@@ -1,6 +1,7 @@
 """The one interface behind which the ways to estimate and read out classes stand."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -24,9 +25,10 @@ class Engine(Estimator, ABC):
     name: ClassVar[str]
     space: ClassVar[Space]  # in which it reads the classes' statistics
     density_type: ClassVar[Any]  # of what `density` gives
-    stores_density: ClassVar[bool] = True  # in a file. Otherwise it is derived again on loading.
+    derived: ClassVar[tuple[str, ...]] = ()  # its fields that a file leaves to `derive`
     scores_unknown: ClassVar[bool] = False  # Otherwise the default engine does that for it.
-    calibrated: ClassVar[bool] = False  # whether its logits need no temperature to be compared
+    # Meta-training validates its logits at the best of these factors.
+    temperatures: ClassVar[Sequence[float]] = tuple(10 ** (k / 20) for k in range(-20, 41))
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name, ENGINES[name] = name, cls
@@ -38,6 +40,10 @@ class Engine(Estimator, ABC):
     ) -> Density | None:
         """Of the real classes, whose weights are (..., C, d). `estimate` is theirs, if at hand."""
 
+    def derive(self, stored: dict[str, Tensor], moments: Moments) -> dict[str, Tensor]:
+        """The `derived` fields from the others, by linear algebra that no release may change."""
+        return {}
+
     @outside_inference()
     def forward(
         self, moments: Moments, trace: list[Tensor] | None = None
@@ -46,7 +52,7 @@ class Engine(Estimator, ABC):
         weights, scale = self.fit(moments, estimate, trace), self.knobs().readout_scale
         if self.settings.readout == "likelihood":
             density = self.density(moments, weights[..., :count, :], estimate)
-        readout = Readout(weights, count, estimate.kappa, scale, density, None, self.space.in_ball)
+        readout = Readout(weights, count, estimate.kappa, scale, density, None, self.space)
         return readout, estimate
 
     def impartial_counts(self, counts: Tensor) -> Tensor:

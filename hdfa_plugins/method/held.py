@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.method.ball.readout import Density
 from hdfa_plugins.method.engines import ENGINES, Engine
+from hdfa_plugins.method.statistics.spaces import InBall, Space
 
 
 class HeldFit(GrowingModule):
@@ -27,6 +28,11 @@ class HeldFit(GrowingModule):
         """The one whose density this holds."""
         return next((ENGINES[name] for name, _ in self.named_children()), None)
 
+    @property
+    def space(self) -> Space:
+        """In which the readout takes its queries."""
+        return self.engine.space if self.engine else InBall()
+
     def density(self) -> Any:
         for name, held in self.named_children():
             kind = ENGINES[name].density_type
@@ -42,6 +48,9 @@ class HeldFit(GrowingModule):
 
     def forget(self) -> None:
         self.rows, self.basis = self.rows.new_zeros(0), self.basis.new_zeros(0)
+        self.drop_density()
+
+    def drop_density(self) -> None:
         for name in list(dict(self.named_children())):
             delattr(self, name)
 
@@ -58,8 +67,7 @@ def _take_density(fit: HeldFit, state: dict[str, Tensor], prefix: str, *_: Any) 
     """A state dict may hold any engine's density, or none."""
     if f"{prefix}rows" not in state:
         return
-    for name in list(dict(fit.named_children())):
-        delattr(fit, name)
+    fit.drop_density()
     for name, engine in ENGINES.items():
         keys = {field: f"{prefix}{name}.{field}" for field in engine.density_type._fields}
         if state.keys() & keys.values():

@@ -33,9 +33,11 @@ class Model(nn.Module):
         self.estimator = make_engine(dim, settings, INCREMENTAL_CONSTANTS).to(like)
         self.register_buffer("meta_trained", torch.tensor(False, device=like.device))
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Log-probabilities, with class k in column k."""
-        return self.classifier.scores(features)
+    @classmethod
+    def of_width(cls, dim: int, settings: Settings, like: Tensor | None = None) -> "Model":
+        """One with a classifier of its own, on the device and in the dtype of `like`."""
+        classifier = HyperbolicClassifier(dim, readout=settings.readout)
+        return cls(classifier if like is None else classifier.to(like), settings).eval()
 
     def fork(self) -> "Model":
         """A copy that shares the large tensors, which are replaced but never changed in place."""
@@ -50,7 +52,7 @@ class Model(nn.Module):
         """
         embedding = self.classifier.embedding
         if not keep_frame:
-            embedding.fix(features, may_root=not self.estimator.space.in_ball, soft=trains)
+            embedding.fix(features, may_root=self.estimator.space.keeps_lengths, soft=trains)
         embedding.observe(features, memory=0)
         self.classifier.settled.fill_(True)
 

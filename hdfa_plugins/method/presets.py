@@ -65,21 +65,19 @@ PAPER_ZERO_SHOT: dict[str, Any] = PAPER_FEW_SHOT | {
     "meta_steps": 48,
     "meta_decay_every": 0,
 }
+OF_EPISODES = EPISODIC, EPISODIC | ZERO_SHOT, PAPER_FEW_SHOT, PAPER_OPEN_SET, PAPER_ZERO_SHOT
 
 
 class Constants(NamedTuple):
-    """Where a task starts the knobs that `Settings` has no field for. `Knobs` explains each."""
+    """Where a task starts the knobs that `Settings` has no field for."""
 
-    damping: float
-    evidence: float
-    ridge: float
-    log_det_weight: float
+    damping: float  # of the inner loop's preconditioner, in mean eigenvalues
     first_scale: float  # The starting weights are shortened to give logits of at most this scale.
+    # Of the densities that the paper's engine can add to its distances:
+    evidence: float  # their weight in the logit
+    ridge: float  # in mean eigenvalues
+    log_det_weight: float
     allowance: float = 0.0  # for classes of few samples beside classes of many
-    own_odds: float = 9.0
-    prior_count: float = 40.0
-    strength: float = 1.0
-    readout_odds: float = 0.4
 
 
 # Chosen on held-out training data of CIFAR-100.

@@ -1,10 +1,11 @@
 """Every choice in the method, as one frozen and checked value."""
 
 import math
-import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from hdfa_plugins.method import owners as o
 from hdfa_plugins.method import presets
 
 Loss = Literal["geodesic", "paper", "sampled"]
@@ -26,49 +27,49 @@ class Settings:
     estimator: Literal["shipped", "local"] = "shipped"
     augment: bool = True
     flows: bool = True
-    pairs: int = 0
-    loss: Loss = "geodesic"
-    draws: int = 5
+    pairs: o.Augmented[int] = 0
+    loss: o.Augmented[Loss] = "geodesic"
+    draws: o.Augmented[o.Sampled[int]] = 5
     readout: ReadoutName = "likelihood"
     # Geometry and class statistics
     curvature: float = -0.003
-    learn_curvature: bool = True
-    rank: int = 56
-    probes: int = 600
-    whiten: bool = False
+    learn_curvature: o.Meta[bool] = True
+    rank: o.Incremental[int] = 56
+    probes: o.Incremental[int] = 600
+    whiten: o.Episodes[bool] = False
     # Fitting the weights
     scale: float = 100.0
     descent: Literal["normalised", "plain"] = "normalised"
-    inner_steps: int = 10
-    step_size: float = 2.0
-    rivals: int = 24
-    calibrate: bool = True
+    inner_steps: o.Augmented[int] = 10
+    step_size: o.Augmented[float] = 2.0
+    rivals: o.Augmented[int] = 24
     # Meta-training
     meta_steps: int = 0
-    meta_batch: int = 1
-    meta_shots: int = 0
-    meta_optimizer: Literal["adam", "sgd"] = "adam"
-    meta_lr: float = 1e-4
-    meta_decay_every: int = 0
-    cuda_graph: bool = False
-    flow_width: int = 32
-    flow_steps: int = 1
-    hierarchy_weight: float = 0.01
-    hierarchy_margin: float = 0.1
-    hierarchy_hinge: float = 3.0
+    calibrate: o.Meta[bool] = True
+    meta_batch: o.Meta[int] = 1
+    meta_shots: o.Incremental[o.Meta[int]] = 0
+    meta_optimizer: o.Meta[Literal["adam", "sgd"]] = "adam"
+    meta_lr: o.Meta[float] = 1e-4
+    meta_decay_every: o.Meta[int] = 0
+    cuda_graph: o.Meta[bool] = False
+    flow_width: o.Meta[int] = 32
+    flow_steps: o.Meta[int] = 1
+    hierarchy_weight: o.Meta[o.Synthetic[float]] = 0.01
+    hierarchy_margin: o.Meta[o.Synthetic[float]] = 0.1
+    hierarchy_hinge: o.Meta[o.Synthetic[float]] = 3.0
     # Training a network, experience by experience
-    exemplars: int = 20
-    augmentation_weight: float = 1.0
-    distillation_weight: float = 10.0
-    estimate_from: int = 0
-    rehearse_from: int = 0
-    refit: bool = True
-    keep_first: bool = True
+    exemplars: o.Plugin[int] = 20
+    augmentation_weight: o.Plugin[o.Augmented[float]] = 1.0
+    distillation_weight: o.Plugin[float] = 10.0
+    estimate_from: o.Incremental[int] = 0
+    rehearse_from: o.Plugin[o.Staged[int]] = 0
+    refit: o.Incremental[bool] = True
+    keep_first: o.Plugin[o.Refitted[bool]] = True
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            _check(field.name, field.type, getattr(self, field.name))
+        for name, kind in KINDS.items():
+            _check(name, kind, getattr(self, name))
 
     @classmethod
     def episodic(cls, **changes: Any) -> "Settings":
@@ -96,29 +97,31 @@ class Settings:
         return cls(**presets.PAPER_ZERO_SHOT | changes)
 
 
+KINDS = get_type_hints(Settings)  # without their owners
 # The values of each field that has a list of them. A new engine or loss adds its name.
-CHOICES = {
-    field.name: dict.fromkeys(get_args(field.type))
-    for field in fields(Settings)
-    if get_origin(field.type) is Literal
-}
+CHOICES = {n: dict.fromkeys(get_args(k)) for n, k in KINDS.items() if get_origin(k) is Literal}
 
 
-def warn_if_idle(settings: Settings, user: str, *names: str) -> None:
-    """Warn of each of `names`, which cannot act for this `user`, that was changed."""
-    for name in names:
-        if all(getattr(settings, name) != getattr(p, name) for p in (Settings(), Settings.paper())):
-            warnings.warn(f"{user} has no use for the setting {name}. Leave it out.", stacklevel=3)
+def idle(settings: Settings, task: o.TaskName) -> dict[str, str]:
+    """The fields that cannot act in this task beside the other fields, and where each could."""
+    owners = (
+        (f.name, own) for f in fields(Settings) for own in getattr(f.type, "__metadata__", ())
+    )
+    return {name: owner.where for name, owner in owners if not owner.acts(settings, task)}
 
 
-# These act only while the plugin trains a network.
-PLUGIN_ONLY = (
-    "exemplars",
-    "rehearse_from",
-    "augmentation_weight",
-    "distillation_weight",
-    "keep_first",
-)
+def refuse_idle(settings: Settings, task: o.TaskName, keywords: Collection[str] = ()) -> None:
+    """Refuse an idle field that is among the `keywords`, or departs from the nearest preset."""
+    usual = [{}, presets.PAPER, *(presets.OF_EPISODES if task == "episodes" else ())]
+    values, defaults = vars(settings).items(), vars(Settings())
+    changed = min((dict(values - (defaults | preset).items()) for preset in usual), key=len)
+    for name, where in idle(settings, task).items():
+        if name in keywords or changed.get(name, defaults[name]) != defaults[name]:
+            raise ValueError(
+                f"There is no use for the setting {name} here: it acts only {where}. Leave it out."
+            )
+
+
 _POSITIVE = {"draws", "rank", "scale", "rivals", "meta_batch", "flow_width", "flow_steps"}
 
 

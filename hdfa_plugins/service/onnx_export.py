@@ -47,13 +47,10 @@ def export_onnx(model: HDFA, path: Path, with_backbone: bool = True) -> str:
     """Write the file, and say what it takes."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise ImportError("Exporting needs two more packages: pip install onnx onnxscript")
+    now = snapshot_of(model)
     logits, backbone = model.module().cpu(), backbone_of(model) if with_backbone else None
     metadata: dict[str, Any] = {"format_version": FORMAT_VERSION, "classes": model.classes}
-    name, front, shape = (
-        "features",
-        nn.Sequential(),
-        [snapshot_of(model).model.classifier.in_features],
-    )
+    name, front, shape = "features", nn.Sequential(), [now.model.classifier.in_features]
     if backbone is not None:
         network, config = extraction.load_backbone(*backbone)
         network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
@@ -62,16 +59,14 @@ def export_onnx(model: HDFA, path: Path, with_backbone: bool = True) -> str:
         side = int(shape[-1] / config["crop_pct"])
         metadata["backbone"] = backbone[0]
         metadata["images"] = {"resize": side, "crop": shape[-1], "filter": config["interpolation"]}
-    elif snapshot_of(model).columns:
-        metadata["columns"] = snapshot_of(model).columns
+    elif now.columns:
+        metadata["columns"] = now.columns
     both, example = _Both(front, logits).eval(), torch.rand(3, *shape, generator=torch.Generator())
     if (size := sum(t.nbytes for t in both.state_dict().values())) > _LARGEST:
         raise ValueError(f"An ONNX file holds 2 GB, and this is {size / 1e9:.1f}. Lower `rank`.")
     with torch.no_grad():
         both(example)  # A backbone that does not suit the classifier is refused in plain words.
-    metadata["unknown_thresholds"] = {
-        str(rate): snapshot_of(model).threshold(rate) for rate in _RATES
-    }
+    metadata["unknown_thresholds"] = {str(rate): now.threshold(rate) for rate in _RATES}
     with _quietly():
         program = torch.onnx.export(
             both,

@@ -137,7 +137,7 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         }
         if hasattr(trial, "feature_names_in_"):
             X = pd.DataFrame(X, columns=trial.feature_names_in_, copy=False)
-        trial.model_ = (HDFA(**changes) if first else self.model_).add_classes(X, y)
+        trial.model_ = (HDFA(Settings(**changes)) if first else self.model_).add_classes(X, y)
         awaited = np.concatenate([y[:0], *filter(len, declared)])
         trial._declared = np.setdiff1d(awaited, y)
         self.__dict__ = trial.__dict__

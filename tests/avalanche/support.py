@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from hdfa_plugins.avalanche import HDFAPlugin
 
 DIM = 12
-QUICK = {"inner_steps": 5, "flow_width": 8, "exemplars": 5, "pairs": 3}
+QUICK = {"exemplars": 5}
 
 
 def quick(**changes):

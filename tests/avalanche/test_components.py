@@ -8,7 +8,8 @@ from avalanche.benchmarks import nc_benchmark
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from hdfa_plugins.avalanche import HDFAPlugin, _consolidation
+from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.tasks.incremental import consolidation
 from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
@@ -42,7 +43,7 @@ def test_statistics_follow_a_network_that_moves(monkeypatch):
         return old_accuracy(plugin.predictor())
 
     assert after_a_turn() > 0.95
-    monkeypatch.setattr(_consolidation, "follow", lambda model, *_: model)
+    monkeypatch.setattr(consolidation, "follow", lambda model, *_: model)
     assert after_a_turn() < 0.5
 
 
@@ -64,7 +65,9 @@ def test_the_first_networks_features_keep_what_a_later_one_loses():
 def test_without_exemplars_no_sample_is_kept():
     plugin = HDFAPlugin(exemplars=0)
     assert run(naive(mlp(), plugin, train_epochs=3), classic()) > 0.95
-    assert not len(plugin._state.own.samples) and not len(plugin._state.model.statistics.probes)
+    assert not len(plugin._state.own.samples) and not len(
+        plugin._state.known.model.statistics.probes
+    )
 
 
 def test_distillation_holds_the_features():
@@ -107,7 +110,10 @@ def test_the_refit_by_the_augmentation_loss_parts_long_parallel_classes():
     x[2:, :, 2] += 5
     options = {"readout": "distance", "inner_steps": 20}
     assert on_frozen_features(x, **options) > 0.88
-    assert on_frozen_features(x, augment=False, **options) < on_frozen_features(x, **options) - 0.05
+    assert (
+        on_frozen_features(x, augment=False, readout="distance")
+        < on_frozen_features(x, **options) - 0.05
+    )
 
 
 def test_the_likelihood_parts_classes_that_differ_in_shape_alone():
@@ -120,9 +126,9 @@ def test_the_likelihood_parts_classes_that_differ_in_shape_alone():
 def test_flows_and_synthetic_classes_reach_the_outer_loss(off):
     def outcome(**changes):
         torch.manual_seed(0)
-        plugin = quick(meta_steps=6, meta_lr=0.01, estimator="local", **changes)
+        plugin = quick(meta_steps=6, meta_lr=0.01, estimator="local", **{"pairs": 3} | changes)
         strategy = naive(nn.Linear(DIM, 10), plugin)
         run(strategy, classic())
-        return plugin._state.model.history.losses[2]
+        return plugin._state.known.model.history.losses[2]
 
     assert outcome() == outcome() != pytest.approx(outcome(**off), rel=1e-3)

@@ -47,7 +47,7 @@ def test_compiled_model(warm):
     model = torch.compile(SimpleMLP(10, DIM, 32, drop_rate=0), backend="eager")
     if warm:
         model(torch.randn(24, DIM))
-    strategy = naive(model, quick(meta_steps=0))
+    strategy = naive(model, quick())
     assert run(strategy, classic()) > 0.9
     assert max(logged(strategy, "distillation")) > 0
 
@@ -56,7 +56,7 @@ def test_autocast():
     plugin = quick()
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         assert run(naive(mlp(), plugin), classic()) > 0.9
-    assert plugin._state.model.statistics.mean.dtype == torch.float32
+    assert plugin._state.known.model.statistics.mean.dtype == torch.float32
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

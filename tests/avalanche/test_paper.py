@@ -45,7 +45,7 @@ def test_five_exemplars_feed_each_step_and_all_samples_the_statistics(estimated)
     steps = [m for m in estimated if m.count.unique().tolist() == [5]]
     assert [len(m.mean) for m in steps] == [6] * 4
     assert not torch.equal(steps[0].mean, steps[1].mean)
-    assert plugin._state.model.statistics.count.tolist() == [24] * 10
+    assert plugin._state.known.model.statistics.count.tolist() == [24] * 10
 
 
 @pytest.mark.parametrize("head", [nn.Linear, HyperbolicClassifier])

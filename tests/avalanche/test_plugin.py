@@ -36,7 +36,7 @@ def test_defaults_stop_naive_from_forgetting():
     without = run(naive(copy.deepcopy(model), train_epochs=5), classic())
     strategy = naive(model, plugin, train_epochs=5)
     assert run(strategy, classic()) > max(0.95, without + 0.1)
-    assert not plugin._state.model.history.losses
+    assert not plugin._state.known.model.history.losses
     assert set(plugin._state.own.counts.values()) == {20}
     assert all(c < 0 for c in logged(strategy, "curvature"))
     assert logged(strategy, "cross_entropy")[4] < logged(strategy, "cross_entropy")[0]
@@ -55,7 +55,7 @@ def test_frozen_features_are_not_distilled():
 def test_the_setting_calibrate_acts_on_a_network_that_trains(calibrate):
     plugin = quick(meta_steps=2, calibrate=calibrate)
     naive(mlp(), plugin).train(classic().train_stream[0])
-    assert plugin._state.model.estimator.knobs.log_gain.ridge.requires_grad == calibrate
+    assert plugin._state.known.model.estimator.knobs.log_gain.scale.requires_grad == calibrate
     assert plugin.settings.calibrate == calibrate
 
 
@@ -139,14 +139,14 @@ def test_nan_features_stop_the_run_before_any_update():
     model, plugin, benchmark = mlp(), quick(), classic()
     strategy = naive(model, plugin)
     strategy.train(benchmark.train_stream[0])
-    saved = copy.deepcopy((model, plugin._state.model.statistics))
+    saved = copy.deepcopy((model, plugin._state.known.model.statistics))
     model[1].register_forward_hook(
         lambda module, _, out: out * torch.nan if module.training else out
     )
     with pytest.raises(ValueError, match=r"NaN.*Check the inputs"):
         strategy.train(benchmark.train_stream[1])
     assert same_state(model, saved[0])
-    assert same_state(plugin._state.model.statistics, saved[1])
+    assert same_state(plugin._state.known.model.statistics, saved[1])
 
 
 def test_a_non_finite_loss_is_named():
@@ -178,7 +178,7 @@ def test_small_features_do_not_magnify_the_gradient():
         start = model[0].weight.detach().clone()
         optimizer = torch.optim.SGD(model.parameters(), 1e-5)
         strategy = naive(
-            model, quick(meta_steps=0), optimizer=optimizer, criterion=lambda out, y: 0 * out.sum()
+            model, quick(), optimizer=optimizer, criterion=lambda out, y: 0 * out.sum()
         )
         strategy.train(classic().train_stream[0])
         steps.append(float((model[0].weight.detach() - start).norm()))
@@ -189,12 +189,14 @@ def test_a_diverging_flow_leaves_statistics_and_exemplars_as_they_were(monkeypat
     plugin, benchmark = quick(estimator="local", meta_steps=2), classic()
     strategy = naive(mlp(), plugin)
     strategy.train(benchmark.train_stream[0])
-    saved = copy.deepcopy((plugin._state.model.statistics, plugin._state.classifier.embedding))
-    bias = plugin._state.model.estimator.mean_flow.write.bias
+    saved = copy.deepcopy(
+        (plugin._state.known.model.statistics, plugin._state.classifier.embedding)
+    )
+    bias = plugin._state.known.model.estimator.mean_flow.write.bias
     monkeypatch.setattr(plugin, "after_training_epoch", lambda *_, **__: bias.data.fill_(torch.nan))
     with pytest.raises(FloatingPointError, match="flow diverged"):
         strategy.train(benchmark.train_stream[1])
-    assert same_state(plugin._state.model.statistics, saved[0])
+    assert same_state(plugin._state.known.model.statistics, saved[0])
     assert same_state(plugin._state.classifier.embedding, saved[1])
     assert len(plugin._state.own.samples) == plugin._state.own.counts.total() == 30
     assert plugin.predictor()(torch.randn(3, DIM)).isfinite().all()

@@ -70,6 +70,6 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
 
             ranks = {k.removeprefix("learner."): v for k, v in first.items()}
             torch.testing.assert_close(
-                raw(ranks), raw(single._state.model.state_dict()), atol=1e-3, rtol=1e-3
+                raw(ranks), raw(single._state.known.model.state_dict()), atol=1e-3, rtol=1e-3
             )
             assert torch.equal(predictor(x).argmax(1), expected.argmax(1))

@@ -6,7 +6,7 @@ from avalanche.models import SCRModel
 from avalanche.training.plugins import EWCPlugin, LwFPlugin, ReplayPlugin
 from torch import nn
 
-from benchmarks.strategy_zoo import STRATEGIES, build
+from benchmarks.incremental.strategy_zoo import STRATEGIES, build
 from tests.avalanche.support import (
     DIM,
     accuracy,
@@ -49,7 +49,7 @@ class BackboneGradient(SupervisedPlugin):
 
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_loss_reaches_the_gradient_and_evaluation_uses_hdfa(name):
-    before, plugin = BackboneGradient(), quick(meta_steps=0)
+    before, plugin = BackboneGradient(), quick(scale=4.0)  # At 100, these classes have no loss.
     after = BackboneGradient(before)
     strategy, score = train(name, before, plugin, after)
     assert min(after.added) > 0
@@ -68,7 +68,7 @@ def test_loss_reaches_the_gradient_and_evaluation_uses_hdfa(name):
 @pytest.mark.parametrize("position", range(4))
 def test_any_place_among_other_plugins(position):
     plugins = [ReplayPlugin(40), LwFPlugin(), EWCPlugin(1.0)]
-    plugins.insert(position, quick(meta_steps=0))
+    plugins.insert(position, quick())
     assert run(naive(mlp(), *plugins), classic()) > 0.9
 
 
@@ -103,7 +103,7 @@ def test_a_loop_that_skips_the_callbacks_is_an_error():
 
 
 def test_one_plugin_serves_one_model_once():
-    experience, plugin = classic().train_stream[0], quick(meta_steps=0)
+    experience, plugin = classic().train_stream[0], quick()
     with pytest.raises(ValueError, match="twice"):
         naive(mlp(), quick(), quick()).train(experience)
     naive(mlp(), plugin).train(experience)

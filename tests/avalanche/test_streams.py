@@ -29,7 +29,7 @@ def test_sparse_shuffled_and_returning_ids():
     plugin = quick()
     benchmark = from_groups([70, 3, 41, 9, 18, 55], [2, 41], [99], [3, 70])
     assert run(naive(mlp(nn.Linear(16, 100)), plugin), benchmark) > 0.9
-    statistics = plugin._state.model.statistics
+    statistics = plugin._state.known.model.statistics
     counts = dict(zip(statistics.classes.tolist(), statistics.count.tolist(), strict=True))
     assert (counts[41], counts[99]) == (48, 24)
     assert set(plugin._state.own.counts.values()) == {5}
@@ -40,9 +40,9 @@ def test_a_small_first_experience_warns_and_meta_trains_later():
     strategy = naive(mlp(), plugin)
     with pytest.warns(UserWarning, match="statistical estimates"):
         strategy.train(benchmark.train_stream[0])
-    assert not plugin._state.model.meta_trained
+    assert not plugin._state.known.model.meta_trained
     strategy.train(benchmark.train_stream[1:])
-    assert plugin._state.model.meta_trained
+    assert plugin._state.known.model.meta_trained
     assert accuracy(strategy, benchmark.test_stream) > 0.9
 
 
@@ -81,7 +81,7 @@ def test_evaluating_never_changes_later_training(mode, head):
     predictors = []
     for every in (-1, 1 if mode == "epoch" else 5):
         torch.manual_seed(0)
-        benchmark, plugin = classic(), quick(meta_steps=0)
+        benchmark, plugin = classic(), quick()
         strategy = naive(mlp(head()), plugin, train_epochs=2, eval_every=every, peval_mode=mode)
         for experience in benchmark.train_stream:
             strategy.train(experience, eval_streams=[benchmark.test_stream])

@@ -64,7 +64,7 @@ if __name__ == "__main__":
         rank = os.environ["RANK"]
         for index, plugin in enumerate(train_on_ranks(DistributedDataParallel)):
             state = torch.nn.ModuleDict(
-                {"learner": plugin._state.model, "predictor": plugin.predictor()}
+                {"learner": plugin._state.known.model, "predictor": plugin.predictor()}
             )
             torch.save(state.state_dict(), folder / f"{index}-{rank}.pt")
         Format("test").write(folder / f"written-by-{rank}", state.state_dict(), {})

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from benchmarks.studies.classification import ISDA, Recipe, run_classification
+from benchmarks.elsewhere.classification_run import ISDA, Recipe, run_classification
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.losses import augmentation_loss

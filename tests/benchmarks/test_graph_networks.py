@@ -6,8 +6,8 @@ import pytest
 import scipy.sparse
 import torch
 
-from benchmarks.studies.graph_data import read_graph
-from benchmarks.studies.graph_networks import (
+from benchmarks.elsewhere.graph_data import read_graph
+from benchmarks.elsewhere.graph_networks import (
     Convolution,
     Training,
     f1,

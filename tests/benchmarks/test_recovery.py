@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.studies.recovery import DIM, Family, direct, run_recovery
+from benchmarks.gain.recovery_trial import DIM, Family, direct, run_recovery
 from hdfa_plugins import WrappedNormal
 from hdfa_plugins.geometry import expmap0, logmap0
 

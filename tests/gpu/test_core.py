@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.workloads import Episodes
+from benchmarks.cost.workloads import Episodes
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins.geometry import pairwise_distance, use_backend
 

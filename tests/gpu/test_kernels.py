@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from benchmarks.workloads import Episodes, random_classes
+from benchmarks.cost.workloads import Episodes, random_classes
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
 from hdfa_plugins.geometry._hyperboloid import translate
 from hdfa_plugins.method.ball.distributions import Classes

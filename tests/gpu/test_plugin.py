@@ -23,5 +23,5 @@ def test_replayed_meta_training_equals_eager():
         torch.manual_seed(0)
         plugin = quick(meta_steps=8, cuda_graph=graph)
         naive(mlp(), plugin, device="cuda").train(classic().train_stream[0])
-        losses.append(plugin._state.model.history.losses[:5])
+        losses.append(plugin._state.known.model.history.losses[:5])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3, abs=1e-5)

@@ -41,7 +41,7 @@ def test_icarls_memory_is_read_by_loader_workers():
         **given,
     )
     strategy.train(benchmark.train_stream, num_workers=1)
-    assert len(plugin._state.model.statistics) == 10
+    assert len(plugin._state.known.model.statistics) == 10
 
 
 def test_a_graph_captures_a_large_batch_of_episodes():

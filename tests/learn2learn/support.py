@@ -61,4 +61,11 @@ def three(wrapper, *arguments, data=None, episodes=20, **options):
 
 
 def quick(**changes):
-    return Settings.episodic(**{"meta_steps": 2, "meta_batch": 2, "flow_width": 8} | changes)
+    return Settings.episodic(
+        **(
+            {"meta_steps": 2, "meta_batch": 2, "flow_width": 8}
+            if changes.get("meta_steps") != 0
+            else {}
+        )
+        | changes
+    )

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks import straightforward
-from benchmarks.workloads import random_classes
+from benchmarks.cost import straightforward
+from benchmarks.cost.workloads import random_classes
 from hdfa_plugins.geometry import expmap0, logmap0
 from hdfa_plugins.method.ball.distributions import WrappedNormal, wrap
 from hdfa_plugins.method.paper.gaussians import Gaussians

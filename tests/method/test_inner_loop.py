@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks import straightforward
-from benchmarks.workloads import Episodes, random_classes
+from benchmarks.cost import straightforward
+from benchmarks.cost.workloads import Episodes, random_classes
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.inner_loop import (
     WEIGHT_RADIUS,

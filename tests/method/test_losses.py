@@ -5,8 +5,8 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import straightforward
-from benchmarks.workloads import random_classes
+from benchmarks.cost import straightforward
+from benchmarks.cost.workloads import random_classes
 from hdfa_plugins.geometry import expmap0, logmap0
 from hdfa_plugins.method.ball import spread
 from hdfa_plugins.method.ball.distributions import Classes, WrappedNormal

@@ -4,7 +4,7 @@ import torch
 from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.drift import carry_plainly, carry_with_doubt
 from hdfa_plugins.method.statistics.embedding import Embedding
-from hdfa_plugins.tasks.incremental.herding import herd
+from hdfa_plugins.tasks.incremental.exemplars import herd
 
 
 def samples(classes=3, count=200, dim=6):

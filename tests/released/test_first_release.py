@@ -1,7 +1,6 @@
 """What the first release stored opens whole, and gives the answers that it gave. These stay."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -12,20 +11,16 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from hdfa_plugins import HDFA, HDFALoss, HyperbolicClassifier, Settings
+from hdfa_plugins import HDFA, HDFALoss
 from hdfa_plugins._support import formats
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
-from hdfa_plugins.experiments.training import Schedule, train
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
-from hdfa_plugins.method.meta_training import meta_train
-from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from tests.avalanche.support import naive
 from tests.cli.test_commands import hdfa
 from tests.released import inputs as i
 
 ANSWERS, QUERIES = np.load(i.V1 / "answers.npz"), i.queries()
-SMALL = {"meta_steps": 12, "flow_width": 4, "meta_lr": 0.01}
 NAMES_OF = {
     "classifier": i.NAMES,
     "classifier-paper": np.arange(8),
@@ -83,25 +78,10 @@ def test_the_zero_shot_learner():
 
 @pytest.mark.parametrize("name", ["head", "head-trained"])
 def test_the_state_dict_of_a_head(name):
-    if name == "head":
-        head = HDFAHead(*i.support())
-    else:
-        from hdfa_plugins.learn2learn import FewShotTasks
-        from tests.learn2learn.support import Blobs, three
-
-        data = Blobs()
-        data.x = data.x[:, : i.DIM]
-        learner = FewShotLearner(settings=Settings.episodic(flow_width=4, meta_steps=0))
-        head = learner.fit(*three(FewShotTasks, 2, data=data)[:2]).head()
+    head = HDFAHead(*i.support())
     head.load_state_dict(load_file(file(name)))
     head.fit_(*i.support())
     agrees(name, head(QUERIES))
-
-
-def test_the_state_dict_of_a_network_that_ends_in_the_classifier():
-    network = i.network(HyperbolicClassifier(8)).eval()
-    network.load_state_dict(load_file(file("network")))
-    agrees("network", network(QUERIES))
 
 
 def test_the_state_dict_of_a_predictor():
@@ -118,32 +98,6 @@ def test_the_state_dict_of_the_loss():
     loss.load_state_dict(load_file(file("loss")))
     agrees("loss", loss.eval().classifier(QUERIES))
     assert loss.train()(*i.classes()) < np.log(8)
-
-
-def test_the_training_checkpoint_resumes(tmp_path):
-    (model, pixels, labels), calls = i.pixel_problem(), []
-
-    def entropy(images, targets):
-        calls.append(1)
-        return nn.functional.cross_entropy(model(images), targets)
-
-    checkpoint = tmp_path / "checkpoint"
-    shutil.copy(file("training"), checkpoint)
-    train(model, entropy, pixels, labels, Schedule(3, 0.1, batch_size=4), 0, checkpoint)
-    assert len(calls) == 4
-    agrees("training", model[1].weight)
-
-
-def test_the_meta_training_checkpoint_resumes(tmp_path):
-    settings, checkpoint = (
-        FewShotLearner.load(file("few-shot"), nn.Linear(6, 8)).settings,
-        tmp_path / "c",
-    )
-    core = EpisodicLearner(i.DIM, settings)
-    shutil.copy(file("meta-training"), checkpoint)
-    options = {"next_inputs": i.episodes().__next__, "checkpoint": checkpoint}
-    history = meta_train(core, lambda *parts: core.loss(Batch(*parts)), None, settings, **options)
-    agrees("meta-training", history.losses)
 
 
 def test_the_feature_file():

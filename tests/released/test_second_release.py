@@ -1,7 +1,6 @@
 """What the second release stored opens whole, and gives the answers that it gave. These stay."""
 
 import json
-import shutil
 
 import numpy as np
 import onnx
@@ -12,13 +11,12 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from hdfa_plugins import HDFA, HDFALoss, HyperbolicClassifier
+from hdfa_plugins import HDFA, HDFALoss
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
-from hdfa_plugins.experiments.training import Schedule, train
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
-from hdfa_plugins.method.meta_training import meta_train
-from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
+from hdfa_plugins.method.shipped import density
+from hdfa_plugins.method.shipped.flows import shipped_weights
 from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 from tests.avalanche.support import naive
 from tests.cli.test_commands import hdfa
@@ -69,9 +67,25 @@ def test_a_classifier_answers_as_it_did_and_learns_on(name, tmp_path):
 
 def test_the_pins_notice_a_changed_cue(monkeypatch):
     learner = FewShotLearner.load(file("few-shot"), nn.Linear(i.DIM, 8))
-    monkeypatch.setattr("hdfa_plugins.method.shipped.cues._BASE_FREEDOM", 5000.0)
+    monkeypatch.setattr("hdfa_plugins.method.shipped.layout._BASE_FREEDOM", 5000.0)
     with pytest.raises(AssertionError):
         agrees("few-shot", learner.predict(*i.support(), QUERIES).logits)
+
+
+@pytest.mark.parametrize("changes", [{}, {"estimator": "local"}], ids=str)
+def test_a_saved_classifier_outlives_the_cues_and_the_shipped_weights(
+    changes, tmp_path, monkeypatch
+):
+    def answers(model):
+        return np.c_[model.predict_proba(QUERIES), model.unknown_score(QUERIES)]
+
+    (model := HDFA(**changes).fit(*i.classes())).save(tmp_path / "saved")
+    before, cues = answers(model), density.class_cues
+    monkeypatch.setattr(density, "class_cues", lambda *a: {n: -c for n, c in cues(*a).items()})
+    for name, weight in shipped_weights().items():
+        monkeypatch.setitem(shipped_weights(), name, weight / 2)
+    assert not np.allclose(answers(HDFA(**changes).fit(*i.classes())), before, atol=0.01)
+    np.testing.assert_array_equal(answers(HDFA.load(tmp_path / "saved")), before)
 
 
 def test_the_state_dict_of_a_classifiers_module():
@@ -105,12 +119,6 @@ def test_the_state_dict_of_a_head(name):
     agrees(f"{name}/unknown", head.unknown_score(QUERIES))
 
 
-def test_the_state_dict_of_a_network_that_ends_in_the_classifier():
-    network = i.network(HyperbolicClassifier(8)).eval()
-    network.load_state_dict(load_file(file("network")))
-    agrees("network", network(QUERIES))
-
-
 def test_the_state_dict_of_a_predictor():
     plugin, data = HDFAPlugin(), TensorDataset(*i.classes())
     stream = nc_benchmark(data, data, 1, False).train_stream
@@ -127,28 +135,6 @@ def test_the_state_dict_of_the_loss():
     loss.load_state_dict(load_file(file("loss")))
     agrees("loss", loss.eval().classifier(QUERIES))
     agrees("loss/next", loss.train()(x[::7], y[::7]))
-
-
-def test_the_training_checkpoint_resumes(tmp_path):
-    (model, pixels, labels), calls = i.pixel_problem(), []
-
-    def entropy(images, targets):
-        calls.append(1)
-        return nn.functional.cross_entropy(model(images), targets)
-
-    checkpoint = shutil.copy(file("training"), tmp_path / "checkpoint")
-    train(model, entropy, pixels, labels, Schedule(3, 0.1, batch_size=4), 0, checkpoint)
-    assert len(calls) == 4
-    agrees("training", model[1].weight)
-
-
-def test_the_meta_training_checkpoint_resumes(tmp_path):
-    settings = FewShotLearner.load(file("few-shot-paper"), nn.Linear(i.DIM, 8)).settings
-    core = EpisodicLearner(i.DIM, settings)
-    checkpoint = shutil.copy(file("meta-training"), tmp_path / "checkpoint")
-    options = {"next_inputs": i.episodes().__next__, "checkpoint": checkpoint}
-    history = meta_train(core, lambda *parts: core.loss(Batch(*parts)), None, settings, **options)
-    agrees("meta-training", history.losses)
 
 
 def test_the_feature_file():

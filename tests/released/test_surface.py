@@ -10,6 +10,7 @@ from tests.released.inputs import V1, V2
 from tests.released.surface import MODULES, surface
 
 NEVER_IN_THE_MANUAL = {f"hdfa_plugins.HyperbolicClassifier.{n}" for n in ("hold", "forget_fit")}
+NEVER_IN_THE_MANUAL |= {"hdfa fewshot --false-rejection"}  # It was hidden, and did nothing.
 TODAY = surface((*MODULES, ".sklearn"))
 
 

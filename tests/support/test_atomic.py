@@ -38,15 +38,11 @@ def test_a_pipe_is_written_into(tmp_path):
     assert pipe.is_fifo()
 
 
-def test_the_next_save_clears_what_a_killed_one_left_and_nothing_else(tmp_path):
+def test_a_killed_writer_leaves_the_file_whole(tmp_path):
     code = (
         "import os, sys; from hdfa_plugins._support.atomic import atomic_path\n"
-        "with atomic_path(sys.argv[1]): os._exit(0)"
+        "with atomic_path(sys.argv[1]) as scratch: scratch.write_text('half'); os._exit(0)"
     )
+    write(tmp_path / "file")
     subprocess.run([sys.executable, "-c", code, tmp_path / "file"], check=True)
-    (abandoned,) = tmp_path.iterdir()
-    (tmp_path / ".hdfa-notes").mkdir()
-    with atomic_path(tmp_path / "other") as in_progress:
-        write(tmp_path / "file")
-        assert in_progress.parent.exists() and not abandoned.exists()
-    assert {path.name for path in tmp_path.iterdir()} == {"file", "other", ".hdfa-notes"}
+    assert (tmp_path / "file").read_text() == "new"

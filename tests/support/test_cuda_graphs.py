@@ -4,7 +4,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.workloads import Episodes
+from benchmarks.cost.workloads import Episodes
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins.geometry import pairwise_distance
 

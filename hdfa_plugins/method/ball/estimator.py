@@ -14,8 +14,8 @@ from hdfa_plugins.method.ball.blocks import in_blocks
 from hdfa_plugins.method.ball.distributions import Classes, wrap
 from hdfa_plugins.method.ball.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
 from hdfa_plugins.method.ball.inner_loop import descend_plainly, fit_weights, on_sphere
-from hdfa_plugins.method.ball.knobs import Knobs, TunedKnobs
-from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
+from hdfa_plugins.method.ball.knobs import TunedKnobs
+from hdfa_plugins.method.ball.losses import LOSSES, Objective, augmentation_loss
 from hdfa_plugins.method.ball.synthesis import Pairs, Synthesiser
 from hdfa_plugins.method.presets import Constants
 from hdfa_plugins.method.settings import Settings
@@ -44,7 +44,8 @@ class Estimator(nn.Module):
 
     def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
         super().__init__()
-        self.settings, self.knobs = settings, TunedKnobs(settings, constants)
+        self.settings, self.constants = settings, constants
+        self.knobs = TunedKnobs(self._starting_knobs(), settings.calibrate)
         self.register_load_state_dict_pre_hook(name_knobs_hook)
         size, flows = (settings.flow_width, settings.flow_steps), self._has_axis_flows()
         with seeded(settings.seed) if flows else nullcontext():
@@ -60,6 +61,20 @@ class Estimator(nn.Module):
         draws = self.settings.augment and self.settings.loss == "sampled"
         return seeded(self.settings.seed, device) if draws else nullcontext()
 
+    def _starting_knobs(self) -> dict[str, float]:
+        settings, constants = self.settings, self.constants
+        return {
+            "curvature": -settings.curvature,
+            "own_odds": 9.0,  # of a large class's own covariance against the shared one
+            "prior_count": 40.0,  # the samples at which a class earns half of that share
+            "strength": 1.0,  # of the covariance that is augmented
+            "scale": settings.scale * LOSSES[settings.loss].steepness,  # in the inner loop
+            "step_size": settings.step_size,
+            "damping": constants.damping,
+            "start_gain": min(1.0, constants.first_scale / settings.scale),
+            "readout_scale": settings.scale,
+        }
+
     def _has_axis_flows(self) -> bool:
         return self.settings.flows
 
@@ -72,7 +87,7 @@ class Estimator(nn.Module):
         moments, shrink = self._in_ball(moments)
         context = torch.cat([to_fixed_axes(moments.mean, basis), moments.count.rsqrt()], -1)
         zero = torch.zeros_like(moments.count)
-        kappa = self._curvature(knobs, zero[..., :1, :], context).sqrt()
+        kappa = self._curvature(knobs.curvature, zero[..., :1, :], context).sqrt()
 
         # F3's state is L through three log-gains: of its shared part, its own part and its floor.
         log_gains = zero.expand(*zero.shape[:-1], 3)
@@ -98,13 +113,13 @@ class Estimator(nn.Module):
         """The moments in the ball, but for a factor on each class's covariance."""
         return moments, 1.0
 
-    def _curvature(self, knobs: Knobs, log_gain: Tensor, context: Tensor) -> Tensor:
+    def _curvature(self, start: Tensor, log_gain: Tensor, context: Tensor) -> Tensor:
         """|c|, which stays within e^±4 of the setting and at most 10."""
         if not self.settings.learn_curvature:
             return log_gain - self.settings.curvature
         if self.curvature_flow:
             log_gain = self.curvature_flow(log_gain, context)
-        return (knobs.curvature * bounded_exp(log_gain, 2.0)).clamp_max(10)
+        return (start * bounded_exp(log_gain, 2.0)).clamp_max(10)
 
     def objective(self, classes: Classes, kappa: Tensor, scale: Tensor | float) -> Objective:
         s = self.settings

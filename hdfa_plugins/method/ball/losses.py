@@ -72,6 +72,8 @@ def augmentation_loss(
 class AugmentationLoss(ABC):
     """`class Mine(AugmentationLoss, name="mine")` makes `Settings(loss="mine")` choose it."""
 
+    steepness = 1.0  # The weights are fitted at this multiple of the classifier's scale.
+
     def __init_subclass__(cls, name: str) -> None:
         LOSSES[name], CHOICES["loss"][name] = cls, None
 
@@ -103,12 +105,12 @@ class Paper(AugmentationLoss, name="paper"):
     This is the paper's Eq. 21 as printed: the weights are ball points, and g_jm = s w_m.
     """
 
+    steepness = 2.0  # Its derivation drops a factor 2 from the logits' slope.
+
     def __init__(self, classes: Classes, kappa: Tensor, scale: Scale, effort: Effort) -> None:
         self.centre, self.k2 = classes.prototype + classes.mean, kappa**2
-        self.spread, self.scale = (
-            LogitSpread(classes, effort.rivals),
-            scale * torch.ones_like(kappa),
-        )
+        self.spread = LogitSpread(classes, effort.rivals)
+        self.scale = scale * torch.ones_like(kappa)
 
     def __call__(self, weights: Tensor) -> Tensor:
         w = weights * tanhc(self.k2 * square_sum(weights))

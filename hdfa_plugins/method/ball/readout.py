@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from hdfa_plugins.geometry._hyperboloid import gram_distance
-from hdfa_plugins.method.statistics.embedding import bound
+from hdfa_plugins.method.statistics.spaces import InBall, Space
 
 
 class Density(Protocol):
@@ -29,7 +29,7 @@ class Readout(NamedTuple):
     scale: Tensor
     density: Any = None  # a Density
     basis: Tensor | None = None  # (d, d): the density's axes, where they are not the weights'
-    in_ball: bool = True  # whether queries are bounded already
+    space: Space = InBall()  # of the queries
 
     def logits(self, x: Tensor) -> Tensor:
         """(..., N, d) -> (..., N, C), over the real classes."""
@@ -46,7 +46,7 @@ class Readout(NamedTuple):
         return self.density.logits_and_unknown(self._turned(x), self.distances(x), self)
 
     def distances(self, x: Tensor) -> Tensor:
-        return gram_distance(x if self.in_ball else bound(x, 1.0), self.weights, self.kappa)
+        return gram_distance(self.space.to_ball(x), self.weights, self.kappa)
 
     def _turned(self, x: Tensor) -> Tensor:
         return x if self.basis is None else x @ self.basis

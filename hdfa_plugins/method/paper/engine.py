@@ -5,8 +5,6 @@ from torch import Tensor
 from hdfa_plugins.method.ball.estimator import Estimate
 from hdfa_plugins.method.engine import Engine
 from hdfa_plugins.method.paper.gaussians import Gaussians
-from hdfa_plugins.method.presets import Constants
-from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.method.statistics.spaces import InBall
 
@@ -17,9 +15,13 @@ _EXTRA_COUNT = 3
 class PaperEngine(Engine, name="local"):
     space, density_type = InBall(), Gaussians
 
-    def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
-        super().__init__(dim, settings, constants)
-        self.allowance = constants.allowance
+    def _starting_knobs(self) -> dict[str, float]:
+        return super()._starting_knobs() | {
+            "evidence": self.constants.evidence,
+            "readout_odds": 0.4,  # of the augmented covariance against the shared one
+            "ridge": self.constants.ridge,
+            "log_det_weight": self.constants.log_det_weight,
+        }
 
     def density(
         self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
@@ -31,11 +33,8 @@ class PaperEngine(Engine, name="local"):
         """
         if self.settings.readout == "distance":
             return None
-        knobs, classes, spectrum = (
-            self.knobs(),
-            (estimate or self.estimate(moments)).real,
-            moments.spectrum,
-        )
+        knobs, spectrum = self.knobs(), moments.spectrum
+        classes = (estimate or self.estimate(moments)).real
         share = knobs.readout_odds / (1 + knobs.readout_odds)
         ridge = knobs.ridge * spectrum.mean(-1, keepdim=True)
         shared, share = (1 - share) * spectrum + ridge, share / knobs.strength
@@ -44,5 +43,5 @@ class PaperEngine(Engine, name="local"):
         )
         density = Gaussians.of(smooth, knobs.evidence)
         dimensions = (spectrum / (spectrum + ridge)).sum(-1, keepdim=True)
-        allowance = self.allowance * dimensions / (moments.count + _EXTRA_COUNT)
+        allowance = self.constants.allowance * dimensions / (moments.count + _EXTRA_COUNT)
         return density._replace(log_det=knobs.log_det_weight * density.log_det - allowance)

@@ -5,13 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.torch_internals import is_traced
 from hdfa_plugins.geometry._hyperboloid import lift, seen_from
 from hdfa_plugins.geometry._numerics import asinhc, dot, log_sinhc
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.readout import Readout
-
-_CHUNK_ELEMENTS = 2**23
 
 
 class Gaussians(NamedTuple):
@@ -47,12 +44,6 @@ class Gaussians(NamedTuple):
 
     def log_likelihood(self, x: Tensor, kappa: Tensor) -> Tensor:
         """log P(x) of tangent vectors (..., N, d) -> (..., N, C), up to one constant for all."""
-        if is_traced():
-            return self._chunk(x, kappa).mT
-        rows = max(1, _CHUNK_ELEMENTS // max(1, self.downdate.shape[:-1].numel()))
-        return torch.cat([self._chunk(part, kappa) for part in x.split(rows, -2)], -1).mT
-
-    def _chunk(self, x: Tensor, kappa: Tensor) -> Tensor:
         # v = log₀(−p ⊕ x) = α (X + β P), so (v − μ)ᵀ Σ⁻¹ (v − μ) expands into Gram products.
         k4, p, point = 4 * kappa**2, lift(self.prototype, kappa), lift(x, kappa)
         beta, norm2 = seen_from(p, point, kappa)
@@ -71,4 +62,4 @@ class Gaussians(NamedTuple):
             images = alpha.unsqueeze(-2) * images.addcmul(beta.unsqueeze(-2), of_axis) - of_mean
             mahalanobis = mahalanobis - images.square().sum(-2)
         volume = (x.shape[-1] - 1) * log_sinhc(k4 * norm2 * alpha**2)
-        return -(mahalanobis + self.log_det) / 2 - volume
+        return (-(mahalanobis + self.log_det) / 2 - volume).mT

@@ -1,91 +1,60 @@
 """What the flows are told about a task and its classes. No cue depends on the feature axes.
 
-Numbers of a task have shape (..., 1, 1), and numbers of a class (..., C, 1).
+Numbers of a task have shape (..., 1, 1), and numbers of a class (..., C, 1). The bare constants
+here only bring each cue near zero and unit size. The shipped weights were trained on them.
 """
 
 import math
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from hdfa_plugins.geometry._numerics import dot, square_sum
+from hdfa_plugins.method.shipped.layout import Layout, Spread, unit
 from hdfa_plugins.method.statistics.moments import Moments
 
-_BASE_FREEDOM = 10_000.0  # A covariance of base classes counts as this many samples.
-_NEIGHBOURS = 4
-_ROWS = 1024  # classes that are compared with all others at once
+_mean = partial(torch.mean, dim=-1, keepdim=True)
 
 
-class Task(NamedTuple):
-    centre: Tensor  # (..., 1, d): the mean of the class means
-    between: Tensor  # (..., 1, d): their variance along each axis
-    freedom: Tensor  # the degrees of freedom behind the shared covariance
-    level: Tensor  # the mean within-class variance; without any, a share of that between classes
-    within: Tensor  # (..., 1, d): the shared variances, shrunk toward `level` as far as is prudent
-
-    @classmethod
-    def of(cls, moments: Moments) -> "Task":
-        dim, centre = moments.mean.shape[-1], moments.mean.mean(-2, keepdim=True)
-        between = (moments.mean - centre).square().mean(-2, keepdim=True)
-        freedom = (moments.count - 1).sum(-2, keepdim=True)
-        freedom = freedom + _BASE_FREEDOM * (moments.shared_from == "base")
-        trust, spectrum = freedom / (freedom + 0.5), moments.spectrum
-        level = trust * _mean(spectrum) + (1 - trust).square() * _mean(between) / 2
-        level = level + 1e-6 * _mean(between) + 1e-9 / dim
-        doubt = 1 / (1 + 4 * freedom / dim)
-        return cls(centre, between, freedom, level, (1 - doubt) * spectrum + doubt * level)
-
-    def cues(self, moments: Moments, zero: Tensor, augmented: bool) -> dict[str, Tensor]:
-        (classes, dim), one = moments.mean.shape[-2:], torch.ones_like(self.level)
-        relative, apart = moments.spectrum / self.level, _mean(self.between) + 1e-3 * self.level
-        shape = (relative + 1e-3) / (_mean(relative) + 1e-3)
-        distance = _mean((zero - self.centre).square()) / (self.level + apart)
-        return {
-            "dimensions": one * (math.log(dim) - 4.5) / 1.5,
-            "classes": one * (math.log(classes) - 3) / 1.5,
-            "freedom": (self.freedom.clamp_max(50_000).log1p() - 5) / 3,
-            "no_freedom": 1 / (1 + self.freedom),
-            "freedom_per_dimension": ((self.freedom + 1) / dim).clamp_max(1000).log() / 3,
-            "mean_count": (moments.count.clamp_max(1000).log().mean(-2, keepdim=True) - 2) / 2,
-            "from_base": one * (moments.shared_from == "base"),
-            "from_nothing": one * (moments.shared_from == "nothing"),
-            "augmented": one * augmented,
-            "within_share": (self.level / apart).clamp(1e-3, 30).log() / 1.5,
-            "effective_dimensions": _mean(shape.square()).log() / 1.5 - 1,
-            "flatness": _mean((shape + 0.01).log()) / 1.5 + 0.7,
-            "alignment": (_mean(shape * self.between) / apart + 0.01).log() / 1.5 - 1,
-            "origin_distance": (distance + 0.05).clamp_max(300).log() / 2,
-        }
+def task_cues(moments: Moments, spread: Spread, augmented: bool) -> dict[str, Tensor]:
+    (classes, dim), level, freedom = moments.mean.shape[-2:], spread.level, spread.freedom
+    one, relative = torch.ones_like(level), moments.spectrum / level
+    shape = (relative + 1e-3) / (_mean(relative) + 1e-3)
+    apart = _mean(spread.between) + 1e-3 * level
+    distance = _mean((spread.origin - spread.centre).square()) / (level + apart)
+    return {
+        "dimensions": one * (math.log(dim) - 4.5) / 1.5,
+        "classes": one * (math.log(classes) - 3) / 1.5,
+        "freedom": (freedom.clamp_max(50_000).log1p() - 5) / 3,
+        "no_freedom": 1 / (1 + freedom),
+        "freedom_per_dimension": ((freedom + 1) / dim).clamp_max(1000).log() / 3,
+        "mean_count": (moments.count.clamp_max(1000).log().mean(-2, keepdim=True) - 2) / 2,
+        "from_base": one * (moments.shared_from == "base"),
+        "from_nothing": one * (moments.shared_from == "nothing"),
+        "augmented": one * augmented,
+        "within_share": (level / apart).clamp(1e-3, 30).log() / 1.5,
+        "effective_dimensions": _mean(shape.square()).log() / 1.5 - 1,
+        "flatness": _mean((shape + 0.01).log()) / 1.5 + 0.7,
+        "alignment": (_mean(shape * spread.between) / apart + 0.01).log() / 1.5 - 1,
+        "origin_distance": (distance + 0.05).clamp_max(300).log() / 2,
+    }
 
 
-def nearest_classes(means: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The most alike other classes (..., C, k), their likeness, and their squared distances.
-
-    Likeness is 1 − ‖a − b‖² / (‖a‖² + ‖b‖² + 0.1): a cosine that also tells lengths apart. A class
-    that is alone is its own neighbour.
-    """
-    count, norm2 = means.shape[-2], means.square().sum(-1, keepdim=True)
-    found, columns = [], torch.arange(count, device=means.device)
-    for start in range(0, count, _ROWS):
-        at = slice(start, start + _ROWS)
-        both = norm2[..., at, :] + norm2.mT + 0.1
-        likeness = (2 * means[..., at, :] @ means.mT + 0.1) / both
-        likeness = likeness.masked_fill(columns[at, None] == columns, -1.0)
-        best, rows = likeness.topk(max(1, min(_NEIGHBOURS, count - 1)))
-        found.append((rows, best, (1 - best).clamp_min(0) * both.gather(-1, rows)))
-    rows, likeness, gaps = (torch.cat(parts, -2) for parts in zip(*found, strict=True))
-    return rows, likeness, gaps
-
-
-def count_cues(count: Tensor) -> dict[str, Tensor]:
-    log, inverse = count.clamp_max(1000).log(), 1 / count
+def class_cues(count: Tensor, layout: Layout) -> dict[str, Tensor]:
+    log, inverse, energy = count.clamp_max(1000).log(), 1 / count, layout.energy
     return {
         "log_count": (log - 2) / 2,
         "inverse_count": 2 * inverse - 0.5,
         "relative_log_count": (log - log.mean(-2, keepdim=True)) / 2,
         "relative_inverse_count": 3 * (inverse - inverse.mean(-2, keepdim=True)),
+        "white_dimensions": (layout.dimensions.log() - 3.5) / 1.5,
+        "separation": (energy + 0.02).clamp_max(300).log() / 1.5,
+        "norm": ((square_sum(layout.means) + 0.05) / (energy + 0.05)).log(),
+        "nearest": 3 * layout.likeness[..., :1] - 1,
+        "second_nearest": 3 * layout.likeness[..., :2].amin(-1, keepdim=True) - 1,
+        "gap": (layout.gap + 0.02).clamp_max(300).log() / 1.5,
+        "in_span": 3 * dot(unit(layout.spanned), unit(layout.means)) - 2,
+        "spread": 2 * layout.log_spread,
+        "cut_off": 3 * layout.cut_off,
     }
-
-
-def _mean(values: Tensor) -> Tensor:
-    return values.mean(-1, keepdim=True)

@@ -7,9 +7,9 @@ from hdfa_plugins.method.ball.estimator import Estimate
 from hdfa_plugins.method.engine import UNLIKELY, Engine
 from hdfa_plugins.method.presets import Constants
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.shipped.cues import Task
-from hdfa_plugins.method.shipped.estimation import estimate_classes
+from hdfa_plugins.method.shipped.density import derive, student
 from hdfa_plugins.method.shipped.flows import shipped_flows
+from hdfa_plugins.method.shipped.layout import Spread
 from hdfa_plugins.method.shipped.student import StudentT
 from hdfa_plugins.method.statistics.embedding import bound_gain
 from hdfa_plugins.method.statistics.moments import Moments
@@ -24,7 +24,8 @@ class ShippedEngine(Engine, name="shipped"):
     """
 
     space, density_type = Raw(), StudentT
-    stores_density, scores_unknown, calibrated = False, True, True
+    derived = ("downdate", "pull", "from_zero", "mean_norm2", "offset")
+    scores_unknown, temperatures = True, (1.0,)
 
     def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
         super().__init__(dim, settings, constants)
@@ -35,7 +36,7 @@ class ShippedEngine(Engine, name="shipped"):
 
     def _in_ball(self, moments: Moments) -> tuple[Moments, Tensor]:
         """Bounding scales a class's samples about as it does one of their typical norm."""
-        within = Task.of(moments).within
+        within = Spread.of(moments).within
         gain = bound_gain(moments.mean.square().sum(-1, True) + within.sum(-1, True), 1.0)
         return moments._replace(mean=moments.mean * gain, spectrum=within), gain**2
 
@@ -43,9 +44,10 @@ class ShippedEngine(Engine, name="shipped"):
         self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
     ) -> StudentT:
         settings = self.settings
-        return estimate_classes(
-            self.shared, moments, weights, on=settings.flows, augmented=settings.augment
-        )
+        return student(self.shared, moments, weights, on=settings.flows, augmented=settings.augment)
+
+    def derive(self, stored: dict[str, Tensor], moments: Moments) -> dict[str, Tensor]:
+        return derive(stored, moments.factor)[0]
 
     def impartial_counts(self, counts: Tensor) -> Tensor:
         return torch.ones_like(counts)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hdfa_plugins.method.ball.flows import solve
 
 WEIGHTS = files(__package__) / "weights.safetensors"
+State = dict[str, Tensor]
 _WIDTH = 48
 _REACH = 6.0  # No cue and no state leaves ± this, however strange the data.
 
@@ -71,7 +72,7 @@ class SetFlow(nn.Module):
 
     def forward(
         self, cues: Mapping[str, Tensor], neighbours: Neighbours | None, on: bool, augmented: bool
-    ) -> dict[str, Tensor]:
+    ) -> State:
         """Cues and states are (..., C, 1) each; a cue may broadcast."""
         inputs = _limited(torch.cat(torch.broadcast_tensors(*(cues[n] for n in self.cues)), -1))
         drive, state = self.read_cues(inputs), self.start[int(augmented)]

@@ -46,6 +46,7 @@ class StudentT(NamedTuple):
     mean_norm2: Tensor
     pull: Tensor  # (..., C, d)
     offset: Tensor
+    odds: Tensor  # (..., C, 1): of its own covariance against the shared one
     downdate: Tensor  # (..., C, r, d)
     lenders: Tensor  # (..., C, k): the j of W, the class itself first
     loans: Tensor  # (..., C, k): W

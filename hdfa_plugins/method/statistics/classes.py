@@ -120,11 +120,8 @@ class ClassStatistics(GrowingModule):
     @torch.no_grad()
     def without_probes(self, chosen: Tensor) -> Self:
         """A copy that never saw the probes `chosen`, as nearly as the factors allow."""
-        rest, rows, gone = (
-            self.copy(),
-            self.rows_of(self.probe_classes[chosen]),
-            self.probes[chosen],
-        )
+        rest, gone = self.copy(), self.probes[chosen]
+        rows = self.rows_of(self.probe_classes[chosen])
         rest.count = self.count.index_add(0, rows, -torch.ones_like(rows))
         total = torch.zeros_like(self.mean).index_add_(0, rows, gone)
         step = -total / rest.count[:, None]
@@ -169,11 +166,8 @@ class ClassStatistics(GrowingModule):
         kept = [_spread(own, self._quota(len(found))) for own in probes]
         self.classes = self.classes.new_tensor(list(found))
         self.count, self.mean = self.count.new_tensor(sizes), torch.stack(means)
-        self.factor, self.remainder, self.pooled = (
-            factor,
-            torch.stack(remainders),
-            symmetric(pooled),
-        )
+        self.factor, self.remainder = factor, torch.stack(remainders)
+        self.pooled = symmetric(pooled)
         # Rounded as a file holds them, so that a loaded copy answers alike.
         self.probes = torch.cat(kept).bfloat16().to(pooled.dtype)
         self.probe_classes = self.classes.new_tensor(
@@ -205,12 +199,18 @@ class ClassStatistics(GrowingModule):
         into.remainder = self.remainder * into.pooled.trace() / self.pooled.trace().clamp_min(1e-30)
         return into
 
-    def moments(self, centre: Tensor | float = 0.0, gain: Tensor | None = None) -> Moments:
+    def moments(
+        self, centre: Tensor | float = 0.0, gain: Tensor | None = None, basis: Tensor | None = None
+    ) -> Moments:
         """The moments of (x − centre) · gain, which should have norms near 1."""
         # Without a gain the features are in the ball, where a coarser floor does no harm.
         floor, gain = (1e-4, torch.ones_like(self.pooled[0])) if gain is None else (1e-10, gain)
         freedom, pooled = (self.count - 1).to(self.mean), self.pooled * gain * gain[:, None]
-        spectrum, basis = principal_axes(pooled / freedom.sum().clamp_min(1), floor)
+        shared = pooled / freedom.sum().clamp_min(1)
+        if basis is None:
+            spectrum, basis = principal_axes(shared, floor)
+        else:
+            spectrum = (shared @ basis * basis).sum(0).clamp_min(0) + floor / len(basis)
         turn = gain[:, None] * basis
         factor = self.factor @ turn
         # What truncation cut off is spread over the axes as it is for all classes together.

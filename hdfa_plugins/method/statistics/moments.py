@@ -82,4 +82,4 @@ def principal_axes(covariance: Tensor, floor: float = 1e-4) -> tuple[Tensor, Ten
     """Variances, largest first, and axes as columns. `floor` is spread over the variances."""
     values, vectors = torch.linalg.eigh(in_float64(covariance))
     spectrum = values.flip(0).clamp_min(0) + floor / len(values)
-    return like(spectrum, covariance), like(vectors.flip(1), covariance)
+    return like(spectrum, covariance), like(vectors.flip(1), covariance).contiguous()

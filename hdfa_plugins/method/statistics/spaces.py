@@ -7,15 +7,17 @@ from torch import Tensor
 
 from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.drift import carry_plainly, carry_with_doubt
-from hdfa_plugins.method.statistics.embedding import Embedding
+from hdfa_plugins.method.statistics.embedding import Embedding, bound
 from hdfa_plugins.method.statistics.frame import derive_frame
 from hdfa_plugins.method.statistics.moments import Moments
+
+_FARTHEST = 1e6  # times a typical feature. Squares of more could overflow.
 
 
 class Space(ABC):
     """Where features are held between a backbone and the ball, which `embedding` joins."""
 
-    in_ball: bool  # If not, they keep their lengths, and may move freely as a network trains.
+    keeps_lengths: bool  # If so, features may also move freely as a network trains.
     carry: Callable[..., ClassStatistics]  # one of the functions of `drift`
 
     @abstractmethod
@@ -27,7 +29,14 @@ class Space(ABC):
         """From there to the space of `moments`, but for their basis."""
 
     @abstractmethod
-    def moments(self, embedding: Embedding, statistics: ClassStatistics) -> Moments: ...
+    def to_ball(self, placed: Tensor) -> Tensor:
+        """From there to tangent vectors of radius about 1."""
+
+    @abstractmethod
+    def moments(
+        self, embedding: Embedding, statistics: ClassStatistics, basis: Tensor | None = None
+    ) -> Moments:
+        """On the axes `basis`, or else on the principal ones."""
 
     def reframe(self, embedding: Embedding, statistics: ClassStatistics) -> None:  # noqa: B027
         """Let the centre and the scales follow the classes, before a refit."""
@@ -39,7 +48,7 @@ class Space(ABC):
 class InBall(Space):
     """Statistics of bounded tangent vectors, in a frame that the first data fixes."""
 
-    in_ball, carry = True, staticmethod(carry_plainly)
+    keeps_lengths, carry = False, staticmethod(carry_plainly)
 
     def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
         return embedding(features)
@@ -47,8 +56,13 @@ class InBall(Space):
     def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
         return embedded
 
-    def moments(self, embedding: Embedding, statistics: ClassStatistics) -> Moments:
-        return statistics.moments()
+    def to_ball(self, placed: Tensor) -> Tensor:
+        return placed
+
+    def moments(
+        self, embedding: Embedding, statistics: ClassStatistics, basis: Tensor | None = None
+    ) -> Moments:
+        return statistics.moments(basis=basis)
 
     def recentre(self, embedding: Embedding, moved: Tensor) -> None:
         embedding.observe(moved, memory=0)
@@ -57,16 +71,21 @@ class InBall(Space):
 class Raw(Space):
     """Statistics of the features themselves, from which the frame is derived at each refit."""
 
-    in_ball, carry = False, staticmethod(carry_with_doubt)
+    keeps_lengths, carry = True, staticmethod(carry_with_doubt)
 
     def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
         return embedding.prepare(features)
 
     def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
-        return embedding.place(embedded)
+        return embedding.place(embedded).clamp(-_FARTHEST, _FARTHEST)
 
-    def moments(self, embedding: Embedding, statistics: ClassStatistics) -> Moments:
-        moments = statistics.moments(embedding.centre, embedding.scaling())
+    def to_ball(self, placed: Tensor) -> Tensor:
+        return bound(placed, 1.0)
+
+    def moments(
+        self, embedding: Embedding, statistics: ClassStatistics, basis: Tensor | None = None
+    ) -> Moments:
+        moments = statistics.moments(embedding.centre, embedding.scaling(), basis)
         assert moments.basis is not None
         return moments._replace(origin=embedding.place(embedding.zero())[None] @ moments.basis)
 

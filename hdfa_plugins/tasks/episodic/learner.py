@@ -64,7 +64,7 @@ class EpisodicLearner(GrowingModule):
         self.metric = BaseMetric(dim)
         self.estimator = make_engine(dim, settings, EPISODIC_CONSTANTS)
         self.rejector = Rejector(self.reads_unknown)
-        self.prior = None if self.estimator.space.in_ball else ClassPrior(dim)
+        self.prior = ClassPrior(dim) if self.estimator.space.keeps_lengths else None
 
     @property
     def uses_prior(self) -> bool:

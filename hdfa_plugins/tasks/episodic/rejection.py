@@ -87,10 +87,8 @@ class Rejector(nn.Module):
         """Refit the weights, then set the threshold that rejects that share of known queries."""
         gaps = []
         for values, flags in zip(cues, unknown, strict=True):
-            values, flags = (
-                values.reshape(-1, *values.shape[-2:]),
-                flags.reshape(-1, flags.shape[-1]),
-            )
+            values = values.reshape(-1, *values.shape[-2:])
+            flags = flags.reshape(-1, flags.shape[-1])
             # Neighbours at several offsets stand in for all pairs.
             for offset in range(1, flags.shape[1], max(1, flags.shape[1] // 12)):
                 pairs = ~flags & flags.roll(offset, 1)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support import distributed
-from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
 
 
@@ -41,9 +40,8 @@ def last_columns(model: Model, count: int) -> Model:
 
 def _of_columns(model: Model, columns: Tensor) -> Model:
     """A model without classes, whose embedding treats each feature as `model` does that column."""
-    old = model.classifier
-    classifier = HyperbolicClassifier(len(columns), readout=old.readout).to(old.geometry).eval()
-    state = {n: t[columns] if t.ndim else t for n, t in old.embedding.state_dict().items()}
-    classifier.embedding.load_state_dict(state)
-    classifier.settled.fill_(True)
-    return Model(classifier, model.settings)
+    new = Model.of_width(len(columns), model.settings, model.classifier.geometry)
+    state = model.classifier.embedding.state_dict().items()
+    new.classifier.embedding.load_state_dict({n: t[columns] if t.ndim else t for n, t in state})
+    new.classifier.settled.fill_(True)
+    return new

@@ -17,12 +17,12 @@ from hdfa_plugins._support.limits import require_room_for_classes
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.settings import PLUGIN_ONLY, Settings, warn_if_idle
+from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.tasks.incremental.learning import absorb
 from hdfa_plugins.tasks.incremental.predictor import Logits
 from hdfa_plugins.tasks.incremental.rows import BLOCK, LONG, Rows
 from hdfa_plugins.tasks.incremental.snapshot import Snapshot, locally
-from hdfa_plugins.tasks.incremental.stored import new_model, pack, unpack
+from hdfa_plugins.tasks.incremental.stored import pack, unpack
 from hdfa_plugins.tasks.labels import (
     Label,
     index_labels,
@@ -32,7 +32,6 @@ from hdfa_plugins.tasks.labels import (
 )
 
 Array = ArrayLike | Tensor
-_IDLE = (*PLUGIN_ONLY, "whiten")
 _FIRST_SAMPLES = 1024  # which fix the embedding
 
 
@@ -57,10 +56,8 @@ class HDFA:
     """
 
     def __init__(self, settings: Settings | None = None, **changes: Any) -> None:
-        if idle := [name for name in changes if name in _IDLE]:
-            raise ValueError(f"HDFA has no use for the setting {idle[0]}. Leave it out.")
         self.settings = replace(settings or Settings(), **changes)
-        warn_if_idle(self.settings, "HDFA", *_IDLE)
+        refuse_idle(self.settings, "classifier", changes)
         self.notes: dict[str, Any] = {}
         self._snapshot: Snapshot | None = None
         self._device: torch.device | None = None
@@ -82,7 +79,9 @@ class HDFA:
         """Start afresh, and learn these classes."""
         with self._editing, locally():
             rows = Rows(features)
-            model = new_model(rows.width, self.settings).to(device := self._device or rows.device)
+            model = Model.of_width(rows.width, self.settings).to(
+                device := self._device or rows.device
+            )
             model.settle(rows.take(slice(None, None, 1 + len(rows) // _FIRST_SAMPLES), device))
             names, _ = _take_in(model, (), rows, labels, afresh=False)
             model.refit()
@@ -162,7 +161,11 @@ class HDFA:
             self._device, now = torch.empty(0, device=device).device, self._snapshot
             if now is not None and now.learned.statistics.mean.device != self._device:
                 now = now.settled()
-                self._snapshot = replace(now, learned=now.learned.fork().to(device))
+                moved = now.learned.fork().to(device)
+                judge = None if now.stored_judge in (None, now.learned) else now.judge.fork()
+                self._snapshot = replace(
+                    now, learned=moved, stored_judge=judge and judge.to(device)
+                )
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -171,7 +174,7 @@ class HDFA:
         metadata: dict[str, Any] = {"settings": asdict(now.model.settings), "classes": now.names}
         metadata |= {"notes": self.notes, "columns": now.columns}
         with locally():
-            CLASSIFIER.write(path, pack(now.model), metadata)
+            CLASSIFIER.write(path, pack(now.model, now.judge), metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -181,8 +184,8 @@ class HDFA:
             loaded.settings, loaded.notes = Settings(**metadata["settings"]), metadata["notes"]
             if len(set(map(plain_label, names))) < len(names):
                 raise ValueError("it names a class twice")
-            model = unpack(tensors, loaded.settings, len(names))
-            loaded._snapshot = Snapshot(model, names, metadata["columns"])
+            model, judge = unpack(tensors, loaded.settings, len(names))
+            loaded._snapshot = Snapshot(model, names, metadata["columns"], stored_judge=judge)
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:

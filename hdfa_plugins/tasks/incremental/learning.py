@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -31,21 +32,14 @@ def absorb(
     Nothing is kept until all have been read. Ranks pool the blocks that each was given.
     """
     meta = meta and not model.meta_trained and model.settings.meta_steps > 0
-    fresh, queries, limit = (
-        model.statistics.empty(),
-        dict[int, Tensor](),
-        model.settings.estimate_from,
-    )
+    fresh, queries = model.statistics.empty(), dict[int, Tensor]()
+    limit = model.settings.estimate_from
     every = _EVERY_WITH_SHOTS if model.settings.meta_shots else _EVERY
 
     def without_queries() -> Iterator[tuple[int, Tensor]]:
         for label, x in blocks:
-            if (
-                meta
-                and label not in queries
-                and len(x) >= _EVERY
-                and len(queries) < _MAX_META_CLASSES
-            ):
+            wanted = meta and label not in queries and len(queries) < _MAX_META_CLASSES
+            if wanted and len(x) >= _EVERY:
                 held = torch.zeros(len(x), dtype=torch.bool, device=x.device)
                 held[every - 1 : every * _MAX_QUERIES : every] = True
                 queries[label], x = x[held], x[~held]
@@ -132,12 +126,10 @@ class _Episodes:
         return outer_loss(logits, labels, estimate.penalty, settings)
 
     def validate(self) -> float:
-        """Minus the cross-entropy. An engine that is not calibrated gets its best scale."""
+        """Minus the cross-entropy."""
         logits = self.estimator(self.moments)[0].logits(self.held_queries)
-        temperatures = [1.0] if self.estimator.calibrated else torch.logspace(-1, 2, 61).tolist()
-        return -min(
-            float(nn.functional.cross_entropy(logits * t, self.held_labels)) for t in temperatures
-        )
+        entropy = partial(nn.functional.cross_entropy, target=self.held_labels)
+        return -min(float(entropy(logits * factor)) for factor in self.estimator.temperatures)
 
 
 class _SplitEpisodes(_Episodes):

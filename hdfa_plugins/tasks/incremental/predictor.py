@@ -66,6 +66,16 @@ def features_of(network: nn.Module, heads: Sequence[str], run: Callable[[], Any]
     return features
 
 
+def features_can_move(network: nn.Module, heads: Sequence[str]) -> bool:
+    """Whether training may change the features: by parameters, or by batch-norm statistics."""
+    inside = {module for head in heads for module in network.get_submodule(head).modules()}
+    return any(
+        getattr(module, "track_running_stats", False)
+        or any(p.requires_grad for p in module.parameters(recurse=False))
+        for module in set(network.modules()) - inside
+    )
+
+
 class Logits(nn.Module):
     """Features to log-probabilities, in plain operations that `torch.export` can trace."""
 

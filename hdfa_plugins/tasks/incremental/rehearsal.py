@@ -1,7 +1,5 @@
 """The losses of one training step, while a network learns new classes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +7,7 @@ from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.losses import LOSSES
 from hdfa_plugins.method.model import Model
 
 # The refit after the experience uses every class at full rank; a single step need not.
@@ -21,27 +20,31 @@ _SPREAD = 8.0  # About that of a batch-normalised network's features.
 class Rehearsal:
     """The remembered classes' distributions, estimated once and rehearsed at every step.
 
-    Synthetic classes have weights here and not in the classifier, which never predicts them.
+    Synthetic classes have weights here and not in the classifier, which never predicts them. The
+    classifier is `owned` unless it is a layer of the user's network.
     """
 
     may_drift = True  # whether the weights are refitted afterwards, so that features may move
-    balance = 1.0  # a factor on the augmentation loss
+    distilled_batches = slice(None)  # of the strategy's batch and, if run apart, the exemplars'
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.classifier = model, model.classifier
+    def __init__(self, model: Model, owned: bool) -> None:
+        self.model, self.classifier, self.owned = model, model.classifier, owned
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self._classes: Classes | None = None
         self.projector: Tensor | None = None
-        if len(model.statistics) and self.may_drift and not model.estimator.space.in_ball:
-            self.projector = nn.Parameter(
-                self.synthetic.new_zeros([self.classifier.in_features] * 2)
-            )
-        if len(model.statistics) and model.settings.augment:
+        if not len(model.statistics):
+            return
+        if self.may_drift and model.estimator.space.keeps_lengths:
+            width = self.classifier.in_features
+            self.projector = nn.Parameter(self.synthetic.new_zeros(width, width))
+        if model.settings.augment:
             with full_precision(self.synthetic.device):
                 self._estimate()
 
     def parameters(self) -> list[Tensor]:
-        return [p for p in (self.synthetic, self.projector) if p is not None]
+        """Those that the user's optimiser lacks."""
+        own = self.synthetic, self.projector, self.classifier.weight if self.owned else None
+        return [parameter for parameter in own if parameter is not None]
 
     def optimizer(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
         return torch.optim.Adam(parameters, _LEARNING_RATE)
@@ -58,7 +61,8 @@ class Rehearsal:
         estimator, moments = self.model.estimator, self.model.moments()
         assert moments.basis is not None
         estimate = estimator.estimate(moments)
-        self._basis, self._classes = moments.basis, estimate.all_classes().with_rank(_RANK)
+        self._moments, self._basis = moments, moments.basis
+        self._classes = estimate.all_classes().with_rank(_RANK)
         if estimate.synthetic is not None:
             with estimator.repeatable(moments.mean.device):
                 weights = estimator.fit(moments, estimate)[len(moments.mean) :] @ moments.basis.mT
@@ -71,9 +75,20 @@ class Rehearsal:
         """
         return (self.classifier.embedding.spread() / _SPREAD).clamp(1e-4, 1)
 
-    def gently(self, features: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The features for the terms, and the weight of their sum, beside a user's own head."""
-        return features, self.gentleness()
+    def take(self, features: Tensor) -> Tensor:
+        """A step's features, as its terms are to read them."""
+        if self.owned:
+            self.classifier.observe(features)
+        return features
+
+    def weights(self) -> dict[str, Tensor | float]:
+        """Of the terms, by their names."""
+        settings, share = self.model.settings, self.gentleness() if self.owned else 1.0
+        return {
+            "cross_entropy": share,
+            "augmentation": share * settings.augmentation_weight,
+            "distillation": share * settings.distillation_weight,
+        }
 
     def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
         """Over real and synthetic classes."""
@@ -85,20 +100,21 @@ class Rehearsal:
 
     def augmentation(self) -> Tensor | None:
         """The infinite-augmentation loss of some remembered and synthetic classes, at random."""
-        return None if self._classes is None else self._augmented(self._classes)
-
-    def _augmented(self, classes: Classes) -> Tensor:
-        head, known = self.classifier, self.model.statistics.classes
+        head, known, settings = self.classifier, self.model.statistics.classes, self.model.settings
+        if self._classes is None or not settings.augmentation_weight:
+            return None
+        classes = self._rehearsed(self._classes)
         others = head.weight[~torch.isin(head.classes, known)]
         weights = torch.cat([head.weight[rows_of(head.classes, known)], self.synthetic])
         order = torch.randperm(len(weights), device=weights.device)
         classes = classes.select(order[:_CLASSES])
         with full_precision(weights.device):
-            estimator = self.model.estimator
-            start: Any = estimator.knobs.start
-            scale = head.geometry[1] * (start.scale / start.readout_scale)
-            loss = estimator.objective(classes, head.kappa, scale)
+            scale = head.geometry[1] * LOSSES[settings.loss].steepness
+            loss = self.model.estimator.objective(classes, head.kappa, scale)
             return loss(head.to_tangent(torch.cat([weights[order], others])) @ self._basis).mean()
+
+    def _rehearsed(self, remembered: Classes) -> Classes:
+        return remembered
 
     def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
         """How far the features are from the previous network's, of the same inputs.

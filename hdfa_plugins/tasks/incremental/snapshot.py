@@ -16,7 +16,7 @@ from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.tasks.incremental.rows import LONG, Rows
-from hdfa_plugins.tasks.incremental.unknown import Detector
+from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of
 from hdfa_plugins.tasks.labels import Label, label_array
 
 
@@ -35,6 +35,7 @@ class Snapshot:
     names: tuple[Label, ...]  # of the classes, by id
     columns: list[str] | None  # of the features, if they came with names
     stale: bool = False
+    stored_judge: Model | None = None  # as a file held it
 
     @cached_property
     def model(self) -> Model:
@@ -50,9 +51,15 @@ class Snapshot:
         return label_array(self.names)
 
     @cached_property
+    def judge(self) -> Model:
+        """The model that gives the unknown score."""
+        with locally():
+            return self.stored_judge or judge_of(self.model)
+
+    @cached_property
     def detector(self) -> Detector:
         with locally():
-            return Detector.of(self.model)
+            return Detector.of(self.model, self.judge)
 
     def settled(self) -> Self:
         """The same, but holding its fit if that has been made, so that a copy has it too."""
@@ -75,7 +82,7 @@ class Snapshot:
     @cached_property
     def _calibrated(self) -> Detector:
         with locally():
-            return Detector.of(self.model).calibrate(self.model)
+            return Detector.of(self.model, self.judge).calibrate(self.judge)
 
     @cached_property
     def _logits(self) -> Callable[[Tensor], Tensor]:

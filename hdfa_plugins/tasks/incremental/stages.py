@@ -47,22 +47,17 @@ class PaperRehearsal(Rehearsal):
     classes' statistics are rehearsed instead. `arriving` counts the experience's classes.
     """
 
-    may_drift = False
+    may_drift, distilled_batches = False, slice(-1, None)
 
     def __init__(
-        self, model: Model, exemplars: tuple[Tensor, Tensor] | None, arriving: int
+        self, model: Model, owned: bool, exemplars: tuple[Tensor, Tensor] | None, arriving: int
     ) -> None:
-        super().__init__(model)
+        super().__init__(model, owned)
         self.balance = _OLD_AGAINST_NEW * len(model.statistics) / arriving
         self.synthetic.data = self._on_sphere(self.synthetic.data)
         self._pool: Tensor | None = None
         self._has_exemplars, known = exemplars is not None, model.statistics.classes
-        if self._classes is None:
-            return
-        with full_precision(known.device):
-            self._moments = model.moments()
-        self._variance = self._moments.spectrum.sum()
-        if exemplars is None or not model.settings.rehearse_from:
+        if self._classes is None or exemplars is None or not model.settings.rehearse_from:
             return
         features, labels = exemplars
         if torch.isin(known, labels).all():
@@ -87,30 +82,41 @@ class PaperRehearsal(Rehearsal):
         old = torch.isin(labels, self.model.statistics.classes)
         return old if self._has_exemplars and old.any() else slice(None)
 
-    def gently(self, features: Tensor) -> tuple[Tensor, Tensor | float]:
+    def take(self, features: Tensor) -> Tensor:
         """Only the network's gradient is weighted down: SGD would slow the weights too."""
-        return features.detach().lerp(features, self.gentleness().to(features)), 1.0
+        if not self.owned:
+            return features
+        return super().take(features).detach().lerp(features, self.gentleness().to(features))
 
-    def augmentation(self) -> Tensor | None:
-        if self._pool is None:
-            return super().augmentation()
-        places = shuffled_places(self._counts, self._pool.shape[1])
-        places = places[:, : self.model.settings.rehearse_from]
-        with torch.no_grad(), full_precision(places.device):
-            drawn = self._pool.take_along_dim(places[..., None], 1)
-            moments = self._moments.from_own(drawn, places < self._counts)
-            classes = self.model.estimator.estimate(moments, self._pairs).all_classes()
-        return self._augmented(classes)
+    def weights(self) -> dict[str, Tensor | float]:
+        settings = self.model.settings
+        return {
+            "cross_entropy": 1.0,
+            "augmentation": settings.augmentation_weight * self.balance,
+            "distillation": settings.distillation_weight * (1 if self.owned else self.gentleness()),
+        }
 
-    def _augmented(self, classes: Classes) -> Tensor:
+    def _rehearsed(self, remembered: Classes) -> Classes:
         """The flows may reshape the classes, but not widen them on average.
 
         Wider ones speed up the inner loop that trained the flows. Here they would compete with the
         new classes' real samples, and cost up to ten points.
         """
-        gain = (self._variance / classes.variance().sum(-1).mean()).clamp_max(1)
-        diagonal, factor = classes.diagonal * gain, classes.factor * gain.sqrt()
-        return super()._augmented(classes._replace(diagonal=diagonal, factor=factor))
+        classes = remembered if self._pool is None else self._from_exemplars(self._pool)
+        gain = (self._moments.spectrum.sum() / classes.variance().sum(-1).mean()).clamp_max(1)
+        return classes._replace(
+            diagonal=classes.diagonal * gain, factor=classes.factor * gain.sqrt()
+        )
+
+    @torch.no_grad()
+    def _from_exemplars(self, pool: Tensor) -> Classes:
+        places = shuffled_places(self._counts, pool.shape[1])[
+            :, : self.model.settings.rehearse_from
+        ]
+        with full_precision(places.device):
+            drawn = pool.take_along_dim(places[..., None], 1)
+            moments = self._moments.from_own(drawn, places < self._counts)
+            return self.model.estimator.estimate(moments, self._pairs).all_classes()
 
     def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
         """The mean squared geodesic distance. Unsquared, its pull never eases near the target."""

@@ -2,7 +2,10 @@
 
 import math
 
+import numpy as np
 import torch
+from scipy.optimize import brentq
+from scipy.special import expit
 from torch import Tensor
 
 from hdfa_plugins._support.migrations import detector_hook
@@ -15,6 +18,7 @@ from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.episodic.rejection import check_rate
 
 _FOLDS = 5
+_WIDEST = 200.0  # threshold, in the units of the flows' prediction
 _LEFT_OUT = 0.05  # of a class at a time, if that takes no more than _FOLDS refits
 _PRIOR_PROBES = 15.0  # The flows' own guess at the threshold counts as this many probes.
 
@@ -38,11 +42,10 @@ class Detector(GrowingModule):
         self.register_load_state_dict_pre_hook(detector_hook)
 
     @classmethod
-    def of(cls, model: Model) -> "Detector":
+    def of(cls, model: Model, judge: Model) -> "Detector":
         detector = cls(model.classifier.in_features).to(model.classifier.geometry)
-        if not model.estimator.scores_unknown:
-            (default := _with_default_engine(model)).refit()
-            detector.stand_in = default.classifier.requires_grad_(False)
+        if judge is not model:
+            detector.stand_in = judge.classifier.requires_grad_(False)
         return detector
 
     def forward(self, classifier: HyperbolicClassifier, features: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ class Detector(GrowingModule):
 
     @torch.no_grad()
     def calibrate(self, model: Model) -> "Detector":
-        model = model if model.estimator.scores_unknown else _with_default_engine(model)
+        """`model` is the judge."""
         statistics = model.statistics
         rows = statistics.rows_of(statistics.probe_classes)
         samples = statistics.probes + statistics.mean[rows]
@@ -83,23 +86,20 @@ class Detector(GrowingModule):
         return self
 
     def threshold(self, classifier: HyperbolicClassifier, false_rejection: float) -> float:
-        """The score that this share of known samples exceeds, by bisection."""
+        """The score that this share of known samples exceeds."""
         check_rate(false_rejection)
-        held_out, shares = self.held_out.cpu().double(), self.shares.cpu().double()
+        held_out, shares = (t.cpu().double().numpy() for t in (self.held_out, self.shares))
         # Each probe is smoothed, the less the more there are.
-        tail = (
-            held_out[shares > 0].quantile(held_out.new_tensor([0.5, 0.9])).diff()
-            if shares.any()
-            else 1
-        )
-        blur, low, high = 0.3 * float(tail) * (1 + len(held_out)) ** -0.4 + 1e-6, -200.0, 200.0
-        for _ in range(40):
-            middle = (low + high) / 2
-            above = shares @ ((held_out - middle) / blur).sigmoid()
-            above += (1 - shares.sum()) / (1 + math.exp(middle))
-            low, high = (middle, high) if above > false_rejection else (low, middle)
+        tail = np.diff(np.quantile(held_out[shares > 0], [0.5, 0.9]))[0] if shares.any() else 1
+        blur = 0.3 * tail * (1 + len(held_out)) ** -0.4 + 1e-6
+
+        def excess(level: float) -> float:
+            predicted = (1 - shares.sum()) * expit(-level)
+            return shares @ expit((held_out - level) / blur) + predicted - false_rejection
+
+        level = _WIDEST if excess(_WIDEST) > 0 else brentq(excess, -_WIDEST, _WIDEST)
         density = self._reader(classifier).fit.density()
-        return float(density.location + density.width * high)
+        return float(density.location + density.width * level)
 
     def _reader(self, classifier: HyperbolicClassifier) -> HyperbolicClassifier:
         for reader in (classifier, self.stand_in):
@@ -111,9 +111,16 @@ class Detector(GrowingModule):
         )
 
 
-def _with_default_engine(model: Model) -> Model:
-    """An unfitted model that takes another's embedded features as raw ones."""
-    classifier = HyperbolicClassifier(model.classifier.in_features).to(model.classifier.geometry)
-    default = Model(classifier.eval(), Settings())
-    default.statistics = model.statistics.copy()
-    return default
+def judge_of(model: Model) -> Model:
+    """The fitted model that gives another's unknown score: itself, if its engine has one."""
+    if model.estimator.scores_unknown:
+        return model
+    (judge := unfitted_judge(model)).refit()
+    return judge
+
+
+def unfitted_judge(model: Model) -> Model:
+    """The default engine, which takes the model's embedded features as raw ones."""
+    judge = Model.of_width(model.classifier.in_features, Settings(), model.classifier.geometry)
+    judge.statistics = model.statistics.copy()
+    return judge

@@ -1,0 +1,1 @@
+"""Does the classifier serve any features, classes and counts?"""

@@ -1,0 +1,1 @@
+"""What does it cost in time and memory?"""

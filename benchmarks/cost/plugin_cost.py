@@ -1,0 +1,162 @@
+"""What the plugin costs: a ResNet18 training step, and time and state at 1,000 classes."""
+
+import copy
+import resource
+import time
+from statistics import median
+from typing import Any
+
+import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.utils import as_classification_dataset
+from avalanche.core import SupervisedPlugin
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from benchmarks.pages import RESULTS, markdown, write_page
+from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.experiments.backbones import make_backbone
+from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ROUNDS = 9
+
+
+class Blobs(Dataset):
+    """Samples that are made when asked for, so that the data set itself takes no memory."""
+
+    def __init__(self, classes: range, per_class: int, centres: Tensor, noise: Tensor) -> None:
+        self.targets = [k for k in classes for _ in range(per_class)]
+        self.centres, self.noise = centres, noise
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        label = self.targets[index]
+        return self.centres[label] + self.noise[index % len(self.noise)], label
+
+
+def stream(groups: list[tuple[range, int]], *shape: int) -> Any:
+    centres, noise = torch.randn(groups[-1][0].stop, *shape), 2 * torch.randn(2003, *shape)
+    parts = [as_classification_dataset(Blobs(*group, centres, noise)) for group in groups]
+    return benchmark_from_datasets(train=parts).train_stream
+
+
+def naive(model: nn.Module, batch: int, *plugins: Any) -> Any:
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    return Naive(
+        model=model,
+        optimizer=optimizer,
+        train_mb_size=batch,
+        device=DEVICE,
+        plugins=plugins,
+        evaluator=EvaluationPlugin(),
+    )
+
+
+class _Ready(Exception):
+    pass
+
+
+class _Pause(SupervisedPlugin):
+    """Breaks off once the experience is set up, so that the strategies' steps can alternate."""
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        if strategy.clock.train_exp_counter:
+            raise _Ready
+
+
+class _Distil(SupervisedPlugin):
+    """Plain feature distillation, with no pass of the present network beyond the strategy's."""
+
+    previous: nn.Module | None = None
+    features: Tensor
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self.previous = copy.deepcopy(strategy.model[0]).eval().requires_grad_(False)
+        strategy.model[0].register_forward_hook(lambda *call: setattr(self, "features", call[-1]))
+
+    def before_backward(self, strategy: Any, **kwargs: Any) -> None:
+        if self.previous is not None:
+            strategy.loss = (
+                strategy.loss + (self.features - self.previous(strategy.mb_x)).square().mean()
+            )
+
+
+def step_rows() -> list[list[str]]:
+    experiences = stream([(range(90), 2), (range(90, 100), 7)], 3, 32, 32)
+    variants = {
+        "Replay": [],
+        "Replay + distillation": [_Distil()],
+        "Replay + HDFAPlugin": [HDFAPlugin()],
+    }
+    strategies, times = {}, {name: list[float]() for name in variants}
+    for name, plugins in variants.items():
+        model = nn.Sequential(make_backbone("resnet18"), nn.Linear(512, 100))
+        strategy = strategies[name] = naive(model, 64, ReplayPlugin(180), *plugins, _Pause())
+        try:
+            strategy.train(experiences)
+        except _Ready:
+            strategy.dataloader = [next(iter(strategy.dataloader))]
+    for _ in range(ROUNDS + 1):
+        for name, strategy in strategies.items():
+            start = time.perf_counter()
+            strategy.training_epoch()
+            strategy.loss.item()  # Waits for a GPU.
+            times[name].append(time.perf_counter() - start)
+    ours = times["Replay + HDFAPlugin"][1:]
+    return [
+        [
+            name,
+            f"{1000 * median(own[1:]):.0f}",
+            f"{median(a / b for a, b in zip(ours, own[1:], strict=True)):.2f}",
+            target,
+        ]
+        for (name, own), target in zip(times.items(), ("", "≤ 1", ""), strict=True)
+    ]
+
+
+def scale_row(dim: int, per_class: int) -> list[str]:
+    plugin, start = HDFAPlugin(), time.perf_counter()
+    naive(nn.Linear(dim, 1000), 1000, plugin).train(
+        stream([(range(500), per_class), (range(500, 1000), per_class)], dim)
+    )
+    seconds, state = time.perf_counter() - start, plugin._state
+    assert state is not None and state.own is not None
+    held = sum(t.nbytes for t in state.known.model.state_dict().values())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    sizes = (held, len(state.own.samples) * dim * 4, peak)
+    return [
+        f"{dim:,}",
+        f"{1000 * per_class:,}",
+        *(f"{size / 1e6:,.0f}" for size in sizes),
+        f"{seconds:.0f}",
+    ]
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    with without_avalanche_warnings():
+        scale = [scale_row(512, 50), scale_row(2048, 50)]
+        steps = step_rows()
+    write_page(
+        RESULTS / "plugin_cost.md",
+        "The plugin's cost",
+        f"One step on {DEVICE.type}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 "
+        f"classes. Medians of {ROUNDS} alternating rounds. Distillation there is the squared "
+        "distance to the previous network's features.",
+        markdown(["Step", "Milliseconds", "The plugin's step, as a multiple", "Target"], steps),
+        "1,000 synthetic classes in two experiences, on frozen features, one epoch in batches of "
+        "1,000. Peak memory is the process's, up to and including that row. The target is 1,000 MB "
+        "of state and exemplars at 2,048 dimensions.",
+        markdown(
+            ["Dimensions", "Samples", "State, MB", "Exemplars, MB", "Peak, MB", "Seconds"], scale
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Does the augmentation help outside open environments?"""

@@ -1,0 +1,1 @@
+"""How well are episodes of few samples, or of none, classified?"""

@@ -1,0 +1,1 @@
+"""Which parts of the method earn its gain?"""

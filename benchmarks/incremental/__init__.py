@@ -1,0 +1,1 @@
+"""How well are classes learned as they arrive?"""

@@ -1,1 +1,0 @@
-"""Experiments that no command uses. The scripts beside this folder run them."""

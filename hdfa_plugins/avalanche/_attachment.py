@@ -1,0 +1,55 @@
+"""The procedure, attached to a strategy's model, buffer and optimiser."""
+
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.avalanche._feeding import Feeder
+from hdfa_plugins.avalanche._head import find_head, unwrap
+from hdfa_plugins.avalanche._memory import shared_buffer
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.incremental.continual import Continual
+from hdfa_plugins.tasks.incremental.samples import Samples, read_all
+
+
+class Attachment(Continual):
+    feed: Feeder
+
+    def __init__(self, feed: Feeder, data: Samples, settings: Settings, head: str | None) -> None:
+        network, rows = unwrap(feed.strategy.model), [k * (len(data) - 1) // 3 for k in range(4)]
+        with seeded(settings.seed, feed.device):
+            with feed.holding(feed.ready(data.batch(rows)), network) as strategy:
+                feed.heads, self.logits = find_head(network, head, strategy)
+            self.sliceable = feed.is_sliceable(data)
+            example, _ = read_all(feed, [network], data, rows)
+        keeps = shared_buffer(feed.strategy) is None
+        super().__init__(feed, network, feed.heads, example, settings, keeps)
+
+    def attach(self, feed: Feeder) -> None:
+        """Take the strategy's present model, which GDumb replaces at each experience."""
+        network = unwrap(feed.strategy.model)
+        if network is not self.network and feed.strategy.clock is not self.feed.strategy.clock:
+            raise ValueError(
+                "This HDFAPlugin has learned from another model. Give each model a new one."
+            )
+        if len(self.trainer.statistics) and self.previous is None:
+            self.remember_network()  # It may have been unfrozen since.
+        if network is not self.network and not self.owned:
+            layer: Any = network.get_submodule(self.heads[0])
+            layer.load_state_dict(self.classifier.state_dict())
+            self.trainer.classifier = layer
+        self.network, self.feed, feed.heads = network, feed, self.heads
+        self.follow_device()
+
+    def grow(self, ids: list[int]) -> None:
+        strategy, old = self.feed.strategy, self.classifier.weight
+        self.classifier.add_classes(ids)
+        if self.owned or self.classifier.weight is old:
+            return
+        if isinstance(strategy.model, DistributedDataParallel):
+            raise ValueError(
+                "DistributedDataParallel cannot follow a head that grows. Give "
+                "HyperbolicClassifier its final num_classes from the start."
+            )
+        strategy.make_optimizer()

@@ -1,0 +1,151 @@
+"""From class moments and their weights to Student-t classes, by the states that the flows reach.
+
+Each state only corrects a statistical estimate: at zero, that estimate stands. A state's divisor
+sets how far a unit of it moves its number.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins.geometry._numerics import dot, square_sum
+from hdfa_plugins.method.shipped.cues import class_cues, task_cues
+from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours, SharedFlows, State
+from hdfa_plugins.method.shipped.layout import Layout, Spread, axis_variances, unit
+from hdfa_plugins.method.shipped.student import MANY_CLASSES, StudentT
+from hdfa_plugins.method.statistics.moments import Moments
+
+_SHAPE_PRIOR = 20  # samples, at which a class's own shape has about half of its say
+_TAIL = 10  # The Student-t's reach, in typical squared distances a dimension.
+_MOST_SLOPE = 20  # A Gaussian's is dimensions / 2, which would be overconfident.
+_ANGLE_FROM = 16  # In fewer dimensions an angle says little: it cannot part the classes on a line.
+_SIGN_POWER = 0.3  # The unknown score's signs are surer in more dimensions.
+
+
+class Survey(NamedTuple):
+    """What is known of a task before any weight is fitted."""
+
+    spread: Spread
+    state: State  # of the task's flow
+    layout: Layout
+    cues: dict[str, Tensor]
+
+
+def survey(flows: SharedFlows, moments: Moments, *, on: bool, augmented: bool) -> Survey:
+    """Without `on`, no flow moves."""
+    cues = task_cues(moments, spread := Spread.of(moments), augmented)
+    state = flows.task(cues, None, on, augmented)
+    layout = Layout.of(moments, spread, state)
+    return Survey(spread, state, layout, cues | class_cues(moments.count, layout))
+
+
+def student(
+    flows: SharedFlows, moments: Moments, weights: Tensor, *, on: bool, augmented: bool
+) -> StudentT:
+    """`weights` (..., C, d) are the classes' in the ball."""
+    spread, common, layout, cues = survey(flows, moments, on=on, augmented=augmented)
+    count, dimensions, dim = moments.count, layout.dimensions, moments.mean.shape[-1]
+    weights = weights - weights.mean(-2, keepdim=True)
+    swing = dot(weights.square(), spread.within + spread.between) + 1e-10
+    typical_swing = swing.mean(-2, keepdim=True)
+    cues = cues | {"weight_norm": (swing / typical_swing + 0.02).log()}
+    state = flows.classes(cues, layout.neighbours, on, augmented)
+
+    # The paper's F2 and F3.
+    shapes = _lenders(layout.neighbours, (state["borrowed_shape"] - count.log() / 2).sigmoid())
+    stored = {
+        "whiten": layout.gain,
+        "zero": (spread.origin - spread.centre) * layout.gain,
+        "mean": layout.moved(state, count),
+        "odds": state["own_shape"].exp() * (count - 1) / (count + _SHAPE_PRIOR) * dimensions,
+        "lenders": shapes.rows,
+        "loans": shapes.weights,
+    }
+    derived, log_det = derive(stored, moments.factor)
+    removed = dot(axis_variances(derived["downdate"]), layout.variance)
+    kept = (1 - shapes.mean(removed)).clamp_min(1e-3)
+    log_size = (0.5 + state["doubt"] / 2) * (1 / count).log1p() + state["size"] / 10
+    log_size = log_size + state["spread"] / 2 * layout.log_spread
+    typical = log_size.exp() * kept.mean(-2, keepdim=True)
+
+    # The logit. With `tail` large and `slope` at dimensions / 2, it would be a Gaussian's.
+    tail = (2 * common["tail"]).exp() * _TAIL / dimensions
+    slope = common["sharpness"].exp() * dimensions / (2 + dimensions / _MOST_SLOPE)
+    sharpness = slope * (state["sharpness"] / 4).exp() * (1 + tail)
+    volume = (0.5 + state["log_det"] / 2) * shapes.mean(log_det) / dimensions
+    volume = volume + (0.5 + state["volume"] / 2) * log_size
+    bias = sharpness * (1 / tail).log1p() - slope * volume + state["bias"] * (1 + slope).sqrt() / 2
+    wide, distance_unit = dim / (dim + _ANGLE_FROM), (4 * typical_swing).rsqrt()
+    angular = dimensions.sqrt() * wide
+    direction = unit(layout.means.lerp(layout.spanned, state["span_cosine"] / 2))
+
+    # The unknown score reads the classifier, and has no say in it.
+    cues = {name: cue.detach() for name, cue in cues.items()}
+    neighbours = layout.neighbours._replace(weights=layout.neighbours.weights.detach())
+    signs = flows.unknown(cues, neighbours, on, augmented)
+    known = flows.threshold(cues, neighbours, on, augmented)
+    return StudentT(
+        **stored | derived,
+        centre=spread.centre,
+        kept=kept.mT,
+        typical=typical.mT,
+        reach=(tail * typical).mT,
+        sharpness=sharpness.mT,
+        direction=direction * angular * (state["cosine"] - 1).exp(),
+        origin_weight=(angular * state["origin"] / 2).mT,
+        distance_weight=(distance_unit * (state["distance"] - 0.5).exp() * wide).mT,
+        distance_unit=distance_unit,
+        bias=bias.mT,
+        background=layout.background,
+        signs=torch.cat([signs[n] for n in SIGNS], -1) * (1 + dimensions.detach()) ** _SIGN_POWER,
+        location=known["location"].mean(-2, keepdim=True),
+        width=known["width"].mean(-2, keepdim=True).exp(),
+    )
+
+
+def derive(stored: dict[str, Tensor], factor: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """The fields of `StudentT` that follow from the others, and each downdate's log-determinant."""
+    mean, gain = stored["mean"], stored["whiten"] * (stored["odds"] + 1e-12).sqrt()
+    downdate, log_det = _invert(factor, gain)
+    pull = mean - _downdated(downdate, Neighbours(stored["lenders"], stored["loans"]), mean)
+    vectors = {"downdate": downdate, "pull": pull, "from_zero": unit(mean - stored["zero"])}
+    return vectors | {"mean_norm2": square_sum(mean).mT, "offset": dot(mean, pull).mT}, log_det
+
+
+def _lenders(neighbours: Neighbours, borrowed: Tensor) -> Neighbours:
+    """Each class itself, and then its neighbours, who make the share `borrowed` of its shape."""
+    rows, weights = neighbours
+    itself = torch.arange(rows.shape[-2], device=rows.device)[:, None].expand_as(rows[..., :1])
+    return Neighbours(
+        torch.cat([itself, rows], -1), torch.cat([1 - borrowed, borrowed * weights], -1)
+    )
+
+
+def _invert(factor: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    """With F = factor · gain, Woodbury gives (I + FᵀF)⁻¹ = I − DᵀD. D, and log det(I + FᵀF)."""
+    identity = torch.eye(factor.shape[-2], dtype=factor.dtype, device=factor.device)
+    downdates, log_dets = [], []
+    for part, own in zip(factor.split(MANY_CLASSES, -3), gain.split(MANY_CLASSES, -2), strict=True):
+        scaled = part * own.unsqueeze(-2)
+        inner = scaled @ scaled.mT
+        root = torch.linalg.cholesky_ex(inner + identity * (1 + 1e-5 * inner)).L
+        downdates.append(torch.linalg.solve_triangular(root, scaled, upper=False).contiguous())
+        log_dets.append(2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True))
+    return torch.cat(downdates, -3), torch.cat(log_dets, -2)
+
+
+def _downdated(downdate: Tensor, shapes: Neighbours, mean: Tensor) -> Tensor:
+    """Σ_j W_cj D_jᵀ D_j m_c, (..., C, d)."""
+    classes, rank = downdate.shape[-3:-1]
+    if classes <= MANY_CLASSES // 2 or mean.ndim > 2:
+        mix = mean.new_zeros(*mean.shape[:-1], classes).scatter_add(-1, *shapes)
+        flat = downdate.flatten(-3, -2)
+        images = (mean @ flat.mT).unflatten(-1, (classes, rank)) * mix.unsqueeze(-1)
+        return images.flatten(-2) @ flat
+    parts = []
+    for rows, loans, own in zip(*(t.split(32) for t in (*shapes, mean)), strict=True):
+        lent = downdate[rows].flatten(1, 2)
+        images = (lent @ own.unsqueeze(-1)).mT * loans.repeat_interleave(rank, -1).unsqueeze(1)
+        parts.append((images @ lent).squeeze(1))
+    return torch.cat(parts)

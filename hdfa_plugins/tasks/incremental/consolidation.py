@@ -1,0 +1,92 @@
+"""After training on some data: follow the drift, gather statistics, pick exemplars."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins._support import distributed
+from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.statistics.moments import by_label
+from hdfa_plugins.tasks.incremental.carrying import follow
+from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars, herd
+from hdfa_plugins.tasks.incremental.learning import absorb
+from hdfa_plugins.tasks.incremental.samples import (
+    Feed,
+    Networks,
+    Samples,
+    read_all,
+    same_leaves,
+    spread_over,
+)
+
+_SAMPLE = 2048  # Enough to place the centre.
+_BLOCK = 2048  # The most features of one class that are held at a time.
+_DRIFT_SAMPLE = 4096
+_DRIFT_PER_CLASS = 50
+
+
+def settle(model: Model, feed: Feed, network: nn.Module, data: Samples, moves: bool) -> None:
+    """Fix the embedding, from features as evaluation will see them."""
+    if not model.classifier.settled:
+        features, _ = read_all(feed, [network], data, spread_over(len(data), _SAMPLE))
+        features = torch.cat(distributed.gather(features.cpu()))
+        model.settle(features, trains=moves, keep_frame=not model.settings.refit)
+
+
+def follow_drift(
+    model: Model, feed: Feed, old: Networks, new: Networks, exemplars: Samples, data: Samples
+) -> Model:
+    """Compare the old networks with the new ones, on the exemplars and some of the new data."""
+    limit = max(_SAMPLE, _DRIFT_PER_CLASS * len(model.statistics))
+    read = [
+        read_all(feed, [*old, *new], source, spread_over(len(source), most))
+        for source, most in ((exemplars, limit), (data, _DRIFT_SAMPLE))
+        if source
+    ]
+    features, labels = map(torch.cat, zip(*read, strict=True))
+    before, after = features.tensor_split([model.classifier.in_features], 1)
+    return follow(model, before, after, labels)
+
+
+def gather(
+    model: Model,
+    feed: Feed,
+    networks: Networks,
+    data: Samples,
+    own: OwnExemplars | None,
+    meta: bool,
+) -> None:
+    """One pass over the data, class by class, into the statistics and the plugin's exemplars."""
+    assert data.labels is not None
+    groups, split = by_label(data.labels), _ranks_hold_the_same(data)
+    classes = len(groups)
+    if split:
+        groups = dict(list(groups.items())[distributed.rank() :: distributed.world_size()])
+    blocks = [(label, rows) for label, group in groups.items() for rows in group.split(_BLOCK)]
+    stream = feed.read(networks, data, [row for _, rows in blocks for row in rows.tolist()])
+    chosen: dict[int, Sequence[int]] = {}
+
+    def embedded_blocks() -> Iterator[tuple[int, Tensor]]:
+        waiting: list[Tensor] = []
+        for label, rows in blocks:
+            while sum(map(len, waiting)) < len(rows):
+                waiting.append(model.embed(next(stream)[0]))
+            x = torch.cat(waiting)
+            x, waiting = x[: len(rows)], [x[len(rows) :]]
+            if own is not None and label not in chosen:
+                chosen[label] = rows[herd(x, own.room_for(label))].tolist()
+            yield label, x
+
+    absorb(model, classes, embedded_blocks(), meta)
+    if own is not None:
+        parts = distributed.gather(chosen) if split else [chosen]
+        own.keep(data, dict(sorted(item for part in parts for item in part.items())))
+
+
+def _ranks_hold_the_same(data: Samples) -> bool:
+    """Avalanche gives every rank the whole data set, but a user may have shared it out."""
+    if distributed.world_size() == 1:
+        return False
+    first, *others = distributed.gather((data.labels, data.batch([0, len(data) - 1])))
+    return all(same_leaves(first, other) for other in others)

@@ -1,0 +1,87 @@
+"""A network's inputs, and what the procedure needs of a framework to turn them into features."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
+
+from hdfa_plugins._support.structures import leaves
+
+Networks = Sequence[nn.Module]  # whose features, side by side, a model reads
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The same samples twice: as training sees them, and without random augmentation."""
+
+    training: Any
+    plain: Any
+    collate: Callable[[list[Any]], Any]
+    labels: Tensor | None = None
+
+    @classmethod
+    def of(cls, dataset: Any, collate: Callable[[list[Any]], Any] | None = None) -> Self:
+        collate = collate or getattr(dataset, "collate_fn", None) or default_collate
+        return cls(dataset, dataset.eval() if hasattr(dataset, "eval") else dataset, collate)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        def joined(sets: Iterable[Any]) -> Dataset:  # Flat, however often it is joined again.
+            return ConcatDataset(
+                [d for s in sets for d in (s.datasets if type(s) is ConcatDataset else [s])]
+            )
+
+        labels = torch.cat([part.labels for part in parts if part.labels is not None])
+        views = joined(part.training for part in parts), joined(part.plain for part in parts)
+        return cls(*views, parts[-1].collate, labels)
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+    def subset(self, rows: Sequence[int]) -> Self:
+        labels = None if self.labels is None else self.labels[list(rows)]
+        views = Subset(self.training, rows), Subset(self.plain, rows)
+        return type(self)(*views, self.collate, labels)
+
+    def batch(self, rows: Iterable[int], augmented: bool = False) -> Any:
+        return self.collate([(self.training if augmented else self.plain)[row] for row in rows])
+
+    def batches(self, rows: Sequence[int], size: int, workers: int) -> Iterator[Any]:
+        options: Any = {"num_workers": workers, "collate_fn": self.collate}
+        return iter(DataLoader(self.plain, size, sampler=rows, **options))
+
+
+NO_SAMPLES = Samples.of(())
+
+
+class Feed(Protocol):
+    device: torch.device
+
+    def read(
+        self, networks: Networks, samples: Samples, rows: Sequence[int]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The networks' features in eval mode, side by side, and the labels, batch by batch."""
+
+
+def read_all(
+    feed: Feed, networks: Networks, samples: Samples, rows: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    features, labels = map(torch.cat, zip(*feed.read(networks, samples, rows), strict=True))
+    return features, labels
+
+
+def spread_over(count: int, limit: int) -> list[int]:
+    """At most `limit` indices below `count`, in a random order that the caller has seeded."""
+    return torch.randperm(count)[:limit].tolist()
+
+
+def same_leaves(first: Any, second: Any) -> bool:
+    """Whether two samples or batches hold the same tensors and whole numbers."""
+    a, b = (
+        [torch.as_tensor(x).cpu() for x in leaves(own).values() if isinstance(x, Tensor | int)]
+        for own in (first, second)
+    )
+    return len(a) == len(b) and all(map(torch.equal, a, b))
