@@ -1,7 +1,4 @@
-"""The default estimator at every shape of data, with its controls, and its unknown score.
-
-Run `python -m benchmarks.shipped DATA --controls` first, which trains the other flows.
-"""
+"""The default estimator at every shape of data, with its controls, and its unknown score."""
 
 import argparse
 from collections import defaultdict
@@ -10,54 +7,44 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load, load_file
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.classifier import scarce
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.pages import RESULTS, markdown, spread, write_page
 from benchmarks.parallel import in_parallel
-from benchmarks.shipped.steps import COUNTS_ONLY, STEPS, weights_path
 from hdfa_plugins import HDFA
 from hdfa_plugins.experiments.episodes import split_tasks
 from hdfa_plugins.learn2learn import HDFAHead
-from hdfa_plugins.method.shipped.flows import WEIGHTS, shipped_weights
 from hdfa_plugins.method.statistics.moments import within_classes
 
-SHIPPED, LEFT_OUT = "Shipped", "Data set left out"
+DEFAULT = "Default"
 VARIANTS: dict[str, dict[str, Any]] = {
-    SHIPPED: {},
-    LEFT_OUT: {},
+    DEFAULT: {},
     "No flows": {"flows": False},
-    "Flows that see only counts": {},
     "No augmentation loss": {"augment": False},
+    "By distance": {"readout": "distance"},
+    "By distance, no flows": {"readout": "distance", "flows": False},
 }
 ROWS = {
-    "New classes of 1 sample: H": ("H 1", "35 / 65 / 80"),
-    "New classes of 1 sample: accuracy": ("accuracy 1", ""),
-    "New classes of 5 samples: H": ("H 5", "53 / 87 / 91"),
-    "New classes of 5 samples: accuracy": ("accuracy 5", "56.5 / 88 / 91.5"),
-    "Full classes: accuracy": ("accuracy all", "67.5 / 94.0 / 94.6"),
-    "12 classes of 5 samples: gain": ("12 × 5", "0.5, the mean of the three"),
-    "40 classes of 40 down to 1: gain": ("long tail", "3.5, the mean of the three"),
-    **{
-        f"Calibration error, {n}": (f"ECE {n}", "4 on average, 8 at worst")
-        for n in ("1", "5", "all")
-    },
+    "New classes of 1 sample: H": "H 1",
+    "New classes of 1 sample: accuracy": "accuracy 1",
+    "New classes of 5 samples: H": "H 5",
+    "New classes of 5 samples: accuracy": "accuracy 5",
+    "Full classes: accuracy": "accuracy all",
+    "12 classes of 5 samples: gain": "12 × 5",
+    "40 classes of 40 down to 1: gain": "long tail",
+    **{f"Calibration error, {n}": f"ECE {n}" for n in ("1", "5", "all")},
 }
 TITLES = {"cifar": "CIFAR-100", "banking": "Banking77", "clinc": "CLINC150"}
 SEEDS = range(3)
 
 
 def measure(data: Path, name: str, variant: str, seed: int) -> scarce.Scores:
-    other = {LEFT_OUT: (name, seed), "Flows that see only counts": (COUNTS_ONLY, 0)}.get(variant)
-    shipped_weights().update(
-        load_file(weights_path(*other)) if other else load(WEIGHTS.read_bytes())
-    )
     split, changes = scarce.read_split(data, name, validate=False), VARIANTS[variant]
     scores, base = scarce.incremental(split, seed, **changes)
     scores |= scarce.small_tasks(split, seed, **changes)
-    if variant in (SHIPPED, LEFT_OUT):
+    if variant == DEFAULT:
         scores |= scarce.false_rejections(split, seed, base)
         x, y = scarce.flat(split.test)
         scores |= unknown_scores(base, split.train[: split.base], x, y >= split.base, "")
@@ -112,8 +99,7 @@ def unfitted_head(data: Path) -> str:
     return (
         f"An `HDFAHead` that knows no base classes scores {ours:.2f} ± {error:.2f} on "
         f"{len(hits):,} episodes of CIFAR-FS, 5-way 1-shot, where the plain cosine scores "
-        f"{theirs:.2f}. The target is 73.3. Those classes' training images were in the "
-        "meta-training."
+        f"{theirs:.2f}."
     )
 
 
@@ -121,7 +107,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--trained-for", type=int, default=STEPS, help="the controls' --steps")
     args = parser.parse_args()
     jobs = [(args.data, n, v, seed) for n in TITLES for v in VARIANTS for seed in SEEDS]
     found: dict[tuple[str, str, str], list[float]] = defaultdict(list)
@@ -137,7 +122,11 @@ def main() -> None:
     def means(variant: str, key: str) -> str:
         return " / ".join(f"{np.mean(found[name, variant, key]):.1f}" for name in TITLES)
 
-    controls, names = list(VARIANTS)[2:], list(TITLES.values())
+    def gains(key: str) -> list[str]:
+        on, off = ([found[n, v, key] for n in TITLES] for v in list(VARIANTS)[-2:])
+        return list(map(spread, np.subtract(on, off)))
+
+    names = list(TITLES.values())
     write_page(
         RESULTS / "few_samples.md",
         "Any number of classes and samples",
@@ -146,26 +135,21 @@ def main() -> None:
         f"over the cosine to centred class means, on {scarce.DRAWS} random tasks a seed. The "
         "calibration error is the ECE over 15 bins, with new classes of 1, 5 and all samples. "
         "Cells are percent on the test split, as the mean and standard deviation of three seeds, "
-        "which draw the samples. The order in which classes come does not change the model.",
-        "## The shipped flows",
-        "**The training samples of these three data sets were in their meta-training.**",
-        markdown(
-            ["Work", *names, "Target"], [[w, *cells(SHIPPED, k), t] for w, (k, t) in ROWS.items()]
-        ),
-        "## Flows that never saw the data set",
-        "Each seed has flows of its own, trained without any feature of that data set, from any "
-        f"backbone. These and the controls' flows were trained for {args.trained_for:,} steps.",
-        markdown(["Work", *names], [[work, *cells(LEFT_OUT, k)] for work, (k, _) in ROWS.items()]),
+        "which draw the samples.",
+        "**The shipped flows trained on the training samples of both text sets, and of 65 of "
+        "CIFAR-100's classes.** [The suite](suite.md) has data that they never saw.",
+        markdown(["Work", *names], [[work, *cells(DEFAULT, key)] for work, key in ROWS.items()]),
         "## Controls",
-        f"Means, as {' / '.join(names)}. Without flows, the states are the best constants.",
+        f"Means, as {' / '.join(names)}. Without flows, the statistical estimates are augmented, "
+        "and the readout's states are the best constants. Distances use only the weights.",
         markdown(
-            ["Work", SHIPPED, *controls],
-            [[w, *(means(v, k) for v in (SHIPPED, *controls))] for w, (k, _) in ROWS.items()],
+            ["Work", *VARIANTS], [[w, *(means(v, k) for v in VARIANTS)] for w, k in ROWS.items()]
         ),
+        "What the flows add by the distance readout, where they act only through the augmentation:",
+        markdown(["Work", *names], [[w, *gains(k)] for w, k in list(ROWS.items())[:5]]),
         "## Raw tables",
         "None of the four real tables was in the meta-training; generated lines and grids were. "
-        "Their columns' scales span six decades. Accuracy over two rounds of five folds. The "
-        "target is to be within 1.5 of LDA.",
+        "Their columns' scales span six decades. Accuracy over two rounds of five folds.",
         markdown(
             ["Table", "HDFA", "LDA"], [[n, f"{a:.1f}", f"{b:.1f}"] for n, a, b in scarce.tables(0)]
         ),
@@ -173,28 +157,29 @@ def main() -> None:
         unfitted_head(args.data),
     )
     methods = ("HDFA", "Top probability", "Nearest mean", "Relative Mahalanobis")
-    rows = [(m, SHIPPED, m) for m in methods] + [("HDFA, data set left out", LEFT_OUT, "HDFA")]
     write_page(
         RESULTS / "unknown.md",
         "Unknown inputs",
         "The classifier learns 60% of the classes, and the other 40% are unknown. For the last "
         "column it learns all of CLINC150, whose own 1,000 out-of-scope texts are unknown. Cells "
-        "are the AUROC on the test split. The training samples of these data sets were in the "
-        "shipped flows' meta-training; the last row has three seeds of flows that never saw them. "
-        "Each baseline gets the best of its forms on the test split.",
+        "are the AUROC on the test split. Most training samples of these data sets were in the "
+        "shipped flows' meta-training. Each baseline gets the best of its forms on the test split.",
         markdown(
             ["Score", *names, "Out of scope"],
-            [[n, *cells(v, k), spread(found["clinc", v, f"{k} out"])] for n, v, k in rows]
-            + [["Target", "71.5", "93", "92.5", ""]],
+            [
+                [
+                    m,
+                    *(means(DEFAULT, m).split(" / ")),
+                    f"{found['clinc', DEFAULT, f'{m} out'][0]:.1f}",
+                ]
+                for m in methods
+            ],
         ),
         "The share of known classes' test samples that is rejected when 5% is asked for, over "
-        "three draws of the samples. The target is 3 to 8, from 5 samples a class.",
+        "three draws of the samples. [The suite](suite.md) has more data, a reload and an edit.",
         markdown(
-            ["Samples a class", *names, "With the data set left out"],
-            [
-                [n, *cells(SHIPPED, f"rejected {n}"), means(LEFT_OUT, f"rejected {n}")]
-                for n in ("1", "5", "20", "all")
-            ],
+            ["Samples a class", *names],
+            [[n, *cells(DEFAULT, f"rejected {n}")] for n in ("1", "5", "20", "all")],
         ),
     )
 

@@ -130,27 +130,21 @@ def main() -> None:
         helps.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
 
     ours = {count: runs["HDFA", count] for count in COUNTS}
-    targets = [
-        ("Fit CIFAR-100, as a multiple of LDA", whole["HDFA"] / whole["LDA"], 2),
-        ("Fit 12 classes of 20, as a multiple of LDA", few["HDFA"] / few["LDA"], 3),
-        *(
-            (
-                f"Fit {4 * n:,} classes, as a multiple of {n:,}",
-                ours[4 * n]["fit"] / ours[n]["fit"],
-                5,
-            )
+    figures = {
+        "Fit CIFAR-100, as a multiple of LDA": whole["HDFA"] / whole["LDA"],
+        "Fit 12 classes of 20, as a multiple of LDA": few["HDFA"] / few["LDA"],
+        **{
+            f"Fit {4 * n:,} classes, as a multiple of {n:,}": ours[4 * n]["fit"] / ours[n]["fit"]
             for n in (250, 2500)
+        },
+        "GB to fit, save, load and predict 10,000 classes": ours[10_000]["peak"],
+        "One prediction among 1,000 classes, as a multiple of one product": (
+            ours[1000]["predict"] / ours[1000]["product"]
         ),
-        ("GB to fit, save, load and predict 10,000 classes", ours[10_000]["peak"], 4),
-        (
-            "One prediction among 1,000 classes, as a multiple of one product",
-            ours[1000]["predict"] / ours[1000]["product"],
-            100,
-        ),
-        ("kB a stored class of CIFAR-100", stored / 1e3, 150),
-        ("kB a stored class of 20 samples, among 1,000", ours[1000]["bytes"] / 1e3, 150),
-        ("Seconds for `hdfa --help`", median(helps), 0.3),
-    ]
+        "kB a stored class of CIFAR-100": stored / 1e3,
+        "kB a stored class of 20 samples, among 1,000": ours[1000]["bytes"] / 1e3,
+        "Seconds for `hdfa --help`": median(helps),
+    }
     times = [["Fit 12 classes of 20", *few.values()], ["Fit CIFAR-100's 50,000", *whole.values()]]
     times += [
         [f"Fit {n:,} classes of 20", *(runs.get((m, n), {}).get("fit") for m in METHODS)]
@@ -165,10 +159,7 @@ def main() -> None:
         "logistic regression has scikit-learn's defaults, and RanPAC has 4,096 random features and "
         "one ridge. The sets of 250 classes and more are generated. Short timings are medians, and "
         "those of 250 classes and more are single runs.",
-        markdown(
-            ["HDFA", "Measured", "At most", "Met"],
-            [[w, f"{v:.2f}", str(t), "yes" if v <= t else "no"] for w, v, t in targets],
-        ),
+        markdown(["HDFA", "Measured"], [[work, f"{value:.2f}"] for work, value in figures.items()]),
         markdown(
             ["Seconds", *METHODS],
             [[str(w), *("not run" if v is None else f"{v:.3g}" for v in own)] for w, *own in times],

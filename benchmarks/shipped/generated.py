@@ -22,17 +22,39 @@ def generate(random: Random, sizes: list[int]) -> list[Tensor]:
     unequal, own_share = random.choice([0, 0, 0.15, 0.4, 1.0]), random.choice([0, 0, 0.3, 0.6, 0.9])
     tails, turn = random.choice([0, 0, 0.2, 0.4]), torch.linalg.qr(torch.randn(dim, dim)).Q
     samples = []
+    looks = _Looks(random, dim, float(means.std(0).norm())) if random.random() < 0.5 else None
     for mean, size in zip(means, sizes, strict=True):
         rank = min(dim, random.choice([2, 6, 20]))
         own = torch.randn(size, rank) @ torch.randn(rank, dim) / rank**0.5
         noise = (1 - own_share) ** 0.5 * torch.randn(size, dim) + own_share**0.5 * own
         noise *= (unequal * torch.randn(()) + tails * torch.randn(size, 1)).exp()
-        samples.append(mean + noise * spectrum)
+        samples.append(mean + (looks(noise * spectrum) if looks else noise * spectrum))
     x = torch.cat(samples)
     x = x @ turn if random.random() < 0.6 else x
     if random.random() < 0.25:  # Skewed and positive, as measurements are.
         x = (random.uniform(0.1, 0.5) * (x - x.mean(0)) / x.std(0)).exp()
     return list((as_table(random, x) if random.random() < 0.5 else x).split(sizes))
+
+
+class _Looks:
+    """Bends a class along a curved sheet, or breaks it into clusters."""
+
+    def __init__(self, random: Random, dim: int, apart: float) -> None:
+        self.clusters, self.latent = random.choice([0, 0, 3, 6, 15]), random.choice([1, 2, 3, 5])
+        self.size, self.noise = log_uniform(random, 0.3, 1.5) * apart, log_uniform(random, 0.1, 0.8)
+        self.shared, self.mixing = random.choice([0, 0.4, 0.7]), torch.randn(12, dim)
+        self.waves = torch.randn(self.latent, 12) * log_uniform(random, 0.5, 2) / self.latent**0.5
+        self.places = torch.randn(self.clusters, self.latent)
+
+    def __call__(self, noise: Tensor) -> Tensor:
+        places = torch.randn(len(noise), self.latent)
+        if self.clusters:
+            places = self.places[torch.randint(self.clusters, (len(noise),))] + 0.1 * places
+        mixing = self.shared**0.5 * self.mixing + (1 - self.shared) ** 0.5 * torch.randn_like(
+            self.mixing
+        )
+        bent = (places @ self.waves + torch.arange(12.0)).sin() @ mixing
+        return bent * self.size / (6 * noise.shape[1]) ** 0.5 + self.noise * noise
 
 
 def as_table(random: Random, x: Tensor) -> Tensor:

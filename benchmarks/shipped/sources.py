@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import tarfile
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -13,14 +14,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from benchmarks.shipped.networks import Labelled, of_features, of_images
 from hdfa_plugins.data import read_features, read_xlsa17
-
-Labelled = tuple[Tensor, Tensor]  # inputs, and class numbers
 
 
 class Source(NamedTuple):
-    data_set: str  # what a leave-one-out run leaves out
+    data_set: str
     make: Callable[[Path], Labelled]
+    own: bool = False  # whether its network trained on some of its classes
 
 
 def load(name: str, data: Path, folder: Path) -> Labelled:
@@ -31,8 +32,30 @@ def load(name: str, data: Path, folder: Path) -> Labelled:
             features, labels = SOURCES[name].make(data)
         folder.mkdir(parents=True, exist_ok=True)
         np.savez_compressed(path, features=features.half().numpy(), labels=labels.numpy())
-    found = read_features(path)
-    return found.features, found.labels
+    with np.load(path) as file:
+        found = torch.from_numpy(file["features"]).float(), torch.from_numpy(file["labels"])
+    return _without_test_classes(data, found) if SOURCES[name].data_set == "cifar" else found
+
+
+def _without_test_classes(data: Path, cifar: Labelled) -> Labelled:
+    """The classes on which CIFAR-FS and FC100 are tested train nothing."""
+    splits = [json.loads((data / f"splits/{n}.json").read_text()) for n in ("cifar-fs", "fc100")]
+    names = sorted(name for part in ("train", "val", "test") for name in splits[0][part])
+    tested = torch.tensor([names.index(name) for split in splits for name in split["test"]])
+    kept = ~torch.isin(cifar[1], tested)
+    return cifar[0][kept], cifar[1][kept]
+
+
+def _own(
+    network: Callable[[Labelled], Labelled],
+    inputs: str | Callable[[Path], Labelled],
+    cifar: bool = False,
+) -> Callable[[Path], Labelled]:
+    def make(data: Path) -> Labelled:
+        found = _cached(inputs, data) if isinstance(inputs, str) else inputs(data)
+        return network(_without_test_classes(data, found) if cifar else found)
+
+    return make
 
 
 def first_rows(labels: Tensor, count: int) -> Tensor:
@@ -162,4 +185,23 @@ SOURCES = {
     "banking-words": Source("banking", partial(_texts, "banking77.csv", "words", 200)),
     "clinc-distilbert": Source("clinc", partial(_texts, "clinc150.csv", _BERT, 40)),
     "clinc-words": Source("clinc", partial(_texts, "clinc150.csv", "words", 100)),
+    "banking-own": Source(
+        "banking", _own(partial(of_features, 256, 20), "banking77-minilm.npz"), True
+    ),
+    "clinc-own": Source("clinc", _own(partial(of_features, 128, 10), "clinc150-minilm.npz"), True),
+    "cifar-own-perceptron": Source(
+        "cifar", _own(partial(of_features, 512, 6), "cifar100-resnet18.npz", True), True
+    ),
+    "cifar-own-multiscale": Source(
+        "cifar", _own(partial(of_images, "multiscale", 16, 20), _cifar, True), True
+    ),
+    "cifar-own-32": Source(
+        "cifar", _own(partial(of_images, "multiscale", 32, 10), _cifar, True), True
+    ),
+    "cifar-own-small": Source(
+        "cifar", _own(partial(of_images, "small", 16, 12), _cifar, True), True
+    ),
+    "omniglot-own": Source(
+        "omniglot", _own(partial(of_images, "multiscale", 16, 12), _omniglot), True
+    ),
 }

@@ -7,18 +7,13 @@ import torch
 from safetensors.torch import save
 
 from benchmarks.shipped.sources import SOURCES, load
-from benchmarks.shipped.tasks import Task, Tasks
+from benchmarks.shipped.tasks import Tasks
 from benchmarks.shipped.training import train
 from hdfa_plugins._support.atomic import atomic_path
+from hdfa_plugins.experiments.training import code_digest
 
 CACHE, SHARD = Path(".cache/shipped"), 50
-TASKS, STEPS = 1500, 6000
-COUNTS_ONLY = "counts-only"
-
-
-def weights_path(variant: str, seed: int) -> Path:
-    """`variant` is "all", COUNTS_ONLY, or the data set that is left out."""
-    return CACHE / f"{variant}-{seed}.safetensors"
+TASKS, STEPS = 3000, 12_000
 
 
 def make_source(name: str, data: Path) -> None:
@@ -26,20 +21,21 @@ def make_source(name: str, data: Path) -> None:
 
 
 def make_tasks(start: int, data: Path) -> None:
-    if not (path := CACHE / f"tasks-{start}.pt").exists():
+    if not (path := _shard_path(start)).exists():
         with atomic_path(path) as scratch:
             torch.save([_tasks(data)[index] for index in range(start, start + SHARD)], scratch)
 
 
-def make_weights(variant: str, seed: int, count: int, steps: int) -> None:
-    tasks: list[Task] = [
-        task
-        for start in range(0, count, SHARD)
-        for task in torch.load(CACHE / f"tasks-{start}.pt", weights_only=False, mmap=True)
-        if task.data_set != variant
-    ]
-    flows = train(tasks, steps, seed, counts_only=variant == COUNTS_ONLY)
-    weights_path(variant, seed).write_bytes(save(flows.state_dict()))
+def make_weights(count: int, steps: int, path: Path) -> None:
+    shards = map(_shard_path, range(0, count, SHARD))
+    tasks = [task for shard in shards for task in torch.load(shard, weights_only=False, mmap=True)]
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(save(train(tasks, steps, seed=0).state_dict()))
+
+
+def _shard_path(start: int) -> Path:
+    """Tasks are made by the package's code, so they do not outlast a change to it."""
+    return CACHE / code_digest(Path(__file__).parent) / f"tasks-{start}.pt"
 
 
 @cache

@@ -1,11 +1,11 @@
 """Tasks of every shape, made by the code that users fit with.
 
-Neither the statistics nor the weights in the ball depend on the shipped flows, so each task is
-prepared once and trained on many times.
+The statistics do not depend on the flows, so each task is prepared once and trained on many times.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
-from functools import cache
+from itertools import pairwise
 from random import Random
 from typing import NamedTuple
 
@@ -13,31 +13,36 @@ import torch
 from torch import Tensor
 
 from benchmarks.shipped.generated import as_table, generate, log_uniform
+from benchmarks.shipped.networks import fitted_count
 from benchmarks.shipped.sources import SOURCES, Labelled
-from hdfa_plugins import HyperbolicClassifier, Settings
+from hdfa_plugins import Settings
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.ball.estimator import Estimator
 from hdfa_plugins.method.meta_training import UNKNOWN
-from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.statistics.embedding import ROOT_SOFTNESS, root, suits_root
+from hdfa_plugins.method.statistics.embedding import ROOT_SOFTNESS, bound, root, suits_root
 from hdfa_plugins.method.statistics.metric import BaseMetric
 from hdfa_plugins.method.statistics.moments import Moments, by_label
-from hdfa_plugins.tasks.episodic.learner import EpisodicLearner
 from hdfa_plugins.tasks.episodic.support import SupportFrame
+from hdfa_plugins.tasks.incremental.arrival import Arrival
+from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner, zero_shot_settings
+from hdfa_plugins.tasks.zero_shot.regression import Samples
 
 _QUERIES = 240  # of known classes, a task
+_EVERY_LARGE, _LARGE = (
+    6,
+    30,
+)  # One task in six has large classes, from sources with so many samples.
 _EPISODES = 6  # a batch
 # How often each source is drawn, against 1 for the others.
 _SHARES = {"cifar-resnet18": 5, "banking-minilm": 2, "clinc-minilm": 2, "cifar-dinov2": 1.5}
+_SHARES |= {"cifar-own-multiscale": 2, "cifar-own-32": 3, "cifar-own-small": 1.5}
 
 
 class Task(NamedTuple):
     data_set: str
     moments: Moments
-    kappa: Tensor
-    weights: tuple[Tensor, Tensor]  # without and with the augmentation loss
     queries: Tensor  # (..., N, d)
     labels: Tensor  # (N,)
+    kind: str  # "incremental", "episodic" or "zero-shot"
 
 
 class Tasks:
@@ -54,13 +59,41 @@ class Tasks:
         random = Random(index)
         with seeded(index):
             name = random.choices(list(self.classes), [_SHARES.get(n, 1) for n in self.classes])[0]
-            classes = random.sample(self.classes[name], len(self.classes[name]))
-            kind = random.random()
-            if kind < 0.27:
+            classes, kind = (
+                random.sample(self.classes[name], len(self.classes[name])),
+                random.random(),
+            )
+            data_set, _, own = SOURCES[name]
+            if index % _EVERY_LARGE == _EVERY_LARGE - 1:
+                return self._large(random)
+            if kind < 0.24:
                 return _generated(random)
             if kind < 0.42:
-                return _episodes(random, SOURCES[name].data_set, classes, with_base=kind < 0.36)
-            return _real(random, SOURCES[name].data_set, classes)
+                return _episodes(random, data_set, classes, with_base=kind < 0.36)
+            if kind < 0.45 and classes[0].shape[1] > 100:
+                return _zero_shot(random, data_set, classes)
+            return _real(random, data_set, classes, own)
+
+    def _large(self, random: Random) -> Task:
+        """Many large classes. Little is to be gained on those, so they take many queries."""
+        names = [name for name, own in self.classes.items() if len(own[0]) >= _LARGE] or list(
+            self.classes
+        )
+        name = random.choices(names, [_SHARES.get(n, 1) for n in names])[0]
+        (data_set, _, own), classes = SOURCES[name], self.classes[name]
+        chosen = [_shuffled(x, own) for x in random.sample(classes, min(110, len(classes)))]
+        count, most = random.randint(len(chosen) // 4, len(chosen) - 4), max(map(len, chosen))
+        sizes = [fitted_count(most) if own else most * 9 // 10] * count
+        if random.random() < 0.35:
+            scarce = round(count * random.uniform(0.2, 0.6))
+            sizes[:scarce] = [random.choice([1, 5, 5, 20])] * scarce
+        if random.random() < 0.3:
+            chosen = list(_altered(random, torch.cat(chosen)).split(list(map(len, chosen))))
+        return _fitted(data_set, chosen, sizes, 4 * _QUERIES)
+
+
+def is_large(task: Task) -> bool:
+    return task.moments.parts is not None and len(task.labels) > 2 * _QUERIES
 
 
 def is_validation(count: int) -> Tensor:
@@ -81,7 +114,7 @@ def _counts(random: Random, classes: int, most: int) -> list[int]:
     return [max(1, min(most, round(n))) for n in random.choices(shapes, [5, 7, 3, 3, 2])[0]]
 
 
-def _real(random: Random, data_set: str, classes: list[Tensor]) -> Task:
+def _real(random: Random, data_set: str, classes: list[Tensor], own: bool) -> Task:
     most = min(120, len(classes) * 4 // 5)
     count = round(
         log_uniform(random, 2, 40) if random.random() < 0.55 else random.uniform(30, most)
@@ -89,10 +122,25 @@ def _real(random: Random, data_set: str, classes: list[Tensor]) -> Task:
     if len(classes) > 500 and random.random() < 0.12:
         count = round(log_uniform(random, 150, len(classes) - 30))
     count = min(count, len(classes) - 10)
-    sizes = _counts(random, count, max(len(x) for x in classes) * 9 // 10)
-    chosen = [x[torch.randperm(len(x))] for x in classes[: count + 30]]
-    lengths = [len(x) for x in chosen]
-    return _fitted(data_set, list(_altered(random, torch.cat(chosen)).split(lengths)), sizes)
+    chosen = [_shuffled(x, own) for x in classes[: count + 30]]
+    if not own and count >= 4 and random.random() < 0.15:  # Classes that are really several.
+        groups = random.randint(2, count // 2)
+        ends = [0, *sorted(random.sample(range(1, count), groups - 1)), count]
+        merged = [_shuffled(torch.cat(chosen[a:b]), False)[:1000] for a, b in pairwise(ends)]
+        chosen, count = merged + chosen[count:], groups
+    most = max(map(len, chosen[:count]))
+    sizes, lengths = (
+        _counts(random, count, fitted_count(most) if own else most * 9 // 10),
+        list(map(len, chosen)),
+    )
+    altered = list(_altered(random, torch.cat(chosen)).split(lengths))
+    return _fitted(data_set, altered, sizes)
+
+
+def _shuffled(x: Tensor, own: bool) -> Tensor:
+    """With a network's `own` features, those that it may have fitted stay first."""
+    parts = x.tensor_split([fitted_count(len(x)) * own])
+    return torch.cat([part[torch.randperm(len(part))] for part in parts])
 
 
 def _altered(random: Random, x: Tensor) -> Tensor:
@@ -116,24 +164,28 @@ def _generated(random: Random) -> Task:
     return _fitted("generated", generate(random, [n + spare for n in sizes] + unknown), sizes)
 
 
-def _fitted(data_set: str, classes: list[Tensor], sizes: list[int]) -> Task:
+def _fitted(data_set: str, classes: list[Tensor], sizes: list[int], asked: int = _QUERIES) -> Task:
     """The first classes are learned, from `sizes` samples. The others give unknown queries."""
-    known, each = classes[: len(sizes)], max(1, min(40, round(_QUERIES / len(sizes))))
-    support = [x[: min(n, len(x) - 2)] for x, n in zip(known, sizes, strict=False)]
-    queries = [x[len(own) :][:each] for x, own in zip(known, support, strict=True)]
+    known, each = classes[: len(sizes)], max(1, min(40, round(asked / len(sizes))))
+    support = [
+        x[: min(n, len(x) - max(2, len(x) // 12))] for x, n in zip(known, sizes, strict=False)
+    ]
+    queries = [x[len(own) :][-each:] for x, own in zip(known, support, strict=True)]
     labels = [k for k, own in enumerate(queries) for _ in own]
     others = torch.cat(classes[len(sizes) :])
     queries.append(others[torch.randperm(len(others))[: _QUERIES // 3]])
     labels += [UNKNOWN] * len(queries[-1])
 
-    model = Model(HyperbolicClassifier(known[0].shape[1]), Settings(probes=0))
-    model.settle(torch.cat(support)[:: 1 + sum(sizes) // 2000])
-    model.statistics.add(enumerate(map(model.embed, support)))
+    sizes = list(map(len, support))
+    arrival = Arrival(torch.cat(support), torch.repeat_interleave(torch.tensor(sizes)), None, None)
+    model = arrival.new_model(Settings(probes=0), torch.device("cpu"))
+    with warnings.catch_warnings(action="ignore"):
+        arrival.enter(model, (), afresh=False)
     model.reframe()
     moments = model.moments()
     assert moments.basis is not None
     placed = model.place(model.embed(torch.cat(queries))) @ moments.basis
-    return _task(data_set, model.estimator, moments._replace(basis=None), placed, labels)
+    return Task(data_set, moments._replace(basis=None), placed, torch.tensor(labels), "incremental")
 
 
 def _episodes(random: Random, data_set: str, classes: list[Tensor], with_base: bool) -> Task:
@@ -161,18 +213,24 @@ def _episodes(random: Random, data_set: str, classes: list[Tensor], with_base: b
             support, queries = root(support, softness[..., None]), root(queries, softness)
         frame, moments = SupportFrame.of(support, None, may_normalise=False)
         queries = frame(queries)
-    return _task(data_set, _episodic_estimator(dim), moments, queries, labels)
+    return Task(data_set, moments, queries, torch.tensor(labels), "episodic")
 
 
-@cache
-def _episodic_estimator(dim: int) -> Estimator:
-    return EpisodicLearner(dim, Settings.episodic(meta_steps=0)).estimator
-
-
-def _task(
-    data_set: str, estimator: Estimator, moments: Moments, queries: Tensor, labels: list[int]
-) -> Task:
-    estimate, count = estimator.estimate(moments), moments.mean.shape[-2]
-    plain = estimator.starting_weights(moments, estimate, estimate.real)
-    weights = plain, estimator.fit(moments, estimate)[..., :count, :]
-    return Task(data_set, moments, estimate.kappa, weights, queries, torch.tensor(labels))
+def _zero_shot(random: Random, data_set: str, classes: list[Tensor]) -> Task:
+    """The attributes are the class means, seen through few dimensions, a bend and some noise."""
+    classes = [_shuffled(x, False)[:60, :800] for x in classes[: random.choice([40, 60, 100])]]
+    means, seen = torch.stack([x.mean(0) for x in classes]), len(classes) * 3 // 4
+    means = (means - means.mean(0)) @ torch.randn(means.shape[1], random.choice([30, 80, 300]))
+    attributes = (means / means.std()).tanh() + log_uniform(random, 0.2, 1) * torch.randn_like(
+        means
+    )
+    each = max(2, _QUERIES // len(classes))
+    support = [x[each:] for x in classes[:seen]]
+    rows = torch.repeat_interleave(torch.tensor([len(x) for x in support]))
+    learner = AttributeLearner(classes[0].shape[1], zero_shot_settings())
+    learner.fit(Samples(torch.cat(support), rows, attributes[:seen]))
+    learner.metric.adjust(random.choice([0.5, 1, 2, 4]), 0.0)
+    moments, project = learner._span(attributes[seen:])
+    queries = bound(learner.metric.rotate(torch.cat([x[:each] for x in classes])) @ project, 1.0)
+    labels = torch.arange(len(classes)).repeat_interleave(each)
+    return Task(data_set, moments._replace(basis=None), queries, labels, "zero-shot")

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from safetensors.torch import load
+from torch import Tensor
+from torch.nn.functional import pad
 
 from hdfa_plugins._support.storage import Metadata, Tensors
 
@@ -65,6 +67,42 @@ def classifier_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
     if metadata["settings"]["estimator"] == "local":
         flows = load((files(__package__) / "flows-v2.safetensors").read_bytes())
         tensors |= {f"judge.estimator.shared.{name}": t.clone() for name, t in flows.items()}
+    metadata["priors"] = "equal"
+    old = {key: tensors.pop(f"statistics.{key}") for key in ("pooled", "factor", "filled")}
+    count, probes = tensors["statistics.count"], tensors["statistics.probes"]
+    new = _statistics_2_to_3(count, **old) | {"probes": pad(probes.float(), (1, 0), value=1.0)}
+    tensors |= {f"statistics.{name}": tensor for name, tensor in new.items()}
+
+
+def _statistics_2_to_3(count: Tensor, pooled: Tensor, factor: Tensor, filled: Tensor) -> Tensors:
+    """Version 2 held the whole pooled scatter, and no weights, parts or scores."""
+    classes, dim, held = len(count), factor.shape[1], factor.double().mT @ factor.double()
+    leading = filled[:, : 8 if dim <= 48 else 0]
+    shapes = factor.new_zeros(*leading.shape, dim)
+    shapes[leading] = factor[filled.nonzero()[:, 1] < leading.shape[1]]
+    new = {"cut": (pooled - held[torch.ones_like(held, dtype=torch.bool).tril()]).to(factor)}
+    new |= {"mass": count.to(factor), "size": count.to(factor)}
+    new |= {"part_share": torch.ones(classes, 1), "part_spread": torch.ones(classes, 1)}
+    new |= {"sketch": torch.full((classes, 32), 2**30), "scores": torch.zeros(0, 2)}
+    new |= {"part_factor": shapes[:, None] / new["size"].sqrt().view(-1, 1, 1, 1)}
+    packed = {"factor": (filled, factor), "part_offset": (filled[:, :0].any(1, True), factor[:0])}
+    for name, (kept, rows) in packed.items():
+        new |= {f"{name}.exact": rows, f"{name}.rounded": rows[:0], f"{name}.kinds": 2 * kept}
+    return new | {"score_classes": count[:0]}
+
+
+def meta_checkpoint_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
+    """The shipped flows gained 16 parameters before the knobs, and lost the last four knobs."""
+    if "now/estimator.shared.task.start" not in tensors:
+        return
+    numbered = {key: int(key.split("/")[0]) for key in tensors if key.split("/")[0].isdigit()}
+    knobs = sorted(
+        {n for key, n in numbered.items() if "step" not in key and not tensors[key].ndim}
+    )
+    moved = {key: tensors.pop(key) for key, number in numbered.items() if number in knobs}
+    for key, tensor in moved.items():
+        if numbered[key] not in knobs[-4:]:
+            tensors[f"{numbered[key] + 16 * (knobs[0] > 0)}/{key.split('/')[1]}"] = tensor
 
 
 def name_knobs_hook(module: Any, state: Tensors, *_: Any) -> None:
@@ -78,10 +116,23 @@ def knobs_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
             state.pop(f"{prefix}{part}.{name}", None)
 
 
+def flows_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
+    """Version 2 augmented the statistical estimates, as a flow `shapes` of zeros does.
+
+    Its classes have no parts until they are edited, so today's flow may serve for those.
+    """
+    if f"{prefix}task.start" in state and f"{prefix}shapes.start" not in state:
+        for name, own in module.state_dict().items():
+            state.setdefault(prefix + name, own if name.startswith("parts.") else 0 * own)
+
+
 def classifier_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
     """Up to version 2, a classifier had room for both engines' densities, and filled one."""
     if f"{prefix}density.rows" not in state:
         return
+    state[f"{prefix}temperature"], state[f"{prefix}log_priors"] = torch.ones(()), torch.zeros(0)
+    if module is not None:
+        module.log_priors = module.log_priors[:0].clone()
     for name in ("rows", "basis"):
         state[f"{prefix}fit.{name}"] = state.pop(f"{prefix}density.{name}")
     for old, new in ((f"{prefix}density.", "local"), (f"{prefix}student.", "shipped")):
@@ -89,11 +140,15 @@ def classifier_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
         if len(held.get("downdate", ())):
             if new == "shipped":  # Only a file's downdates are derived from these.
                 held["odds"] = torch.zeros_like(held["bias"].mT)
+                held["hollow"] = torch.zeros_like(held["width"])
             state.update({f"{prefix}fit.{new}.{name}": tensor for name, tensor in held.items()})
 
 
 def embedding_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
-    """Version 1 only centred and bounded."""
+    """Version 1 only centred and bounded, and version 2 tamed nothing."""
+    if f"{prefix}centre" in state and f"{prefix}bends" not in state:
+        state[f"{prefix}bends"] = module.bends = module.bends[:0].clone()
+        state[f"{prefix}by_class"] = torch.tensor(False)
     if f"{prefix}centre" in state and f"{prefix}shift" not in state:
         zeros = torch.zeros_like(state[f"{prefix}centre"])
         identity = {"rooted": zeros[0].bool(), "softness": zeros[0], "unit": zeros[0] + 1}

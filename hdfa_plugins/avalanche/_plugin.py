@@ -25,7 +25,7 @@ from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.tasks.incremental.continual import Known
 from hdfa_plugins.tasks.incremental.predictor import Predictor, Tap
 from hdfa_plugins.tasks.incremental.samples import NO_SAMPLES, Samples
-from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of
+from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of, scored
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000
@@ -79,7 +79,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
         (model, earlier), detector = self._known(), None
         if len(model.classifier.fit.rows):
-            detector = Detector.of(model, judge := judge_of(model)).calibrate(judge)
+            detector = Detector.of(model, judge := judge_of(model)).calibrate(scored(judge))
         networks, classifier = copy.deepcopy(([*earlier, state.network], model.classifier))
         return Predictor(networks, state.heads, classifier, detector).eval()
 

@@ -77,7 +77,10 @@ def predict(
     ] = None,
     device: o.Device = None,
 ) -> None:
-    """Give each image or feature its most probable classes, as CSV."""
+    """Give each image or feature its most probable classes, as CSV.
+
+    Probabilities take all classes to be equally common, unless the classifier has other priors.
+    """
     import numpy as np
 
     from hdfa_plugins.data import ImageSet, list_images

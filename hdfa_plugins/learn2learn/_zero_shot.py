@@ -26,7 +26,7 @@ class ZeroShotLearner(Learner[AttributeLearner]):
 
     Args:
         backbone: Turns samples into features. Without one, the samples are features.
-        settings: `Settings.episodic()` if left out.
+        settings: `Settings.episodic(readout="distance", meta_batch=2)` if left out.
         device: Where to compute; the backbone's device if left out.
         workers: Processes that load episodes.
         show_progress: Whether to draw progress bars in a terminal.

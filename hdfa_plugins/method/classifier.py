@@ -43,6 +43,8 @@ class HyperbolicClassifier(GrowingModule):
 
     classes: Tensor
     geometry: Tensor  # |c| and the scale
+    temperature: Tensor  # of a fitted readout
+    log_priors: Tensor  # by class id; empty where all classes are alike
     settled: Tensor  # Class statistics depend on the centre, so it stops moving once there are any.
 
     def __init__(
@@ -62,6 +64,8 @@ class HyperbolicClassifier(GrowingModule):
         self.register_load_state_dict_pre_hook(classifier_hook)
         self.register_buffer("classes", torch.arange(num_classes))
         self.register_buffer("geometry", torch.tensor([-curvature, scale]))
+        self.register_buffer("temperature", torch.tensor(1.0))
+        self.register_buffer("log_priors", torch.zeros(0))
         self.register_buffer("settled", torch.tensor(False))
         self.weight = nn.Parameter(torch.zeros(num_classes, in_features))
 
@@ -114,6 +118,9 @@ class HyperbolicClassifier(GrowingModule):
 
     def log_chances(self, logits: Tensor) -> Tensor:
         """Log-probabilities, whose order is kept but whose tail is short enough for any loss."""
+        logits = logits / self.temperature
+        if len(self.log_priors):
+            logits = logits + self.log_priors[self.classes[self.fit.rows]]
         return (self.fit.engine or Engine).shorten_tail(logits.log_softmax(-1))
 
     def by_class(self) -> Callable[[Tensor], Tensor]:

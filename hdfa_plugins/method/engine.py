@@ -35,10 +35,16 @@ class Engine(Estimator, ABC):
         CHOICES["estimator"][name] = None
 
     @abstractmethod
-    def density(
-        self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
-    ) -> Density | None:
-        """Of the real classes, whose weights are (..., C, d). `estimate` is theirs, if at hand."""
+    def density(self, moments: Moments, weights: Tensor, notes: Any = None) -> Density | None:
+        """Of the real classes, whose weights are (..., C, d). `notes` are their estimate's."""
+
+    @classmethod
+    def restore(cls, arrays: dict[str, Tensor]) -> Any:
+        """The density whose `arrays_of` these are."""
+        return cls.density_type(**arrays)
+
+    def renew(self) -> None:
+        """Take this release's weights, if it ships with any, in place of a file's."""
 
     def derive(self, stored: dict[str, Tensor], moments: Moments) -> dict[str, Tensor]:
         """The `derived` fields from the others, by linear algebra that no release may change."""
@@ -49,9 +55,9 @@ class Engine(Estimator, ABC):
         self, moments: Moments, trace: list[Tensor] | None = None
     ) -> tuple[Readout, Estimate]:
         estimate, count, density = self.estimate(moments), moments.mean.shape[-2], None
-        weights, scale = self.fit(moments, estimate, trace), self.knobs().readout_scale
+        weights, scale = self.fit(estimate, trace), self.knobs().readout_scale
         if self.settings.readout == "likelihood":
-            density = self.density(moments, weights[..., :count, :], estimate)
+            density = self.density(moments, weights[..., :count, :], estimate.notes)
         readout = Readout(weights, count, estimate.kappa, scale, density, None, self.space)
         return readout, estimate
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.method.ball.readout import Density
+from hdfa_plugins._support.storage import under
+from hdfa_plugins.method.ball.readout import Density, arrays_of
 from hdfa_plugins.method.engines import ENGINES, Engine
 from hdfa_plugins.method.statistics.spaces import InBall, Space
 
@@ -35,8 +36,7 @@ class HeldFit(GrowingModule):
 
     def density(self) -> Any:
         for name, held in self.named_children():
-            kind = ENGINES[name].density_type
-            return kind(*(getattr(held, field) for field in kind._fields))
+            return ENGINES[name].restore(dict(held.named_buffers(remove_duplicate=False)))
         return None
 
     def hold(self, rows: Tensor, basis: Tensor, engine: str, density: Density | None) -> None:
@@ -44,7 +44,7 @@ class HeldFit(GrowingModule):
         self.rows = rows
         if density is not None:
             self.basis = basis.contiguous()
-            self.add_module(engine, _buffers(density._asdict()))
+            self.add_module(engine, _buffers(arrays_of(density)))
 
     def forget(self) -> None:
         self.rows, self.basis = self.rows.new_zeros(0), self.basis.new_zeros(0)
@@ -68,10 +68,9 @@ def _take_density(fit: HeldFit, state: dict[str, Tensor], prefix: str, *_: Any) 
     if f"{prefix}rows" not in state:
         return
     fit.drop_density()
-    for name, engine in ENGINES.items():
-        keys = {field: f"{prefix}{name}.{field}" for field in engine.density_type._fields}
-        if state.keys() & keys.values():
+    for name in ENGINES:
+        if stored := under(f"{prefix}{name}.", state):
             like = {True: fit.basis, False: fit.rows}
-            stored = {field: state[key] for field, key in keys.items()}
             room = {f: like[t.is_floating_point()].new_empty(t.shape) for f, t in stored.items()}
+            ENGINES[name].restore(room)  # It refuses a density that lacks a field.
             fit.add_module(name, _buffers(room))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.ball.readout import arrays_of
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.engines import make_engine
 from hdfa_plugins.method.meta_training import History
@@ -44,15 +45,24 @@ class Model(nn.Module):
         parts = (self.statistics, self.classifier.fit)
         return copy.deepcopy(self, {id(t): t for part in parts for t in part.buffers()})
 
-    def settle(self, features: Tensor, *, trains: bool = False, keep_frame: bool = False) -> None:
-        """Fix the embedding, from a sample of the first data.
+    def settle(
+        self,
+        features: Tensor,
+        labels: Tensor | None = None,
+        *,
+        trains: bool = False,
+        keep_frame: bool = False,
+    ) -> None:
+        """Fix the embedding, from a sample of the first data. With `labels`, tails may be tamed.
 
         `trains` says that gradients will pass through it. `keep_frame` is for weights that have
         been trained and will not be refitted.
         """
         embedding = self.classifier.embedding
         if not keep_frame:
-            embedding.fix(features, may_root=self.estimator.space.keeps_lengths, soft=trains)
+            embedding.fix(
+                features, labels, may_bend=self.estimator.space.keeps_lengths, soft=trains
+            )
         embedding.observe(features, memory=0)
         self.classifier.settled.fill_(True)
 
@@ -79,10 +89,12 @@ class Model(nn.Module):
         statistics.remove(gone)
         kept = ~torch.isin(classifier.classes, gone)
         classifier.weight = nn.Parameter(classifier.weight.detach()[kept])
-        classifier.classes, statistics.classes, statistics.probe_classes = (
-            own - torch.searchsorted(gone, own)
-            for own in (classifier.classes[kept], statistics.classes, statistics.probe_classes)
+        classifier.classes = classifier.classes[kept] - torch.searchsorted(
+            gone, classifier.classes[kept]
         )
+        for name in ("classes", "probe_classes", "score_classes"):
+            own = getattr(statistics, name)
+            setattr(statistics, name, own - torch.searchsorted(gone, own))
         classifier.fit.forget()
 
     @torch.no_grad()
@@ -99,17 +111,18 @@ class Model(nn.Module):
             _require_finite(estimate.kappa, *estimate.real[:3])
             classifier.add_classes(ids.tolist())
             if chosen.any():
-                weights = self.estimator.fit(moments, estimate)[: len(ids)] @ moments.basis.mT
+                weights = self.estimator.fit(estimate)[: len(ids)] @ moments.basis.mT
                 _require_finite(weights)
                 fitted_scale = self.estimator.knobs().readout_scale
                 scale = fitted_scale if only is None else classifier.geometry[1]
                 classifier.set_weights(ids[chosen], weights[chosen], scale)
             classifier.curvature = -float(estimate.kappa.square().clamp(1e-8, 10))
+            notes = estimate.notes
             del estimate  # It is as large as the statistics.
-            self.read_out(moments)
+            self.read_out(moments, notes)
 
     @torch.no_grad()
-    def read_out(self, moments: Moments | None = None) -> None:
+    def read_out(self, moments: Moments | None = None, notes: object = None) -> None:
         """Give the classifier the engine's density, for its weights as they are."""
         classifier, ids = self.classifier, self.statistics.classes
         rows = rows_of(classifier.classes, ids)
@@ -117,8 +130,8 @@ class Model(nn.Module):
             moments = moments or self.moments()
             assert moments.basis is not None
             weights = classifier.to_tangent(classifier.weight[rows])
-            density = self.estimator.density(moments, weights @ moments.basis)
-        _require_finite(*(density._asdict().values() if density else ()))
+            density = self.estimator.density(moments, weights @ moments.basis, notes)
+        _require_finite(*(arrays_of(density).values() if density else ()))
         classifier.fit.hold(rows, moments.basis, self.estimator.name, density)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -21,7 +22,8 @@ _FLOATS = (np.float64, np.float32, np.float16)
 class HDFAClassifier(ClassifierMixin, BaseEstimator):
     """A classifier for few samples, whose `partial_fit` takes new classes at any time.
 
-    The parameters are fields of `Settings`, which docs/api.md explains.
+    `priors` is as for `HDFA`, or a list of shares in the order of `classes_`. The other parameters
+    are fields of `Settings`, which docs/api.md explains.
 
     Attributes:
         classes_: The sorted labels, which are the columns of `predict_proba`.
@@ -42,6 +44,7 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
     def __init__(
         self,
         *,
+        priors: Any = "equal",
         rank: int = Settings.rank,
         probes: int = Settings.probes,
         flows: bool = Settings.flows,
@@ -58,6 +61,7 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         meta_lr: float = Settings.meta_lr,
         seed: int = Settings.seed,
     ) -> None:
+        self.priors = priors
         self.rank = rank
         self.probes = probes
         self.flows = flows
@@ -78,18 +82,25 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
     def classes_(self) -> NDArray[Any]:
         return np.unique(self._labels(snapshot_of(self.model_)))
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Start afresh, and learn these classes."""
-        return self._learn(X, y, None, first=True)
+        return self._learn(X, y, None, sample_weight, first=True)
 
-    def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
         """Learn more. Any of `classes` that has no samples yet gets a column of zeros."""
-        return self._learn(X, y, classes, first=not hasattr(self, "model_"))
+        return self._learn(X, y, classes, sample_weight, first=not hasattr(self, "model_"))
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float32]:
+        """Under `priors`, which by default take all classes to be equally common."""
         X, now = self._checked(X), snapshot_of(self.model_)
         classes, columns = np.unique(self._labels(now), return_inverse=True)
-        probabilities = np.zeros((len(X), len(classes)), np.float32)
+        probabilities = np.zeros((X.shape[0], len(classes)), np.float32)
         probabilities[:, columns[: len(now.names)]] = now.answer(X, lambda z: z.softmax(-1))
         return probabilities
 
@@ -107,6 +118,23 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         X = self._checked(X)
         return self.model_.is_unknown(X, false_rejection)
 
+    def calibrate(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Set the temperature and the threshold on held-out samples, which are not learned."""
+        X = self._checked(X)
+        self.model_.calibrate(X, y)
+        return self
+
+    def sample(self, draws: int) -> tuple[NDArray[np.float32], NDArray[Any]]:
+        """`draws` augmented features of each class, and their labels."""
+        check_is_fitted(self, "model_")
+        labels = self._labels(now := snapshot_of(self.model_))[: len(now.names)]
+        return self.model_.sample(draws)[0], labels.repeat(draws)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     def _labels(self, now: Snapshot) -> NDArray[Any]:
         """The model's classes, in its order and in the user's dtype, and then the declared ones."""
         labels, declared = now.labels, self._declared
@@ -117,14 +145,14 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
 
     def _checked(self, X: ArrayLike) -> NDArray[Any]:
         check_is_fitted(self, "model_")
-        return validate_data(self, X, reset=False, dtype=_FLOATS)
+        return validate_data(self, X, reset=False, dtype=_FLOATS, accept_sparse="csr")
 
-    def _learn(self, X: Any, y: Any, classes: Any, first: bool) -> Self:
+    def _learn(self, X: Any, y: Any, classes: Any, weights: Any, first: bool) -> Self:
         if isinstance(y, list) and any(isinstance(label, str) for label in y):
             index_labels(y, len(y))  # NumPy would turn a missing one into "nan".
         # Validation notes the width and the names, which must not outlast a refusal.
         trial = copy.copy(self)
-        X, y = validate_data(trial, X, y, reset=first, dtype=_FLOATS)
+        X, y = validate_data(trial, X, y, reset=first, dtype=_FLOATS, accept_sparse="csr")
         check_classification_targets(y)
         earlier = [] if first else [self.classes_]
         declared = [
@@ -135,10 +163,26 @@ class HDFAClassifier(ClassifierMixin, BaseEstimator):
         changes = {
             k: v.item() if isinstance(v, np.generic) else v for k, v in self.get_params().items()
         }
-        if hasattr(trial, "feature_names_in_"):
+        if hasattr(trial, "feature_names_in_") and not issparse(X):
             X = pd.DataFrame(X, columns=trial.feature_names_in_, copy=False)
-        trial.model_ = (HDFA(Settings(**changes)) if first else self.model_).add_classes(X, y)
-        awaited = np.concatenate([y[:0], *filter(len, declared)])
-        trial._declared = np.setdiff1d(awaited, y)
+        priors, awaited = changes.pop("priors"), np.concatenate([y[:0], *filter(len, declared)])
+        if first:
+            trial.model_ = HDFA(
+                Settings(**changes), priors=_by_label(priors, np.union1d(awaited, y))
+            )
+        trial.model_.add_classes(X, y, weights)
+        learned = y if weights is None else y[np.broadcast_to(np.asarray(weights), len(y)) > 0]
+        trial._declared = np.setdiff1d(awaited, learned)
         self.__dict__ = trial.__dict__
         return self
+
+
+def _by_label(priors: Any, classes: NDArray[Any]) -> Any:
+    if isinstance(priors, str) or hasattr(priors, "items"):
+        return priors
+    if np.shape(priors) != classes.shape:
+        raise ValueError(
+            f"There are {len(classes)} classes, but priors has shape {np.shape(priors)}. Give one "
+            "share for each class, in their sorted order."
+        )
+    return dict(zip(classes, priors, strict=True))

@@ -66,7 +66,9 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
             def raw(state):
                 unit, shift = (state[f"classifier.embedding.{name}"] for name in ("unit", "shift"))
                 means = state["statistics.mean"][state["statistics.classes"].argsort()]
-                return means * unit + shift, state["statistics.pooled"] * unit**2
+                return means * unit + shift, state["statistics.factor"].square().sum(
+                    (0, 1)
+                ) * unit**2
 
             ranks = {k.removeprefix("learner."): v for k, v in first.items()}
             torch.testing.assert_close(

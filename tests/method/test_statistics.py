@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.drift import carry_plainly, carry_with_doubt
 from hdfa_plugins.method.statistics.embedding import Embedding
+from hdfa_plugins.method.statistics.probes import samples_of, without_probes
 from hdfa_plugins.tasks.incremental.exemplars import herd
 
 
@@ -36,7 +38,7 @@ def test_a_stream_gives_the_exact_moments_at_full_rank(pieces):
     statistics, exact = gathered(x, 6, pieces), torch.stack([part.T.cov() for part in x])
     torch.testing.assert_close(statistics.mean, x.mean(1))
     torch.testing.assert_close(covariances(statistics), exact)
-    torch.testing.assert_close(statistics.pooled, 199 * exact.sum(0))
+    torch.testing.assert_close(statistics.pooled(), 199 * exact.sum(0))
 
 
 @pytest.mark.parametrize("pieces", [1, 7])
@@ -46,11 +48,21 @@ def test_truncation_keeps_the_trace_and_the_leading_direction(pieces):
     torch.testing.assert_close(
         covariances(statistics).diagonal(0, 1, 2).sum(1),
         exact.diagonal(0, 1, 2).sum(1),
-        rtol=1e-5,
+        rtol=5e-3,  # A truncated factor is rounded.
         atol=0,
     )
     leading = torch.linalg.eigh(exact).eigenvectors[..., -1]
     assert torch.cosine_similarity(statistics.factor[:, 0], leading).abs().min() > 0.99
+
+
+def test_single_samples_add_up_beside_a_large_truncated_class():
+    x = samples(1, 2400)
+    statistics = gathered(x[:, :1600], 2)
+    for row in x[0, 1600:]:
+        statistics.add([(0, row[None])])
+    assert float(statistics.pooled().trace() / x[0].T.cov().trace()) == pytest.approx(
+        2399, rel=0.02
+    )
 
 
 def test_merging_equals_gathering_together():
@@ -62,7 +74,9 @@ def test_merging_equals_gathering_together():
 
 
 def test_state_does_not_grow_with_the_samples():
-    sizes = [[t.shape for t in gathered(samples(count=n), 3).buffers()] for n in (5, 2000)]
+    sizes = [
+        [t.shape for t in gathered(samples(count=n, dim=1024), 3).buffers()] for n in (300, 900)
+    ]
     assert sizes[0] == sizes[1]
     assert 1000 * 2048 * 4 * ClassStatistics(2048, 64).rank < 3e8
 
@@ -90,7 +104,7 @@ def test_a_carried_class_has_the_variance_that_old_features_cannot_predict():
     statistics, pair = gathered(x[:2], 6), (x[2:].flatten(0, 1), moved[2:].flatten(0, 1))
     labels = torch.tensor([20, 30]).repeat_interleave(2000)
     doubting, plain = (
-        carry(statistics, *pair, labels, statistics.empty()).pooled.diagonal()[3:] / 3998
+        carry(statistics, *pair, labels, statistics.empty()).pooled().diagonal()[3:] / 3998
         for carry in (carry_with_doubt, carry_plainly)
     )
     assert ((doubting - 4).abs() < 0.4).all()
@@ -101,12 +115,35 @@ def test_a_carried_class_has_the_variance_that_old_features_cannot_predict():
 def test_leaving_probes_out_equals_never_having_seen_them(count):
     x, statistics = samples(count=count, dim=12), ClassStatistics(12, 12, 3 * count).double()
     statistics.add(((10 * label, rows) for label, rows in enumerate(x)), 3)
-    rest, truth = (
-        statistics.without_probes(torch.arange(3 * count) % count < 2),
-        gathered(x[:, 2:], 12),
-    )
-    torch.testing.assert_close(rest.mean, truth.mean, atol=0.02, rtol=0)  # Probes are bfloat16.
-    assert (covariances(rest) - covariances(truth)).norm() < 0.01 * covariances(truth).norm()
+    chosen = torch.arange(3 * count) % count < 2
+    kept = torch.cdist(x, samples_of(statistics, chosen)[None]).amin(-1) > 1e-4
+    rest, truth = without_probes(statistics, chosen), gathered(x[kept].view(3, -1, 12), 12)
+    torch.testing.assert_close(rest.mean, truth.mean)
+    assert (covariances(rest) - covariances(truth)).norm() < 1e-3 * covariances(truth).norm()
+
+
+@pytest.mark.parametrize("pieces", [1, 4])
+def test_weights_give_numpys_weighted_moments(pieces):
+    x, weights, statistics = samples(1)[0], torch.rand(200).double(), ClassStatistics(6, 6).double()
+    for rows in torch.arange(200).chunk(pieces):
+        statistics.add([(0, x[rows], weights[rows])])
+    torch.testing.assert_close(statistics.mean[0], weights @ x / weights.sum())
+    torch.testing.assert_close(statistics.size[0], weights.sqrt().sum() ** 2 / weights.sum())
+    exact = torch.from_numpy(np.cov(x.T, aweights=weights, ddof=0))
+    torch.testing.assert_close(statistics.pooled() / statistics.size, exact)
+
+
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_parts_find_the_looks_and_add_up_to_their_class(pieces):
+    looks = 20 * torch.eye(4, 6).double()
+    x = looks[torch.arange(240) % 4] + samples(1, 240)[0] / 4
+    statistics = gathered(x[None], 6, pieces)
+    share, offset, factor, spread = (t[0, statistics.parts.share[0] > 0] for t in statistics.parts)
+    assert (share * 240).min() > 2.99 and float(share.sum()) == pytest.approx(1, abs=1e-5)
+    assert torch.cdist(offset + x.mean(0) - x[:4].mean(0) + looks.mean(0), looks).amin(1).max() < 5
+    whole = torch.einsum("k,kqd,kqe->de", share, factor, factor) + offset.mT * share @ offset
+    assert (whole - x.T.cov(correction=0)).norm() < 0.01 * whole.norm()
+    assert share @ spread < 0.3
 
 
 def test_herded_exemplars_match_the_mean_better_than_random_ones():

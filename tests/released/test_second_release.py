@@ -11,12 +11,14 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from hdfa_plugins import HDFA, HDFALoss
+from hdfa_plugins import HDFA, HDFALoss, Settings
+from hdfa_plugins._support.migrations import meta_checkpoint_2_to_3
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
-from hdfa_plugins.method.shipped import density
+from hdfa_plugins.method.shipped import survey
 from hdfa_plugins.method.shipped.flows import shipped_weights
+from hdfa_plugins.tasks.episodic.learner import EpisodicLearner
 from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 from tests.avalanche.support import naive
 from tests.cli.test_commands import hdfa
@@ -80,8 +82,8 @@ def test_a_saved_classifier_outlives_the_cues_and_the_shipped_weights(
         return np.c_[model.predict_proba(QUERIES), model.unknown_score(QUERIES)]
 
     (model := HDFA(**changes).fit(*i.classes())).save(tmp_path / "saved")
-    before, cues = answers(model), density.class_cues
-    monkeypatch.setattr(density, "class_cues", lambda *a: {n: -c for n, c in cues(*a).items()})
+    before, cues = answers(model), survey.class_cues
+    monkeypatch.setattr(survey, "class_cues", lambda *a: {n: -c for n, c in cues(*a).items()})
     for name, weight in shipped_weights().items():
         monkeypatch.setitem(shipped_weights(), name, weight / 2)
     assert not np.allclose(answers(HDFA(**changes).fit(*i.classes())), before, atol=0.01)
@@ -158,3 +160,32 @@ def test_todays_onnx_metadata_holds_all_that_the_released_did(tmp_path):
     assert hdfa("export", file("classifier-table"), "--out", tmp_path / "c.onnx") == 0
     found = {p.key: json.loads(p.value) for p in onnx.load(tmp_path / "c.onnx").metadata_props}
     assert holds(found, json.loads((i.V2 / "onnx-metadata.json").read_text()))
+
+
+def test_an_edit_moves_a_classifier_to_todays_flows_and_a_save_drops_its_samples(tmp_path):
+    def flows(model):
+        return snapshot_of(model).model.estimator.shared.classes.write.weight
+
+    model, today = HDFA.load(file("classifier")), shipped_weights()["classes.write.weight"]
+    assert len(load_file(file("classifier"))["statistics.probes"])
+    model.save(tmp_path / "again")
+    assert not len(load_file(tmp_path / "again")["statistics.probes"])
+    assert not torch.equal(flows(model), today)
+    assert torch.equal(flows(model.remove_classes([i.NAMES[0]])), today)
+    assert model.counts == [30] * 4 + [3]
+
+
+def test_a_checkpoint_of_the_shipped_flows_keeps_each_parameters_moments():
+    named = dict(EpisodicLearner(4, Settings.episodic(meta_steps=1)).named_parameters())
+    names = sorted(named, key=lambda name: "knobs." in name)  # as the optimiser numbers them
+    old = [
+        name
+        for name in names
+        if not name.startswith(("estimator.shared.shapes", "estimator.shared.parts"))
+    ]
+    shapes = [named[name].shape for name in old] + [()] * 4
+    tensors = {f"{k}/exp_avg": torch.full(shape, k) for k, shape in enumerate(shapes)}
+    tensors["now/estimator.shared.task.start"] = torch.zeros(1)
+    meta_checkpoint_2_to_3(tensors, {})
+    assert len(tensors) == len(old) + 1
+    assert all((tensors[f"{names.index(name)}/exp_avg"] == k).all() for k, name in enumerate(old))

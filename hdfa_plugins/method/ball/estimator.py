@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,9 +30,21 @@ class Estimate(NamedTuple):
     real: Classes
     synthetic: Classes | None
     penalty: Tensor  # (...): the hierarchy regulariser
+    spectrum: Tensor  # the shared covariance's variances, in the ball
+    gain: Tensor | float  # (..., C, 1): a class's features in the ball, against its moments'
+    notes: Any  # for the engine's density
 
     def all_classes(self) -> Classes:
         return self.real if self.synthetic is None else self.real.join(self.synthetic)
+
+
+class Start(NamedTuple):
+    """Where an engine starts the classes' distributions."""
+
+    moments: Moments  # with their means in the ball
+    gain: Tensor | float = 1.0  # that took each there, and is yet to scale its covariance
+    shares: tuple[Tensor | float, ...] = (1.0, 1.0, 1.0)  # on its shared part, own part and floor
+    notes: Any = None
 
 
 class Estimator(nn.Module):
@@ -84,7 +96,7 @@ class Estimator(nn.Module):
         Those go between the `pairs`, or else between the most alike classes.
         """
         knobs, basis = self.knobs(), moments.basis
-        moments, shrink = self._in_ball(moments)
+        moments, gain, shares, notes = self._start(moments)
         context = torch.cat([to_fixed_axes(moments.mean, basis), moments.count.rsqrt()], -1)
         zero = torch.zeros_like(moments.count)
         kappa = self._curvature(knobs.curvature, zero[..., :1, :], context).sqrt()
@@ -93,10 +105,10 @@ class Estimator(nn.Module):
         log_gains = zero.expand(*zero.shape[:-1], 3)
         if self.covariance_flow:
             log_gains = self.covariance_flow(log_gains, context)
-        gains = knobs.strength * bounded_exp(log_gains) * shrink
+        gains = knobs.strength * bounded_exp(log_gains) * gain**2
         freedom = moments.count - 1
         share = knobs.own_odds / (1 + knobs.own_odds) * freedom / (freedom + knobs.prior_count)
-        shared_gain, own_gain, floor_gain = gains.chunk(3, -1)
+        shared_gain, own_gain, floor_gain = map(torch.mul, gains.chunk(3, -1), shares)
         own_gain = own_gain * share + 1e-12
         diagonal = shared_gain * (1 - share) * moments.spectrum + own_gain * moments.residual
         diagonal = diagonal + floor_gain * (_FLOOR * moments.spectrum.mean(-1, keepdim=True))
@@ -105,13 +117,13 @@ class Estimator(nn.Module):
         if self.mean_flow:
             real = real._replace(mean=flow_vector(self.mean_flow, real.mean, context, basis))
 
-        if self.synthesiser is None or moments.mean.shape[-2] < 2:
-            return Estimate(kappa, real, None, zero[..., 0, 0])
-        return Estimate(kappa, real, *self.synthesiser(real, basis, pairs))
+        synthetic, penalty = None, zero[..., 0, 0]
+        if self.synthesiser is not None and moments.mean.shape[-2] > 1:
+            synthetic, penalty = self.synthesiser(real, basis, pairs)
+        return Estimate(kappa, real, synthetic, penalty, moments.spectrum, gain, notes or real)
 
-    def _in_ball(self, moments: Moments) -> tuple[Moments, Tensor | float]:
-        """The moments in the ball, but for a factor on each class's covariance."""
-        return moments, 1.0
+    def _start(self, moments: Moments) -> Start:
+        return Start(moments)
 
     def _curvature(self, start: Tensor, log_gain: Tensor, context: Tensor) -> Tensor:
         """|c|, which stays within e^±4 of the setting and at most 10."""
@@ -126,15 +138,13 @@ class Estimator(nn.Module):
         options = {"kappa": kappa, "scale": scale, "rivals": s.rivals, "draws": s.draws}
         return in_blocks(partial(augmentation_loss, s.loss, **options), classes)  # type: ignore[arg-type]
 
-    def fit(
-        self, moments: Moments, estimate: Estimate, trace: list[Tensor] | None = None
-    ) -> Tensor:
+    def fit(self, estimate: Estimate, trace: list[Tensor] | None = None) -> Tensor:
         """Weights (..., C + P, d) that start at the class means and descend the loss."""
         knobs, classes = self.knobs(), estimate.all_classes()
-        weights = self.starting_weights(moments, estimate, classes)
+        weights = self.starting_weights(estimate)
         if not self.settings.augment:
             return weights
-        spectrum = self._in_ball(moments)[0].spectrum
+        spectrum = estimate.spectrum
         objective = self.objective(classes, estimate.kappa, knobs.scale)
         if self.settings.descent == "plain":
             rate = knobs.step_size / _stiffness(spectrum, estimate.real, knobs.scale)
@@ -151,12 +161,13 @@ class Estimator(nn.Module):
             trace,
         )
 
-    def starting_weights(self, moments: Moments, estimate: Estimate, classes: Classes) -> Tensor:
-        means = classes.prototype + classes.mean
+    def starting_weights(self, estimate: Estimate) -> Tensor:
+        kinds = [own for own in (estimate.real, estimate.synthetic) if own is not None]
+        means = torch.cat([own.prototype + own.mean for own in kinds], -2)
         if self.settings.descent == "plain":
             return on_sphere(means)
         norms = means.norm(dim=-1, keepdim=True).clamp_min(1e-6)
-        typical = norms[..., : moments.mean.shape[-2], :].mean(-2, keepdim=True)
+        typical = norms[..., : estimate.real.mean.shape[-2], :].mean(-2, keepdim=True)
         return means * (self.knobs().start_gain * typical / norms)
 
 

@@ -20,6 +20,17 @@ class Density(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
+def arrays_of(density: Density) -> dict[str, Tensor]:
+    """Its tensors by name. Those of a NamedTuple inside it are named as in `mixture_mean`."""
+    found = {}
+    for name, value in density._asdict().items():
+        if isinstance(value, Tensor):
+            found[name] = value
+        elif value is not None:
+            found |= {f"{name}_{inner}": t for inner, t in arrays_of(value).items()}
+    return found
+
+
 class Readout(NamedTuple):
     """logit = −scale · d(x, w), as in the paper, or what a `density` makes of those distances."""
 

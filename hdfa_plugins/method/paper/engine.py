@@ -1,8 +1,9 @@
 """The paper's engine: distances to the weights, and if asked the wrapped normals' densities."""
 
+from typing import Any
+
 from torch import Tensor
 
-from hdfa_plugins.method.ball.estimator import Estimate
 from hdfa_plugins.method.engine import Engine
 from hdfa_plugins.method.paper.gaussians import Gaussians
 from hdfa_plugins.method.statistics.moments import Moments
@@ -23,9 +24,7 @@ class PaperEngine(Engine, name="local"):
             "log_det_weight": self.constants.log_det_weight,
         }
 
-    def density(
-        self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
-    ) -> Gaussians | None:
+    def density(self, moments: Moments, weights: Tensor, notes: Any = None) -> Gaussians | None:
         """Each class's covariance is shrunk further toward the shared one.
 
         A mean of n samples is off by enough to add about dimensions / n to each squared
@@ -34,7 +33,7 @@ class PaperEngine(Engine, name="local"):
         if self.settings.readout == "distance":
             return None
         knobs, spectrum = self.knobs(), moments.spectrum
-        classes = (estimate or self.estimate(moments)).real
+        classes = notes or self.estimate(moments).real
         share = knobs.readout_odds / (1 + knobs.readout_odds)
         ridge = knobs.ridge * spectrum.mean(-1, keepdim=True)
         shared, share = (1 - share) * spectrum + ridge, share / knobs.strength

@@ -13,6 +13,7 @@ from torch import Tensor
 from hdfa_plugins.geometry._numerics import dot, square_sum
 from hdfa_plugins.method.shipped.layout import Layout, Spread, unit
 from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.method.statistics.parts import Parts
 
 _mean = partial(torch.mean, dim=-1, keepdim=True)
 
@@ -57,4 +58,18 @@ def class_cues(count: Tensor, layout: Layout) -> dict[str, Tensor]:
         "in_span": 3 * dot(unit(layout.spanned), unit(layout.means)) - 2,
         "spread": 2 * layout.log_spread,
         "cut_off": 3 * layout.cut_off,
+    }
+
+
+def part_cues(moments: Moments, parts: Parts, layout: Layout) -> dict[str, Tensor]:
+    """Parts that leave less spread than so many would of a Gaussian are a sign of several looks."""
+    number = (parts.share > 0).sum(-1, keepdim=True).to(parts.share)
+    variances = square_sum(moments.factor * layout.gain.detach())[..., 0]
+    total = variances.sum(-1, keepdim=True) + dot(moments.residual, layout.gain.detach() ** 2)
+    return {
+        "parts": number.log() - 1.5,
+        "part_size": (moments.count / number).clamp_max(200).log() - 2,
+        "part_spread": 1.5 * (dot(parts.share, parts.spread) + 0.02).log() + 1,
+        "own_dimensions": (total**2 / (square_sum(variances) + 1e-12) + 1).log() - 2,
+        "shaped": torch.full_like(number, parts.factor.shape[-2] > 0),
     }

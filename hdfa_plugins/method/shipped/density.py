@@ -4,16 +4,16 @@ Each state only corrects a statistical estimate: at zero, that estimate stands. 
 sets how far a unit of it moves its number.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from hdfa_plugins.geometry._numerics import dot, square_sum
-from hdfa_plugins.method.shipped.cues import class_cues, task_cues
-from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours, SharedFlows, State
-from hdfa_plugins.method.shipped.layout import Layout, Spread, axis_variances, unit
+from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours, SharedFlows
+from hdfa_plugins.method.shipped.layout import axis_variances, unit
+from hdfa_plugins.method.shipped.mixture import fit_mixture
 from hdfa_plugins.method.shipped.student import MANY_CLASSES, StudentT
+from hdfa_plugins.method.shipped.survey import Survey
+from hdfa_plugins.method.shipped.woodbury import invert
 from hdfa_plugins.method.statistics.moments import Moments
 
 _SHAPE_PRIOR = 20  # samples, at which a class's own shape has about half of its say
@@ -23,28 +23,17 @@ _ANGLE_FROM = 16  # In fewer dimensions an angle says little: it cannot part the
 _SIGN_POWER = 0.3  # The unknown score's signs are surer in more dimensions.
 
 
-class Survey(NamedTuple):
-    """What is known of a task before any weight is fitted."""
-
-    spread: Spread
-    state: State  # of the task's flow
-    layout: Layout
-    cues: dict[str, Tensor]
-
-
-def survey(flows: SharedFlows, moments: Moments, *, on: bool, augmented: bool) -> Survey:
-    """Without `on`, no flow moves."""
-    cues = task_cues(moments, spread := Spread.of(moments), augmented)
-    state = flows.task(cues, None, on, augmented)
-    layout = Layout.of(moments, spread, state)
-    return Survey(spread, state, layout, cues | class_cues(moments.count, layout))
-
-
 def student(
-    flows: SharedFlows, moments: Moments, weights: Tensor, *, on: bool, augmented: bool
+    flows: SharedFlows,
+    moments: Moments,
+    found: Survey,
+    weights: Tensor,
+    *,
+    on: bool,
+    augmented: bool,
 ) -> StudentT:
     """`weights` (..., C, d) are the classes' in the ball."""
-    spread, common, layout, cues = survey(flows, moments, on=on, augmented=augmented)
+    spread, common, layout, cues = found
     count, dimensions, dim = moments.count, layout.dimensions, moments.mean.shape[-1]
     weights = weights - weights.mean(-2, keepdim=True)
     swing = dot(weights.square(), spread.within + spread.between) + 1e-10
@@ -80,6 +69,9 @@ def student(
     angular = dimensions.sqrt() * wide
     direction = unit(layout.means.lerp(layout.spanned, state["span_cosine"] / 2))
 
+    mean = stored["mean"] / layout.gain
+    mixture = moments.parts and fit_mixture(flows, moments, found, mean, on, augmented)
+
     # The unknown score reads the classifier, and has no say in it.
     cues = {name: cue.detach() for name, cue in cues.items()}
     neighbours = layout.neighbours._replace(weights=layout.neighbours.weights.detach())
@@ -101,13 +93,15 @@ def student(
         signs=torch.cat([signs[n] for n in SIGNS], -1) * (1 + dimensions.detach()) ** _SIGN_POWER,
         location=known["location"].mean(-2, keepdim=True),
         width=known["width"].mean(-2, keepdim=True).exp(),
+        hollow=flows.hollow * (dimensions.detach() / _ANGLE_FROM - 1).clamp(0, 1),
+        mixture=mixture,
     )
 
 
 def derive(stored: dict[str, Tensor], factor: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """The fields of `StudentT` that follow from the others, and each downdate's log-determinant."""
     mean, gain = stored["mean"], stored["whiten"] * (stored["odds"] + 1e-12).sqrt()
-    downdate, log_det = _invert(factor, gain)
+    downdate, log_det = invert(factor, gain)
     pull = mean - _downdated(downdate, Neighbours(stored["lenders"], stored["loans"]), mean)
     vectors = {"downdate": downdate, "pull": pull, "from_zero": unit(mean - stored["zero"])}
     return vectors | {"mean_norm2": square_sum(mean).mT, "offset": dot(mean, pull).mT}, log_det
@@ -120,19 +114,6 @@ def _lenders(neighbours: Neighbours, borrowed: Tensor) -> Neighbours:
     return Neighbours(
         torch.cat([itself, rows], -1), torch.cat([1 - borrowed, borrowed * weights], -1)
     )
-
-
-def _invert(factor: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-    """With F = factor · gain, Woodbury gives (I + FᵀF)⁻¹ = I − DᵀD. D, and log det(I + FᵀF)."""
-    identity = torch.eye(factor.shape[-2], dtype=factor.dtype, device=factor.device)
-    downdates, log_dets = [], []
-    for part, own in zip(factor.split(MANY_CLASSES, -3), gain.split(MANY_CLASSES, -2), strict=True):
-        scaled = part * own.unsqueeze(-2)
-        inner = scaled @ scaled.mT
-        root = torch.linalg.cholesky_ex(inner + identity * (1 + 1e-5 * inner)).L
-        downdates.append(torch.linalg.solve_triangular(root, scaled, upper=False).contiguous())
-        log_dets.append(2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True))
-    return torch.cat(downdates, -3), torch.cat(log_dets, -2)
 
 
 def _downdated(downdate: Tensor, shapes: Neighbours, mean: Tensor) -> Tensor:

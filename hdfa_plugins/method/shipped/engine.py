@@ -1,30 +1,43 @@
 """The default engine."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from hdfa_plugins.method.ball.estimator import Estimate
+from hdfa_plugins._support.storage import under
+from hdfa_plugins.method.ball.estimator import Start
 from hdfa_plugins.method.engine import UNLIKELY, Engine
 from hdfa_plugins.method.presets import Constants
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.shipped.density import derive, student
-from hdfa_plugins.method.shipped.flows import shipped_flows
-from hdfa_plugins.method.shipped.layout import Spread
+from hdfa_plugins.method.shipped.flows import shipped_flows, shipped_weights
+from hdfa_plugins.method.shipped.mixture import DERIVED, Mixture, derive_mixture
+from hdfa_plugins.method.shipped.shapes import start
 from hdfa_plugins.method.shipped.student import StudentT
-from hdfa_plugins.method.statistics.embedding import bound_gain
+from hdfa_plugins.method.shipped.survey import survey
 from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.method.statistics.spaces import Raw
 
+_MIXTURE = "mixture_"
+
 
 class ShippedEngine(Engine, name="shipped"):
-    """It reads the moments of raw features, and its flows make a Student-t of each class.
+    """Its flows estimate the distributions from raw features' moments, and weigh the readout.
 
     It needs no meta-training. Given `meta_steps` all the same, it tunes the shipped flows, and
     trains the paper's six beside them.
     """
 
     space, density_type = Raw(), StudentT
-    derived = ("downdate", "pull", "from_zero", "mean_norm2", "offset")
+    derived = (
+        "downdate",
+        "pull",
+        "from_zero",
+        "mean_norm2",
+        "offset",
+        *(_MIXTURE + name for name in DERIVED),
+    )
     scores_unknown, temperatures = True, (1.0,)
 
     def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
@@ -34,20 +47,29 @@ class ShippedEngine(Engine, name="shipped"):
     def _has_axis_flows(self) -> bool:
         return self.settings.flows and self.settings.meta_steps > 0
 
-    def _in_ball(self, moments: Moments) -> tuple[Moments, Tensor]:
-        """Bounding scales a class's samples about as it does one of their typical norm."""
-        within = Spread.of(moments).within
-        gain = bound_gain(moments.mean.square().sum(-1, True) + within.sum(-1, True), 1.0)
-        return moments._replace(mean=moments.mean * gain, spectrum=within), gain**2
+    def _start(self, moments: Moments) -> Start:
+        return start(self.shared, moments, on=self.settings.flows, augmented=self.settings.augment)
 
-    def density(
-        self, moments: Moments, weights: Tensor, estimate: Estimate | None = None
-    ) -> StudentT:
-        settings = self.settings
-        return student(self.shared, moments, weights, on=settings.flows, augmented=settings.augment)
+    def density(self, moments: Moments, weights: Tensor, notes: Any = None) -> StudentT:
+        switches = {"on": self.settings.flows, "augmented": self.settings.augment}
+        found = notes or survey(self.shared, moments, **switches)
+        return student(self.shared, moments, found, weights, **switches)
+
+    @classmethod
+    def restore(cls, arrays: dict[str, Tensor]) -> StudentT:
+        whole = {name: t for name, t in arrays.items() if not name.startswith(_MIXTURE)}
+        parts = under(_MIXTURE, arrays)
+        return StudentT(**whole, mixture=Mixture(**parts) if parts else None)
 
     def derive(self, stored: dict[str, Tensor], moments: Moments) -> dict[str, Tensor]:
-        return derive(stored, moments.factor)[0]
+        found = derive(stored, moments.factor)[0]
+        if (parts := under(_MIXTURE, stored)) and moments.parts:
+            more = derive_mixture(parts, moments.parts, stored["mean"] / stored["whiten"])[0]
+            found |= {_MIXTURE + name: t for name, t in more.items()}
+        return found
+
+    def renew(self) -> None:
+        self.shared.load_state_dict(shipped_weights())
 
     def impartial_counts(self, counts: Tensor) -> Tensor:
         return torch.ones_like(counts)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load
 from torch import Tensor, nn
 
+from hdfa_plugins._support.migrations import flows_hook
 from hdfa_plugins.method.ball.flows import solve
 
 WEIGHTS = files(__package__) / "weights.safetensors"
@@ -21,11 +22,22 @@ TASK_CUES = (
     *("from_base", "from_nothing", "augmented", "within_share", "effective_dimensions"),
     *("flatness", "alignment", "origin_distance"),
 )
-CLASS_CUES = (
+LAYOUT_CUES = (
     *TASK_CUES,
     *("log_count", "inverse_count", "relative_log_count", "relative_inverse_count"),
     *("white_dimensions", "separation", "norm", "nearest", "second_nearest", "gap", "in_span"),
-    *("spread", "cut_off", "weight_norm"),
+    *("spread", "cut_off"),
+)
+CLASS_CUES = (*LAYOUT_CUES, "weight_norm")
+SHAPE_CUES = (*LAYOUT_CUES, "predicted", "any_predicted")
+PART_CUES = (*LAYOUT_CUES, "parts", "part_size", "part_spread", "own_dimensions", "shaped")
+SHAPE_STATE = (
+    *("own_mean", "span_mean", "neighbour_mean"),  # F2
+    *("shared", "own", "floor", "tilt"),  # F3
+)
+PART_STATE = (
+    *("ridge", "power", "tail", "slope", "trust", "keep"),  # of the task: their means over classes
+    *("shrink", "own_shape", "doubt", "spread", "size", "log_det", "volume", "share", "bias"),
 )
 TASK_STATE = ("ridge", "power", "noise", "attention", "tail", "sharpness")
 CLASS_STATE = (
@@ -89,7 +101,12 @@ class SetFlow(nn.Module):
 
 
 class SharedFlows(nn.Module):
-    """They set the task's whitening, each class's logit, the unknown score, and its threshold."""
+    """In the order in which they run: `task` sets the whitening, and `shapes` the distributions
+    that are augmented. Then `classes` and `parts` weigh the terms of the logits, `unknown` those of
+    the unknown score, and `threshold` says where that score lies for known classes.
+    """
+
+    hollow: Tensor  # the unknown score's slope, for a feature that is far shorter than its class's
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,6 +114,10 @@ class SharedFlows(nn.Module):
         self.classes = SetFlow(CLASS_CUES, CLASS_STATE)
         self.unknown = SetFlow(CLASS_CUES, SIGNS)
         self.threshold = SetFlow(CLASS_CUES, ("location", "width"))
+        self.shapes = SetFlow(SHAPE_CUES, SHAPE_STATE)
+        self.parts = SetFlow(PART_CUES, PART_STATE)
+        self.register_buffer("hollow", torch.tensor(30.0))
+        self.register_load_state_dict_pre_hook(flows_hook)
 
 
 def shipped_flows() -> SharedFlows:

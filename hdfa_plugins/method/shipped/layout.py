@@ -62,10 +62,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, moments: Moments, spread: Spread, state: State) -> Self:
-        """`state` is the task flow's. gain = (λ / level + ρ)^(−p/2), on the shared axes."""
-        count, spectrum, (classes, dim) = moments.count, moments.spectrum, moments.mean.shape[-2:]
-        ridge = (dim / (spread.freedom + 1)).sqrt() * (2 * state["ridge"]).exp() + 1e-5
-        gain2 = (spectrum / spread.level + ridge) ** (-_MOST_POWER * (state["power"] + 1).sigmoid())
+        """`state` is the task flow's."""
+        count, spectrum, classes = moments.count, moments.spectrum, moments.mean.shape[-2]
+        gain2 = whitening(spectrum / spread.level, spread.freedom, state)
         gain2 = gain2 / dot(gain2, spread.within)
         gain, variance = gain2.sqrt(), gain2 * spread.within
         means, dimensions = (moments.mean - spread.centre) * gain, 1 / square_sum(variance)
@@ -90,6 +89,12 @@ class Layout(NamedTuple):
         moves = state["own_mean"] * means + state["span_mean"] * (self.spanned - means)
         moves = moves + state["neighbour_mean"] * (self.neighbours.mean(means) - means)
         return means + moves * (1 + count * self.energy).rsqrt() / 2
+
+
+def whitening(relative: Tensor, freedom: Tensor, state: State) -> Tensor:
+    """The squared gains (λ + ρ)^−p, from variances λ whose mean is about 1."""
+    ridge = (relative.shape[-1] / (freedom + 1)).sqrt() * (2 * state["ridge"]).exp() + 1e-5
+    return (relative + ridge) ** (-_MOST_POWER * (state["power"] + 1).sigmoid())
 
 
 def _regress_on_others(means: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,13 @@ from torch import Tensor
 from hdfa_plugins._support.torch_internals import is_traced
 from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours
+from hdfa_plugins.method.shipped.mixture import Mixture
 
 # Among more classes than this, a query meets only its shortlist with their own covariances.
 MANY_CLASSES = 256
 _SHORTLIST = 16
 _FAR = 6.0  # times a typical squared distance: beyond this the unknown score can only rise
+_SHORT = 0.05  # times a typical squared norm: below this it rises too
 
 
 class Terms(NamedTuple):
@@ -64,15 +66,20 @@ class StudentT(NamedTuple):
     signs: Tensor  # (..., C, signs): their weights in the unknown score
     location: Tensor  # (..., 1, 1): that score's expected quantiles for known classes are
     width: Tensor  # location + width · logit(level)
+    hollow: Tensor  # (..., 1, 1): the slope of that score, for features that are nearly zero
+    mixture: Mixture | None = None  # where a class has several parts
 
     def logits(self, x: Tensor, distances: Tensor, readout: Readout) -> Tensor:
-        return self.terms(x, self.nearness(distances)).logits
+        return self.mixed(x, self.terms(x, self.nearness(distances)).logits)
 
     def logits_and_unknown(
         self, x: Tensor, distances: Tensor, readout: Readout
     ) -> tuple[Tensor, Tensor]:
         terms = self.terms(x, nearness := self.nearness(distances))
-        return terms.logits, self.unknown(terms, nearness)
+        return self.mixed(x, terms.logits), self.unknown(terms, nearness)
+
+    def mixed(self, x: Tensor, whole: Tensor) -> Tensor:
+        return whole if self.mixture is None else self.mixture.logits(x - self.centre, whole)
 
     def nearness(self, distances: Tensor) -> Tensor:
         """How much nearer each real class's weight is than the average one."""
@@ -132,6 +139,9 @@ class StudentT(NamedTuple):
         # Bounded, so that no mix of weights can make a distant input look known.
         values = 3 * (torch.cat([signs[name] for name in SIGNS], -1) / 3).tanh()
         far = 30 * (expected(terms.own) / _FAR).clamp_min(1).log()
+        # In many dimensions the middle of the classes is empty, yet near them all.
+        usual = expected((self.mean - self.zero).square().sum(-1).unsqueeze(-2) + 1)
+        far = far + self.hollow * (_SHORT * usual / (from_zero + 1e-3 * usual)).clamp_min(1).log()
         return (values * (chance @ self.signs)).sum(-1) + far.squeeze(-1)
 
     def _distances(self, z: Tensor, norm2: Tensor) -> Tensor:

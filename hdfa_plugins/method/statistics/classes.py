@@ -1,202 +1,148 @@
-"""What is remembered of each class. None of it grows with the number of samples."""
+"""What is remembered of all classes. None of it grows with the number of samples."""
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import groupby
-from operator import itemgetter
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hdfa_plugins._support.limits import require_covariance_memory
 from hdfa_plugins._support.modules import GrowingModule, rows_of
-from hdfa_plugins.method.statistics.moments import Moments, by_label, centred, principal_axes
-from hdfa_plugins.method.statistics.scatter import leading_directions, without_rows
+from hdfa_plugins.method.statistics.copies import SKETCH
+from hdfa_plugins.method.statistics.moments import Moments, by_label, principal_axes
+from hdfa_plugins.method.statistics.parts import Parts
+from hdfa_plugins.method.statistics.summary import Summary, join, stacked, summarise
+
+# A class id, (N, d) features of it, and optionally their (N,) weights.
+Block = tuple[int, Tensor] | tuple[int, Tensor, Tensor | None]
 
 # A class's factor holds at most this many numbers: 1,000 classes then take 262 MB.
 _FACTOR_BUDGET = 2**16
-_LEAST_LEFT = 0.02  # of a column's scatter, which is about what the probes' rounding can take
-_PER_CLASS = ("classes", "count", "mean", "factor", "remainder")
-
-
-class _Class(NamedTuple):
-    size: int
-    mean: Tensor
-    factor: Tensor
-    remainder: Tensor
-    probes: Tensor
+_PARTS = tuple(f"part_{name}" for name in Parts._fields)
+_PER_CLASS = ("classes", "count", "mass", "size", "mean", "factor", "remainder", "sketch", *_PARTS)
 
 
 class ClassStatistics(GrowingModule):
-    """Per class: a count, a mean, and the scatter's leading directions and remaining trace.
+    """The classes' summaries, padded with zeros, and what all their factors leave out.
 
-    The scatter pooled over classes is kept in full. So are about `probes` samples in all, shared
-    evenly among the classes, on which the unknown score's threshold is checked.
+    About `probes` samples in all, shared evenly among the classes, wait here to check the unknown
+    score's threshold. Once they have, only their `scores` stay.
 
     Tensors are replaced, never changed in place, so `copy` is cheap.
     """
 
     classes: Tensor  # (C,) ids
-    count: Tensor  # (C,)
+    count: Tensor  # (C,), like the next two. `Summary` explains each.
+    mass: Tensor
+    size: Tensor
     mean: Tensor  # (C, d)
-    factor: Tensor  # (C, r, d), padded with zeros
+    factor: Tensor  # (C, r, d)
     remainder: Tensor  # (C,)
-    pooled: Tensor  # (d, d)
-    probes: Tensor  # (P, d): samples less their class's mean
+    sketch: Tensor
+    cut: Tensor  # (d, d): the sum of the scatters that the remainders are the traces of
+    probes: Tensor  # (P, 1 + d)
     probe_classes: Tensor  # (P,) ids
+    scores: Tensor  # (S, 2): a held-out sample's unknown score, and what it counts for
+    score_classes: Tensor
 
     def __init__(self, dim: int, rank: int, probes: int = 0) -> None:
         super().__init__()
         require_covariance_memory(dim)
         self.rank, self.probe_budget = max(1, min(rank, dim, _FACTOR_BUDGET // dim)), probes
-        for name in ("classes", "count", "probe_classes"):
+        for name in ("classes", "count", "probe_classes", "score_classes"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.long))
-        self.register_buffer("mean", torch.zeros(0, dim))
-        self.register_buffer("factor", torch.zeros(0, 0, dim))
-        self.register_buffer("remainder", torch.zeros(0))
-        self.register_buffer("pooled", torch.zeros(dim, dim))
-        self.register_buffer("probes", torch.zeros(0, dim))
+        self.register_buffer("sketch", torch.zeros(0, SKETCH, dtype=torch.int32))
+        shapes = {"mass": (), "size": (), "remainder": (), "mean": (dim,), "factor": (0, dim)}
+        shapes |= dict(zip(_PARTS, [(0,), (0, dim), (0, 0, dim), (0,)], strict=True))
+        for name, shape in (shapes | {"probes": (1 + dim,), "scores": (2,)}).items():
+            self.register_buffer(name, torch.zeros(0, *shape))
+        self.register_buffer("cut", torch.zeros(dim, dim))
 
     def __len__(self) -> int:
         return len(self.classes)
 
+    @property
+    def parts(self) -> Parts:
+        return Parts(*(getattr(self, name) for name in _PARTS))
+
     def empty(self) -> Self:
         return type(self)(self.mean.shape[1], self.rank, self.probe_budget).to(self.mean)
 
-    def copy(self) -> Self:
-        copied = self.empty()
-        for name, tensor in self.named_buffers():
+    def copy(self, into: Self | None = None) -> Self:
+        copied = self.empty() if into is None else into
+        for name, tensor in self.named_buffers(remove_duplicate=False):
             setattr(copied, name, tensor)
         return copied
 
     def rows_of(self, labels: Tensor) -> Tensor:
         return rows_of(self.classes, labels)
 
+    def quota(self, classes: int = 1) -> int:
+        """Of probes or scores a class, among at least that many classes."""
+        return math.ceil(self.probe_budget / max(classes, len(self)))
+
+    def freedom(self) -> float:
+        return float((self.size - 1).sum())
+
+    def pooled(self) -> Tensor:
+        """The scatter within all classes. It is a sum, so nothing lingers of a class that went."""
+        flat = self.factor.flatten(0, 1)
+        return self.cut.addmm(flat.mT, flat)
+
+    def by_column(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean of the class means, and the variances within and between classes."""
+        centre, scatter = self.mean.mean(0), self.cut.diagonal() + self.factor.norm(dim=(0, 1)) ** 2
+        within = scatter.clamp_min(0) / max(1, self.freedom())
+        return centre, within, (self.mean - centre).square().mean(0)
+
     @torch.no_grad()
-    def add(self, blocks: Iterable[tuple[int, Tensor]], classes: int = 1) -> None:
-        """Take in (class id, (N, d) features) blocks, of about that many `classes`.
+    def add(self, blocks: Iterable[Block], classes: int = 1) -> None:
+        """Take in blocks of about that many `classes`.
 
         Nothing is kept until all have been read. Few large blocks lose least to truncation.
         """
-        pooled, quota = self.pooled.clone(), self._quota(max(classes, len(self)))
+        cut, quota = self.cut.clone(), self.quota(classes)
 
-        def summaries() -> Iterator[tuple[int, _Class]]:
-            for label, block in blocks:
-                _, mean, rows = centred(block)
-                pooled.addmm_(rows.mT, rows)
-                factor = leading_directions(rows, min(self.rank, len(rows) - 1))
-                cut = _cut(rows, factor) if len(factor) == self.rank else mean.new_zeros(())
-                yield label, _Class(len(rows), mean, factor, cut, _spread(rows, quota))
+        def summaries() -> Iterator[tuple[int, Summary]]:
+            for label, rows, *weights in blocks:
+                own, rest = summarise(rows, next(iter(weights), None), self.rank, quota)
+                cut.addmm_(rest.mT, rest)
+                yield label, own
 
-        self._take(summaries(), pooled)
+        self._take(summaries(), cut, quota)
 
     @torch.no_grad()
-    def merge(self, other: "ClassStatistics") -> None:
-        """Take in statistics that were gathered apart, from other samples."""
-        if not len(self):
-            for name, tensor in other.named_buffers():
-                setattr(self, name, tensor)
+    def merge(self, other: Self) -> None:
+        """Take in statistics that were gathered apart."""
+        if len(self):
+            self._take(other._split().items(), self.cut + other.cut, self.quota(len(other)))
         else:
-            self._take(other._split().items(), self.pooled + other.pooled)
+            other.copy(self)
 
     @torch.no_grad()
     def remove(self, ids: Tensor) -> None:
         """Forget classes. That is exact for those whose factor holds all their scatter.
 
-        The part of the pooled scatter that no factor holds is known only as a sum, so a removed
-        class takes its share of that, by trace.
+        What no factor holds is known only as a sum, so a removed class takes its share, by trace.
         """
-        gone = torch.isin(self.classes, ids)
-        kept, dropped = (self.factor[rows].flatten(0, 1) for rows in (~gone, gone))
-        held = kept.mT @ kept
-        share = self.remainder[~gone].sum() / self.remainder.sum().clamp_min(1e-30)
-        self.pooled = symmetric(held + share * (self.pooled - held - dropped.mT @ dropped))
+        stays = ~torch.isin(self.classes, ids)
         for name in _PER_CLASS:
-            setattr(self, name, getattr(self, name)[~gone])
+            setattr(self, name, getattr(self, name)[stays])
+        self.cut = _of_trace(self.cut, self.remainder.sum())
         stays = ~torch.isin(self.probe_classes, ids)
         self.probes, self.probe_classes = self.probes[stays], self.probe_classes[stays]
+        stays = ~torch.isin(self.score_classes, ids)
+        self.scores, self.score_classes = self.scores[stays], self.score_classes[stays]
 
-    @torch.no_grad()
-    def without_probes(self, chosen: Tensor) -> Self:
-        """A copy that never saw the probes `chosen`, as nearly as the factors allow."""
-        rest, gone = self.copy(), self.probes[chosen]
-        rows = self.rows_of(self.probe_classes[chosen])
-        rest.count = self.count.index_add(0, rows, -torch.ones_like(rows))
-        total = torch.zeros_like(self.mean).index_add_(0, rows, gone)
-        step = -total / rest.count[:, None]
-        rest.mean, rest.pooled = self.mean + step, self.pooled - gone.mT @ gone + total.mT @ step
-        # A column that varied in those probes alone would keep a rounding error as its variance.
-        rest.pooled.diagonal().clamp_(min=_LEAST_LEFT * self.pooled.diagonal())
-        rest.remainder = self.remainder * (rest.count - 1) / (self.count - 1).clamp_min(1)
-        rest.factor = self.factor.clone()
-        for row, own in by_label(rows).items():
-            shift = step[row, None] * rest.count[row].to(step).sqrt()
-            rest.factor[row] = without_rows(self.factor[row], torch.cat([gone[own], shift]))
-        return rest
-
-    def _quota(self, classes: int) -> int:
-        return math.ceil(self.probe_budget / classes)
-
-    def _split(self) -> dict[int, _Class]:
-        owners = groupby(enumerate(self.probe_classes.tolist()), itemgetter(1))
-        rows = {label: [row for row, _ in own] for label, own in owners}
-        found, sizes = {}, self.count.tolist()
-        for k, label in enumerate(self.classes.tolist()):
-            own, factor = rows.get(label), self.factor[k, : sizes[k] - 1]
-            probes = self.probes[own[0] : own[-1] + 1] if own else self.probes[:0]
-            found[label] = _Class(sizes[k], self.mean[k], factor, self.remainder[k], probes)
-        return found
-
-    def _take(self, summaries: Iterable[tuple[int, _Class]], pooled: Tensor) -> None:
-        found = self._split()
-        for label, own in summaries:
-            found[label] = self._join(found[label], own, pooled) if label in found else own
-        if not found:
-            return
-        if not pooled.isfinite().all():
-            raise ValueError(
-                "These features are too large beside the earlier ones to be squared. Give all of "
-                "them in the same units."
-            )
-        sizes, means, factors, remainders, probes = zip(*found.values(), strict=True)
-        factor = pooled.new_zeros(len(found), max(map(len, factors)), len(pooled))
-        for row, own in zip(factor, factors, strict=True):
-            row[: len(own)] = own
-        kept = [_spread(own, self._quota(len(found))) for own in probes]
-        self.classes = self.classes.new_tensor(list(found))
-        self.count, self.mean = self.count.new_tensor(sizes), torch.stack(means)
-        self.factor, self.remainder = factor, torch.stack(remainders)
-        self.pooled = symmetric(pooled)
-        # Rounded as a file holds them, so that a loaded copy answers alike.
-        self.probes = torch.cat(kept).bfloat16().to(pooled.dtype)
-        self.probe_classes = self.classes.new_tensor(
-            [label for label, own in zip(found, kept, strict=True) for _ in range(len(own))]
-        )
-
-    def _join(self, a: _Class, b: _Class, pooled: Tensor) -> _Class:
-        """Chan's update on scatter factors, truncated back to the leading directions."""
-        size, step = a.size + b.size, b.mean - a.mean
-        between, mean = step * (a.size * b.size / size) ** 0.5, a.mean + step * (b.size / size)
-        pooled.addr_(between, between)
-        rows = torch.cat([a.factor, b.factor, between[None]])
-        factor = leading_directions(rows, self.rank)
-        cut = a.remainder + b.remainder + (_cut(rows, factor) if len(rows) > self.rank else 0)
-        # Each part gives probes in proportion to its samples, as far as it has them.
-        most = min(max(len(a.probes), len(b.probes)) * 2, self.probe_budget)
-        probes = [
-            _spread(part.probes, math.ceil(most * part.size / size)) + (part.mean - mean)
-            for part in (a, b)
-        ]
-        return _Class(size, mean, factor, cut, torch.cat(probes))
-
-    def last_columns(self, into: "ClassStatistics") -> "ClassStatistics":
-        """Fill empty, narrower statistics with those of the last features."""
-        at = slice(-into.mean.shape[1], None)
-        into.classes, into.count = self.classes, self.count
-        into.mean, into.factor = self.mean[:, at], self.factor[:, : into.rank, at].contiguous()
-        into.pooled = self.pooled[at, at]
-        into.remainder = self.remainder * into.pooled.trace() / self.pooled.trace().clamp_min(1e-30)
+    def mapped(self, matrix: Tensor, into: Self) -> Self:
+        """Fill empty statistics with those of the features x · matrix."""
+        self.copy(into)
+        into.mean, into.factor = self.mean @ matrix, self.factor @ matrix
+        into.probes = torch.cat([self.probes[:, :1], self.probes[:, 1:] @ matrix], 1)
+        into.cut = symmetric(matrix.mT @ self.cut @ matrix)
+        into.remainder = self.remainder * into.cut.trace() / self.cut.trace().clamp_min(1e-30)
+        into._hold(_PARTS, self.parts.mapped(matrix))
         return into
 
     def moments(
@@ -204,9 +150,9 @@ class ClassStatistics(GrowingModule):
     ) -> Moments:
         """The moments of (x − centre) · gain, which should have norms near 1."""
         # Without a gain the features are in the ball, where a coarser floor does no harm.
-        floor, gain = (1e-4, torch.ones_like(self.pooled[0])) if gain is None else (1e-10, gain)
-        freedom, pooled = (self.count - 1).to(self.mean), self.pooled * gain * gain[:, None]
-        shared = pooled / freedom.sum().clamp_min(1)
+        floor, gain = (1e-4, torch.ones_like(self.cut[0])) if gain is None else (1e-10, gain)
+        freedom = self.size - 1
+        shared = self.pooled() * gain * gain[:, None] / freedom.sum().clamp_min(1)
         if basis is None:
             spectrum, basis = principal_axes(shared, floor)
         else:
@@ -218,22 +164,59 @@ class ClassStatistics(GrowingModule):
         share = self.remainder / self.remainder.sum().clamp_min(1e-30)
         freedom = freedom.clamp_min(1)[:, None]
         factor *= freedom.rsqrt()[..., None]
-        count, mean = self.count[:, None].to(factor), (self.mean - centre) @ turn
-        residual = share[:, None] * cut / freedom
-        return Moments(count, mean, factor, residual, spectrum, basis, "classes")
+        mean, residual = (self.mean - centre) @ turn, share[:, None] * cut / freedom
+        parts = self.parts.mapped(turn) if self.parts.share[:, 1:].any() else None
+        return Moments(
+            self.size[:, None], mean, factor, residual, spectrum, basis, "classes", parts=parts
+        )
+
+    def _split(self) -> dict[int, Summary]:
+        probes, found, parts = by_label(self.probe_classes), {}, self.parts
+        numbers = (t.tolist() for t in (self.classes, self.count, self.mass, self.size))
+        used = self.factor.any(-1).sum(-1).tolist(), (parts.share > 0).sum(-1).tolist()
+        for k, (label, count, mass, size, rank, shares) in enumerate(
+            zip(*numbers, *used, strict=True)
+        ):
+            tensors = self.mean[k], self.factor[k, :rank], self.remainder[k], self.sketch[k]
+            own = Parts(*(t[k, :shares] for t in parts)), self.probes[probes.get(label, slice(0))]
+            found[label] = Summary(count, mass, size, *tensors, *own)
+        return found
+
+    def _take(self, summaries: Iterable[tuple[int, Summary]], cut: Tensor, quota: int) -> None:
+        found = self._split()
+        for label, own in summaries:
+            if label in found:
+                own, rest = join(found[label], own, self.rank, quota)
+                cut.addmm_(rest.mT, rest)
+            found[label] = own
+        if not found:
+            return
+        count, mass, size, *tensors, sketches, parts, probes = zip(*found.values(), strict=True)
+        mean, factor, remainder = map(stacked, tensors)
+        if not (mean.norm() ** 2 + factor.norm() ** 2 + remainder.sum()).isfinite():
+            raise ValueError(
+                "These features are too large beside the earlier ones to be squared. Give all of "
+                "them in the same units."
+            )
+        self.classes, self.count = map(self.count.new_tensor, (list(found), count))
+        self.mass, self.size = mean.new_tensor(mass), mean.new_tensor(size).clamp_min(1)
+        self.mean, self.factor, self.remainder = mean, factor, remainder
+        self.sketch = torch.stack([sketch.cpu() for sketch in sketches]).to(mean.device)
+        self.cut = _of_trace(symmetric(cut), remainder.sum())
+        self._hold(_PARTS, map(stacked, zip(*parts, strict=True)))
+        kept = [own[: self.quota()] for own in probes]
+        self.probes = torch.cat(kept)
+        self.probe_classes = self.classes.repeat_interleave(
+            self.count.new_tensor(list(map(len, kept)))
+        )
+
+    def _hold(self, names: Iterable[str], tensors: Iterable[Any]) -> None:
+        for name, tensor in zip(names, tensors, strict=True):
+            setattr(self, name, tensor)
 
 
-def _cut(rows: Tensor, factor: Tensor) -> Tensor:
-    """The trace that `factor` leaves out of the rows' scatter."""
-    if len(factor) == rows.shape[1]:
-        return rows.new_zeros(())
-    return (rows.square().sum() - factor.square().sum()).clamp_min(0)
-
-
-def _spread(rows: Tensor, count: int) -> Tensor:
-    """At most `count` rows, evenly spaced."""
-    count = min(count, len(rows))
-    return rows[(2 * torch.arange(count, device=rows.device) + 1) * len(rows) // max(1, 2 * count)]
+def _of_trace(matrix: Tensor, trace: Tensor) -> Tensor:
+    return matrix * (trace / matrix.trace().clamp_min(1e-30)).clamp_max(2)
 
 
 def symmetric(matrix: Tensor) -> Tensor:

@@ -32,16 +32,7 @@ def carry_plainly(
     known = torch.isin(ids, old.classes)
     for anchor, means in zip(anchors, (then, now), strict=True):
         anchor[old.rows_of(ids[known])] = means[known]
-    return _mapped(old, carry, anchors[1] + (old.mean - anchors[0]) @ carry, new)
-
-
-def _mapped(
-    old: ClassStatistics, carry: Tensor, mean: Tensor, new: ClassStatistics
-) -> ClassStatistics:
-    new.classes, new.count, new.probe_classes = old.classes, old.count, old.probe_classes
-    new.mean, new.factor, new.probes = mean, old.factor @ carry, old.probes @ carry
-    new.pooled = symmetric(carry.mT @ old.pooled @ carry)
-    new.remainder = old.remainder * new.pooled.trace() / old.pooled.trace().clamp_min(1e-30)
+    old.mapped(carry, new).mean = anchors[1] + (old.mean - anchors[0]) @ carry
     return new
 
 
@@ -74,11 +65,9 @@ def carry_with_doubt(
     seen = torch.zeros_like(mean[:, :1]).index_add_(0, rows, torch.ones_like(own[:, :1]))
     mean = mean + torch.zeros_like(mean).index_add_(0, rows, own) / (seen + _EXEMPLAR_DOUBT)
 
-    _mapped(old, carry, mean, new)
-    doubt, freedom = errors.mT @ errors / count, (old.count - 1).to(mean)
-    new.pooled = symmetric(new.pooled + doubt * freedom.sum())
+    old.mapped(carry, new).mean = mean
+    doubt, freedom = errors.mT @ errors / count, old.size - 1
+    new.cut = symmetric(new.cut + doubt * freedom.sum())
     new.remainder = new.remainder + freedom * doubt.trace()
-    new.probes = (
-        new.probes + errors.flip(0)[torch.arange(len(new.probes), device=errors.device) % count]
-    )
+    new.probes[:, 1:] += errors.flip(0)[torch.arange(len(new.probes), device=errors.device) % count]
     return new

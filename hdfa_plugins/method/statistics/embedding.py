@@ -1,14 +1,16 @@
 """From a backbone's features, of any scale, to tangent vectors of radius about 1."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.migrations import embedding_hook
+from hdfa_plugins._support.modules import GrowingModule
+from hdfa_plugins.method.statistics.taming import WIDE, choose_bends, tame, typical_deviation
 
 # The radius is bounded softly, so that features of different norms keep different radii.
 _SOFTNESS2 = 0.1
-_ROOT_FROM = 48  # dimensions; narrower features are more often a table's
+_SIGNED_ROWS = 0.2  # Up to this share of rows may have a negative value, among a ReLU's.
 ROOT_SOFTNESS = 0.02  # times the mean feature, where gradients pass
 
 
@@ -23,7 +25,7 @@ def bound_gain(norm2: Tensor, typical2: Tensor | float) -> Tensor:
 
 def suits_root(features: Tensor) -> Tensor:
     """Whether (N, d) features look like a ReLU's, whose skew a square root takes away."""
-    return (features >= 0).all() & (features.shape[-1] >= _ROOT_FROM)
+    return (features >= 0).all() & (features.shape[-1] >= WIDE)
 
 
 def root(x: Tensor, softness: Tensor | float) -> Tensor:
@@ -32,16 +34,18 @@ def root(x: Tensor, softness: Tensor | float) -> Tensor:
     return x / size.where(size > 0, 1).sqrt()
 
 
-class Embedding(nn.Module):
+class Embedding(GrowingModule):
     """Three steps: `prepare`, `place` and `bound`.
 
-    `prepare` is fixed by the first data. It takes the square root of features that suit one, and
-    then moves them near zero and unit size, which only protects float32's precision. `place`
-    centres and scales the columns, and may change as classes arrive.
+    `prepare` is fixed by the first data. It takes the square root of features that suit one, tames
+    heavy tails, and then moves them near zero and unit size, which only protects float32's
+    precision. `place` centres and scales the columns, and may change as classes arrive.
     """
 
     rooted: Tensor
     softness: Tensor
+    bends: Tensor
+    by_class: Tensor  # whether `fix` had labels. If so, `place` raises columns that decide a class.
     shift: Tensor
     unit: Tensor
     gain: Tensor
@@ -56,23 +60,38 @@ class Embedding(nn.Module):
         self.register_buffer("observed", torch.zeros((), dtype=torch.long))
         self.register_buffer("rooted", torch.tensor(False))
         self.register_buffer("softness", torch.zeros(()))
+        self.register_buffer("bends", torch.zeros(0, dim))
+        self.register_buffer("by_class", torch.tensor(False))
         self.register_buffer("shift", torch.zeros(dim))
         self.register_buffer("unit", torch.ones(()))
         self.register_buffer("gain", torch.ones(dim))
         self.register_load_state_dict_pre_hook(embedding_hook)
 
     @torch.no_grad()
-    def fix(self, features: Tensor, may_root: bool, soft: bool) -> None:
+    def fix(self, features: Tensor, labels: Tensor | None, may_bend: bool, soft: bool) -> None:
         """Choose `prepare` from some of the first (N, d) features. `soft` is for training."""
         features = in_float64(features)
-        rooted, softness = suits_root(features) & may_root, soft * ROOT_SOFTNESS * features.mean()
+        signed = (features < 0).any(1).to(features).mean()
+        rooted = (signed <= _SIGNED_ROWS) & (features.shape[1] >= WIDE) & may_bend
+        softness = soft * ROOT_SOFTNESS * features.abs().mean()
         features = root(features, softness) if rooted else features
+        if may_bend and labels is not None:
+            self.bends = like(choose_bends(features, labels.to(features.device)), self.bends)
+            features, self.by_class = (
+                tame(features, in_float64(self.bends)),
+                torch.ones_like(self.by_class),
+            )
         # Between the quartiles: constant columns become exact zeros, and no sample is stored.
+        # A column that spreads as far as zero needs none, and half of it may be in a wrong unit.
         ordered, quarter = features.sort(0).values, (len(features) - 1) // 4
-        shift = ordered[quarter].lerp(ordered[-1 - quarter], 0.5).to(self.shift.dtype)
-        unit = (features - shift).abs().max()
+        low, high = ordered[quarter], ordered[-1 - quarter]
+        shift = (low.lerp(high, 0.5) * (high - low <= low.abs().minimum(high.abs()))).to(
+            self.shift.dtype
+        )
+        unit = typical_deviation((features - shift).abs().amax(1, keepdim=True))[0]
         unit = unit if len(features) > 1 and unit > 0 else shift.abs().max()
-        unit = unit.where(unit > 0, 1)
+        # A power of two, so that rounding does not depend on which data came first.
+        unit = unit.where(unit > 0, 1).log2().floor().exp2()
         self.rooted, self.shift = rooted.to(self.rooted), shift.to(self.shift)
         self.softness, self.unit = like(softness * rooted, self.unit), like(unit, self.unit)
 
@@ -98,7 +117,7 @@ class Embedding(nn.Module):
                 f"{len(self.centre)}. Use the backbone that it was fitted with."
             )
         x = features.to(torch.promote_types(features.dtype, self.centre.dtype))
-        x = torch.where(self.rooted, root(x, self.softness), x)
+        x = tame(torch.where(self.rooted, root(x, self.softness), x), self.bends)
         return ((x - self.shift) / self.unit).to(self.centre.dtype)
 
     def place(self, prepared: Tensor) -> Tensor:
@@ -112,7 +131,13 @@ class Embedding(nn.Module):
 
     def zero(self) -> Tensor:
         """A feature of zeros, prepared."""
-        return -self.shift / self.unit
+        return self.prepare(torch.zeros_like(self.shift))
+
+    def restore(self, placed: Tensor) -> Tensor:
+        """The features that `prepare` and `place` would take there. Rooted ones stay above zero."""
+        x = tame((placed / self.scaling() + self.centre) * self.unit + self.shift, self.bends, True)
+        half = x.relu().square() / 2
+        return torch.where(self.rooted, half + (half * (half + 2 * self.softness)).sqrt(), x)
 
     def spread(self) -> Tensor:
         """About how far a raw feature must move for its tangent vector to move by 1."""

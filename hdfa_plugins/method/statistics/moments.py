@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins.method.statistics.parts import Parts
 
 
 def centred(samples: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,6 +56,8 @@ class Moments(NamedTuple):
     # The shipped estimator also reads these.
     shared_from: Literal["classes", "base", "nothing"] = "base"  # whose covariance `spectrum` is
     origin: Tensor | None = None  # (..., 1, d): where a feature of zeros lies, if not at zero
+    parts: Parts | None = None  # where a class has several
+    predicted: Tensor | None = None  # (..., C, 1): 1 where a mean comes from attributes
 
     @classmethod
     def from_samples(
@@ -70,12 +73,12 @@ class Moments(NamedTuple):
     def from_own(self, samples: Tensor, mask: Tensor) -> "Moments":
         """The classes of these samples, on the same axes and with the same shared covariance."""
         count, mean, factor, residual, *_ = self.from_samples(samples, self.spectrum, mask)
-        return self._replace(count=count, mean=mean, factor=factor, residual=residual)
+        return self._replace(count=count, mean=mean, factor=factor, residual=residual, parts=None)
 
     def select(self, index: Tensor) -> "Moments":
         """The classes at `index`, of any shape, from moments without batch dimensions."""
         count, mean, factor, residual = (part[index] for part in self[:4])
-        return self._replace(count=count, mean=mean, factor=factor, residual=residual)
+        return self._replace(count=count, mean=mean, factor=factor, residual=residual, parts=None)
 
 
 def principal_axes(covariance: Tensor, floor: float = 1e-4) -> tuple[Tensor, Tensor]:

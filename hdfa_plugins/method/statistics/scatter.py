@@ -12,13 +12,13 @@ _ROUNDS = 2
 _LOUDEST = 4.0  # A column counts for at most this many times the median one's spread.
 
 
-def leading_directions(rows: Tensor, rank: int) -> Tensor:
-    """F (≤ rank, d), largest first, such that FᵀF is as much of rowsᵀ rows as that rank holds.
+def leading_directions(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """F (≤ rank, d), largest first, and the rest R, such that FᵀF + RᵀR = rowsᵀ rows.
 
-    F = Uᵀ rows for orthonormal U, so what is left out is a scatter too. The order of the rows does
-    not matter, nor does their scale.
+    F = Uᵀ rows for orthonormal U, chosen so that F holds as much as that rank can. The order of the
+    rows does not matter, nor does their scale.
     """
-    rank, heard = min(rank, *rows.shape), rows
+    rank, heard, span = min(rank, *rows.shape), rows, None
     if min(rows.shape) > rank:
         spread = rows.square().sum(0).sqrt()
         typical = spread.masked_fill(spread == 0, torch.nan).nanmedian().nan_to_num(1.0)
@@ -30,9 +30,12 @@ def leading_directions(rows: Tensor, rank: int) -> Tensor:
         span = torch.linalg.qr(heard @ _start(rows.shape[1], rank + _SPARE).to(rows)).Q
         for _ in range(_ROUNDS):
             span = torch.linalg.qr(heard @ (heard.mT @ span)).Q
-        rows, heard = span.mT @ rows, span.mT @ heard
+        heard = span.mT @ heard
     vectors = torch.linalg.eigh(in_float64(heard @ heard.mT)).eigenvectors
-    return like(vectors[:, len(vectors) - rank :].flip(1).mT, rows) @ rows
+    kept = like(vectors[:, len(vectors) - rank :].flip(1), rows)
+    kept = kept if span is None else span @ kept
+    factor = kept.mT @ rows
+    return factor, rows[:0] if rank == min(rows.shape) else rows.addmm(kept, factor, alpha=-1)
 
 
 def without_rows(factor: Tensor, rows: Tensor) -> Tensor:

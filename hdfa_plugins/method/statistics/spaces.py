@@ -20,9 +20,12 @@ class Space(ABC):
     keeps_lengths: bool  # If so, features may also move freely as a network trains.
     carry: Callable[..., ClassStatistics]  # one of the functions of `drift`
 
-    @abstractmethod
     def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
         """A backbone's features as the statistics take them."""
+        return self.from_prepared(embedding, embedding.prepare(features))
+
+    @abstractmethod
+    def from_prepared(self, embedding: Embedding, prepared: Tensor) -> Tensor: ...
 
     @abstractmethod
     def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
@@ -50,8 +53,8 @@ class InBall(Space):
 
     keeps_lengths, carry = False, staticmethod(carry_plainly)
 
-    def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
-        return embedding(features)
+    def from_prepared(self, embedding: Embedding, prepared: Tensor) -> Tensor:
+        return bound(embedding.place(prepared), 1.0)
 
     def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
         return embedded
@@ -73,8 +76,8 @@ class Raw(Space):
 
     keeps_lengths, carry = True, staticmethod(carry_with_doubt)
 
-    def embed(self, embedding: Embedding, features: Tensor) -> Tensor:
-        return embedding.prepare(features)
+    def from_prepared(self, embedding: Embedding, prepared: Tensor) -> Tensor:
+        return prepared
 
     def place(self, embedding: Embedding, embedded: Tensor) -> Tensor:
         return embedding.place(embedded).clamp(-_FARTHEST, _FARTHEST)

@@ -33,7 +33,8 @@ def last_columns(model: Model, count: int) -> Model:
     """A fitted model that reads only the last `count` features."""
     columns = torch.arange(model.classifier.in_features)[-count:]
     narrow = _of_columns(model, columns)
-    narrow.statistics = model.statistics.last_columns(narrow.statistics)
+    picks = torch.eye(model.classifier.in_features).to(model.statistics.mean)
+    narrow.statistics = model.statistics.mapped(picks[:, -count:], narrow.statistics)
     narrow.refit()
     return narrow
 
@@ -42,6 +43,8 @@ def _of_columns(model: Model, columns: Tensor) -> Model:
     """A model without classes, whose embedding treats each feature as `model` does that column."""
     new = Model.of_width(len(columns), model.settings, model.classifier.geometry)
     state = model.classifier.embedding.state_dict().items()
-    new.classifier.embedding.load_state_dict({n: t[columns] if t.ndim else t for n, t in state})
+    new.classifier.embedding.load_state_dict(
+        {n: t[..., columns] if t.ndim else t for n, t in state}
+    )
     new.classifier.settled.fill_(True)
     return new

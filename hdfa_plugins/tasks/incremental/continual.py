@@ -130,7 +130,8 @@ class Continual:
         model, earlier = known = self.consolidated(data, own, final=True, trained=trained)
         distributed.broadcast(model.state_dict().values())
         if earlier:
-            self.pair, model = known, last_columns(model, self.classifier.in_features)
+            with full_precision(self.feed.device):
+                self.pair, model = known, last_columns(model, self.classifier.in_features)
         elif not self.owned:
             self.classifier.load_state_dict(model.classifier.state_dict())
             model.classifier = self.classifier

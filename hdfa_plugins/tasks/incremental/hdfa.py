@@ -3,7 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -13,38 +13,33 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from hdfa_plugins._support.formats import CLASSIFIER
-from hdfa_plugins._support.limits import require_room_for_classes
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.sampling import sample
 from hdfa_plugins.method.settings import Settings, refuse_idle
-from hdfa_plugins.tasks.incremental.learning import absorb
+from hdfa_plugins.tasks.incremental import priors as prior
+from hdfa_plugins.tasks.incremental.arrival import Arrival
+from hdfa_plugins.tasks.incremental.calibration import calibrated
 from hdfa_plugins.tasks.incremental.predictor import Logits
-from hdfa_plugins.tasks.incremental.rows import BLOCK, LONG, Rows
 from hdfa_plugins.tasks.incremental.snapshot import Snapshot, locally
 from hdfa_plugins.tasks.incremental.stored import pack, unpack
-from hdfa_plugins.tasks.labels import (
-    Label,
-    index_labels,
-    places_of,
-    plain_label,
-    require_one_type,
-)
+from hdfa_plugins.tasks.labels import Label, places_of, plain_label, require_one_type
 
 Array = ArrayLike | Tensor
-_FIRST_SAMPLES = 1024  # which fix the embedding
 
 
 class HDFA:
     """A classifier of fixed features that learns new classes without the old ones' data.
 
-    Features are (N, d) arrays, tensors or DataFrames, and labels are integers or strings. A call
-    that is refused changes nothing. After edits, the next answer takes one refit, however many
-    they were. Threads may answer and edit at once. `notes` is a dictionary of your own, which is
-    saved along as JSON.
+    Features are (N, d) arrays, tensors, sparse matrices or DataFrames, and labels are integers or
+    strings. A call that is refused changes nothing. After edits, the next answer takes one refit,
+    however many they were. Threads may answer and edit at once. `notes` is a dictionary of your
+    own, which is saved along as JSON.
 
     Args:
         settings: `Settings()` if left out.
+        priors: How common the classes are: "equal", "observed", or {label: share}.
         **changes: Single fields of `settings`, such as `rank=32`.
 
     Example:
@@ -55,10 +50,13 @@ class HDFA:
         ['north', 'down']
     """
 
-    def __init__(self, settings: Settings | None = None, **changes: Any) -> None:
+    def __init__(
+        self, settings: Settings | None = None, *, priors: prior.Priors = "equal", **changes: Any
+    ) -> None:
         self.settings = replace(settings or Settings(), **changes)
         refuse_idle(self.settings, "classifier", changes)
         self.notes: dict[str, Any] = {}
+        self._priors = prior.checked(priors)
         self._snapshot: Snapshot | None = None
         self._device: torch.device | None = None
         self._editing = threading.RLock()  # Edits take turns. Answers wait for none.
@@ -75,27 +73,53 @@ class HDFA:
             return []
         return now.learned.statistics.count[now.learned.statistics.classes.argsort()].tolist()
 
-    def fit(self, features: Array, labels: Array) -> Self:
-        """Start afresh, and learn these classes."""
+    @property
+    def priors(self) -> prior.Priors:
+        """What every probability and prediction assumes. Setting them takes no refit."""
+        return copy.copy(self._priors)
+
+    @priors.setter
+    def priors(self, priors: prior.Priors) -> None:
         with self._editing, locally():
-            rows = Rows(features)
-            model = Model.of_width(rows.width, self.settings).to(
-                device := self._device or rows.device
-            )
-            model.settle(rows.take(slice(None, None, 1 + len(rows) // _FIRST_SAMPLES), device))
-            names, _ = _take_in(model, (), rows, labels, afresh=False)
+            priors = prior.checked(priors)
+            if (now := self._snapshot) is not None:
+                now = now.with_statistics(now.model.statistics)
+                prior.apply(priors, now.model, now.names)
+            self._priors, self._snapshot = priors, now
+
+    def fit(self, features: Array, labels: Array, sample_weight: Array | None = None) -> Self:
+        """Start afresh, and learn these classes. A sample of weight 2 is like one given twice."""
+        with self._editing, locally():
+            arrival = Arrival(features, labels, sample_weight, None)
+            model = arrival.new_model(self.settings, self._device or arrival.rows.device)
+            names, _ = arrival.enter(model, (), afresh=False)
+            prior.apply(self._priors, model, names)
             model.refit()
-            self._snapshot = Snapshot(model, names, rows.columns)
+            self._snapshot = Snapshot(model, names, arrival.rows.columns)
         return self
 
-    def add_classes(self, features: Array, labels: Array, *, replace: bool = False) -> Self:
+    def add_classes(
+        self,
+        features: Array,
+        labels: Array,
+        sample_weight: Array | None = None,
+        *,
+        replace: bool = False,
+    ) -> Self:
         """Learn new classes, or more samples of known ones. With `replace`, those start afresh."""
         with self._editing, locally():
             if (now := self._snapshot) is None:
-                return self.fit(features, labels)
+                return self.fit(features, labels, sample_weight)
+            arrival = Arrival(features, labels, sample_weight, now.columns)
             model = now.learned.fork()
-            names, ids = _take_in(model, now.names, Rows(features, now.columns), labels, replace)
-            self._snapshot = _edited(model, names, now.columns, ids)
+            return self._edit(model, *arrival.enter(model, now.names, replace), now.columns)
+
+    def calibrate(self, features: Array, labels: Array) -> Self:
+        """Set the temperature and the threshold on held-out samples, which are not learned."""
+        with self._editing, locally():
+            now = snapshot_of(self)
+            with full_precision(now.learned.statistics.mean.device):
+                self._snapshot = calibrated(now, features, labels)
         return self
 
     def remove_classes(self, names: Iterable[Label]) -> Self:
@@ -112,8 +136,7 @@ class HDFA:
             with full_precision(model.statistics.mean.device):
                 model.remove(sorted(gone))
             kept = tuple(name for k, name in enumerate(now.names) if k not in gone)
-            self._snapshot = _edited(model, kept, now.columns, [])
-        return self
+            return self._edit(model, kept, [], now.columns)
 
     def rename_classes(self, names: Mapping[Label, Label]) -> Self:
         """Give classes new labels, as {old: new}. Two classes may swap theirs."""
@@ -128,11 +151,16 @@ class HDFA:
                 raise ValueError(
                     f"The name {name!r} is in use. Choose another, or remove that class."
                 )
+            if not isinstance(old := self._priors, str):
+                waiting = {name: share for name, share in old.items() if name not in now.names}
+                self._priors = waiting | dict(
+                    zip(renamed, map(old.__getitem__, now.names), strict=True)
+                )
             self._snapshot = replace(now, names=tuple(renamed))
         return self
 
     def predict_proba(self, features: Array) -> NDArray[np.float32]:
-        """(N, classes) probabilities, given that each sample is of a known class."""
+        """(N, classes) probabilities under `priors`, given that each sample is of some class."""
         return snapshot_of(self).answer(features, lambda logits: logits.softmax(-1))
 
     def predict(self, features: Array) -> NDArray[Any]:
@@ -146,9 +174,21 @@ class HDFA:
     def is_unknown(self, features: Array, false_rejection: float = 0.05) -> NDArray[np.bool_]:
         """(N,) booleans, True for about the share `false_rejection` of known classes' samples.
 
-        The first call after a change sets the threshold, which takes up to five refits.
+        The first call or save after a change sets the threshold, which takes up to five refits.
         """
-        return (now := snapshot_of(self)).unknown_score(features) > now.threshold(false_rejection)
+        return (now := self._sealed()).unknown_score(features) > now.threshold(false_rejection)
+
+    def sample(
+        self, draws: int, *, seed: int | None = None
+    ) -> tuple[NDArray[np.float32], NDArray[Any]]:
+        """`draws` augmented features of each class, in the space you gave, and their labels."""
+        if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 1:
+            raise ValueError(f"Ask for a whole number of draws, 1 or more, not {draws!r}.")
+        now = snapshot_of(self)
+        seed = now.model.settings.seed if seed is None else seed
+        with locally(), seeded(seed, now.model.statistics.mean.device):
+            features = sample(now.model, int(draws)).flatten(0, 1)
+        return features.float().cpu().numpy(), now.labels.repeat(draws)
 
     def module(self) -> nn.Module:
         """A frozen copy that takes (N, d) features to logits, with columns as in `classes`."""
@@ -170,9 +210,11 @@ class HDFA:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. A loaded classifier can go on learning."""
-        now = snapshot_of(self)
+        with self._editing:
+            now, priors = self._sealed(), self._priors
         metadata: dict[str, Any] = {"settings": asdict(now.model.settings), "classes": now.names}
         metadata |= {"notes": self.notes, "columns": now.columns}
+        metadata["priors"] = priors if isinstance(priors, str) else list(priors.items())
         with locally():
             CLASSIFIER.write(path, pack(now.model, now.judge), metadata)
 
@@ -182,14 +224,41 @@ class HDFA:
         with locally(), CLASSIFIER.read(path) as (tensors, metadata):
             loaded, names = cls(), tuple(metadata["classes"])
             loaded.settings, loaded.notes = Settings(**metadata["settings"]), metadata["notes"]
+            priors = metadata["priors"]
+            loaded._priors = prior.checked(priors if isinstance(priors, str) else dict(priors))
             if len(set(map(plain_label, names))) < len(names):
                 raise ValueError("it names a class twice")
             model, judge = unpack(tensors, loaded.settings, len(names))
             loaded._snapshot = Snapshot(model, names, metadata["columns"], stored_judge=judge)
         return loaded
 
+    def _edit(
+        self, model: Model, names: tuple[Label, ...], ids: list[int], columns: list[str] | None
+    ) -> Self:
+        """Swap in a model whose statistics have changed, among them those of the classes `ids`."""
+        prior.apply(self._priors, model, names)
+        # Flows trained on the user's data can diverge, which must show now and change nothing.
+        if lazy := model.settings.refit and not model.meta_trained:
+            model.estimator.renew()
+            model.classifier.fit.forget()
+        else:
+            model.refit(None if model.settings.refit else model.statistics.classes.new_tensor(ids))
+        self._snapshot = Snapshot(model, names, columns, stale=lazy)
+        return self
+
+    def _sealed(self) -> Snapshot:
+        """What it knows, without any sample. It keeps only that, unless an edit is running."""
+        sealed = (now := snapshot_of(self)).sealed()
+        if self._editing.acquire(blocking=False):
+            self._snapshot = sealed if self._snapshot is now else self._snapshot
+            self._editing.release()
+        return sealed
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_editing"}
+        with self._editing:
+            if self._snapshot is not None:
+                self._sealed()
+            return {name: value for name, value in vars(self).items() if name != "_editing"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _editing=threading.RLock())
@@ -200,41 +269,3 @@ def snapshot_of(model: HDFA) -> Snapshot:
     if model._snapshot is None:
         raise ValueError("This HDFA knows no classes yet. Call fit(features, labels) first.")
     return model._snapshot
-
-
-def _edited(
-    model: Model, names: tuple[Label, ...], columns: list[str] | None, ids: list[int]
-) -> Snapshot:
-    # Flows trained on the user's data can diverge, which must show now and change nothing.
-    lazy = model.settings.refit and not model.meta_trained
-    if lazy:
-        model.classifier.fit.forget()
-    else:
-        model.refit(None if model.settings.refit else model.statistics.classes.new_tensor(ids))
-    return Snapshot(model, names, columns, stale=lazy)
-
-
-def _take_in(
-    model: Model, known: tuple[Label, ...], rows: Rows, labels: Array, afresh: bool
-) -> tuple[tuple[Label, ...], list[int]]:
-    """Add samples to the model's statistics. All its names then, and the ids of those given."""
-    found, places = index_labels(labels, len(rows))
-    require_one_type([*known[:1], found[0]])
-    names = {name: k for k, name in enumerate(dict.fromkeys([*known, *found]))}
-    ids, sizes, statistics = [names[name] for name in found], np.bincount(places), model.statistics
-    rank = max(min(statistics.rank, int(sizes.max()) - 1), statistics.factor.shape[1])
-    require_room_for_classes(len(names), rank, rows.width)
-    groups, device = np.split(places.argsort(kind="stable"), sizes.cumsum()), statistics.mean.device
-
-    def blocks() -> Iterator[tuple[int, Tensor]]:
-        for k, group in progress(
-            zip(ids, groups, strict=False), "Reading", len(ids), len(rows) >= LONG
-        ):
-            for at in range(0, len(group), BLOCK):
-                yield k, model.embed(rows.take(group[at : at + BLOCK], device))
-
-    with full_precision(device):
-        if afresh:
-            statistics.remove(statistics.classes.new_tensor(ids))
-        absorb(model, len(ids), blocks())
-    return tuple(names), ids

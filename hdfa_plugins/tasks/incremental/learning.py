@@ -12,7 +12,7 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.method.engine import Engine
 from hdfa_plugins.method.meta_training import meta_train, outer_loss
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
 from hdfa_plugins.method.statistics.moments import Moments, shuffled_places
 
 MIN_CLASSES = 6
@@ -24,10 +24,8 @@ _WAYS = 20
 _EPISODE_QUERIES = 30  # a class
 
 
-def absorb(
-    model: Model, classes: int, blocks: Iterable[tuple[int, Tensor]], meta: bool = True
-) -> None:
-    """Take in (class id, embedded features) blocks of that many classes; meta-train if it is due.
+def absorb(model: Model, classes: int, blocks: Iterable[Block], meta: bool = True) -> None:
+    """Take in blocks of embedded features, of that many classes; meta-train if it is due.
 
     Nothing is kept until all have been read. Ranks pool the blocks that each was given.
     """
@@ -36,21 +34,26 @@ def absorb(
     limit = model.settings.estimate_from
     every = _EVERY_WITH_SHOTS if model.settings.meta_shots else _EVERY
 
-    def without_queries() -> Iterator[tuple[int, Tensor]]:
-        for label, x in blocks:
+    query_weights: dict[int, Tensor] = {}
+
+    def without_queries() -> Iterator[Block]:
+        for label, x, *given in blocks:
+            weights = next(iter(given), None)
             wanted = meta and label not in queries and len(queries) < _MAX_META_CLASSES
             if wanted and len(x) >= _EVERY:
-                held = torch.zeros(len(x), dtype=torch.bool, device=x.device)
+                held = torch.zeros(len(x), dtype=torch.bool, device="cpu")
                 held[every - 1 : every * _MAX_QUERIES : every] = True
                 queries[label], x = x[held], x[~held]
-            yield label, x[: limit or None]
+                if weights is not None:
+                    query_weights[label], weights = weights[held], weights[~held]
+            yield label, x[: limit or None], None if weights is None else weights[: limit or None]
 
     fresh.add(without_queries(), classes)
     fresh, queries = _pool(model, fresh, queries)
     if meta:
         _meta_train(model, fresh, queries)
     if queries and not limit:
-        fresh.add(queries.items())
+        fresh.add((label, x, query_weights.get(label)) for label, x in queries.items())
     model.statistics.merge(fresh)
 
 

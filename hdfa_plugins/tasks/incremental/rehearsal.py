@@ -65,7 +65,7 @@ class Rehearsal:
         self._classes = estimate.all_classes().with_rank(_RANK)
         if estimate.synthetic is not None:
             with estimator.repeatable(moments.mean.device):
-                weights = estimator.fit(moments, estimate)[len(moments.mean) :] @ moments.basis.mT
+                weights = estimator.fit(estimate)[len(moments.mean) :] @ moments.basis.mT
             self.synthetic = nn.Parameter(self.classifier.from_tangent(weights))
 
     def gentleness(self) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from torch import Tensor
 
 BLOCK = 4096  # rows
@@ -13,7 +14,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 class Rows:
-    """(N, d) features: an array, a memory map, a tensor, a list or a DataFrame.
+    """(N, d) features: an array, a memory map, a tensor, a sparse matrix, a list or a DataFrame.
 
     A DataFrame's columns are put in the order of `columns`, if those are given.
     """
@@ -31,7 +32,7 @@ class Rows:
         self.device = features.device if isinstance(features, Tensor) else torch.device("cpu")
 
     def __len__(self) -> int:
-        return len(self._values)
+        return self._values.shape[0]
 
     def take(self, rows: np.ndarray | slice, device: torch.device) -> Tensor:
         """Those rows, checked. On a CPU, doubles stay so: a column may be far from zero."""
@@ -47,7 +48,8 @@ class Rows:
         if isinstance(self._values, Tensor):
             part = self._values[rows if isinstance(rows, slice) else torch.from_numpy(rows)]
             return part.to(torch.promote_types(part.dtype, torch.float32))
-        values = self._values[rows][:, self._order]
+        values = self._values[rows]
+        values = (values.toarray() if issparse(values) else values)[:, self._order]
         dtype = np.float32 if np.can_cast(values.dtype, np.float32) else np.float64
         return torch.from_numpy(np.require(values, dtype, ["C", "W", "E"]))
 
@@ -60,11 +62,9 @@ class Rows:
         )
 
 
-def _numbers(features: Any) -> np.ndarray:
-    if hasattr(features, "toarray"):
-        raise ValueError("Sparse features are not read. Make them dense, as with .toarray().")
+def _numbers(features: Any) -> Any:
     try:
-        values = np.asarray(features)
+        values = features.tocsr() if issparse(features) else np.asarray(features)
         if values.dtype.kind == "c":
             raise TypeError("they are complex")
         return values if values.dtype.kind in "biuf" else values.astype(np.float64)

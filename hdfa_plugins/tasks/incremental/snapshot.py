@@ -15,8 +15,9 @@ from hdfa_plugins._support.distributed import alone
 from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.tasks.incremental.rows import LONG, Rows
-from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of
+from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of, scored
 from hdfa_plugins.tasks.labels import Label, label_array
 
 
@@ -35,7 +36,7 @@ class Snapshot:
     names: tuple[Label, ...]  # of the classes, by id
     columns: list[str] | None  # of the features, if they came with names
     stale: bool = False
-    stored_judge: Model | None = None  # as a file held it
+    stored_judge: Model | None = None  # where it is not to be derived
 
     @cached_property
     def model(self) -> Model:
@@ -59,7 +60,7 @@ class Snapshot:
     @cached_property
     def detector(self) -> Detector:
         with locally():
-            return Detector.of(self.model, self.judge)
+            return Detector.of(self.model, self.judge).calibrate(self.model.statistics)
 
     def settled(self) -> Self:
         """The same, but holding its fit if that has been made, so that a copy has it too."""
@@ -77,12 +78,23 @@ class Snapshot:
         return self._in_chunks(features, partial(self.detector, self.model.classifier))
 
     def threshold(self, false_rejection: float) -> float:
-        return self._calibrated.threshold(self.model.classifier, false_rejection)
+        return self.sealed().detector.threshold(self.model.classifier, false_rejection)
+
+    def sealed(self) -> Self:
+        """The same answers, but the probes have set the threshold and are gone."""
+        return self._sealed if len(self.learned.statistics.probes) else self
+
+    def with_statistics(self, statistics: ClassStatistics) -> Self:
+        """A copy whose fit stands, for statistics that differ only in their probes and scores."""
+        model = self.model.fork()
+        judge = model if self.judge is self.model else self.judge.fork()
+        model.statistics = judge.statistics = statistics
+        return replace(self, learned=model, stale=False, stored_judge=judge)
 
     @cached_property
-    def _calibrated(self) -> Detector:
+    def _sealed(self) -> Self:
         with locally():
-            return Detector.of(self.model, self.judge).calibrate(self.judge)
+            return self.with_statistics(scored(self.judge))
 
     @cached_property
     def _logits(self) -> Callable[[Tensor], Tensor]:

@@ -7,6 +7,9 @@ from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.incremental.unknown import unfitted_judge
 
+# The large arrays. A row of theirs is padding, or fits in bfloat16, or takes its full precision.
+_BY_ROWS, _ROUNDED, _EXACT = ("factor", "part_offset"), 1, 2
+
 
 def pack(model: Model, judge: Model | None = None) -> Tensors:
     """`judge` gives the model's unknown score, and reads the same statistics."""
@@ -14,26 +17,30 @@ def pack(model: Model, judge: Model | None = None) -> Tensors:
     if judge is not None and judge is not model:
         own = _without_derived(judge).items()
         tensors |= {f"judge.{name}": t for name, t in own if not name.startswith("statistics.")}
-    factor, pooled = tensors["statistics.factor"], tensors["statistics.pooled"]
-    tensors["statistics.filled"] = filled = factor.any(-1)
-    tensors["statistics.factor"] = factor[filled]
-    tensors["statistics.pooled"] = pooled[torch.ones_like(pooled, dtype=torch.bool).tril()]
-    tensors["statistics.probes"] = tensors["statistics.probes"].bfloat16()
+    cut = tensors["statistics.cut"]
+    tensors["statistics.cut"] = cut[torch.ones_like(cut, dtype=torch.bool).tril()]
+    for name in _BY_ROWS:
+        rows = tensors.pop(name := f"statistics.{name}")
+        kinds = rows.any(-1).byte() + (rows != rows.bfloat16()).any(-1)
+        tensors[f"{name}.kinds"], tensors[f"{name}.exact"] = kinds, rows[kinds == _EXACT]
+        tensors[f"{name}.rounded"] = rows[kinds == _ROUNDED].bfloat16()
     return tensors
 
 
 def unpack(tensors: Tensors, settings: Settings, classes: int) -> tuple[Model, Model]:
     """The model and its judge. What a file holds of their readouts is never estimated again."""
     stored = under("statistics.", tensors)
-    dim, filled = stored["mean"].shape[1], stored.pop("filled")
-    model = Model.of_width(dim, settings)
-    factor, pooled = torch.zeros(*filled.shape, dim), torch.zeros(dim, dim)
-    factor[filled] = stored["factor"]
-    pooled[torch.ones_like(pooled, dtype=torch.bool).tril()] = stored["pooled"]
-    # The factors are the largest by far, so they are not copied.
-    stored |= {"pooled": pooled + pooled.tril(-1).mT, "factor": factor[:0]}
-    model.statistics.load_state_dict(stored)
-    model.statistics.factor = factor
+    model = Model.of_width(dim := stored["mean"].shape[1], settings)
+    cut, large = torch.zeros(dim, dim), {}
+    cut[torch.ones_like(cut, dtype=torch.bool).tril()] = stored["cut"].to(cut)
+    for name in _BY_ROWS:
+        kinds = stored.pop(f"{name}.kinds")
+        large[name] = rows = torch.zeros(*kinds.shape, dim)
+        rows[kinds == _ROUNDED] = stored.pop(f"{name}.rounded").to(rows)
+        rows[kinds == _EXACT], stored[name] = stored.pop(f"{name}.exact").to(rows), rows[:0]
+    model.statistics.load_state_dict(stored | {"cut": cut + cut.tril(-1).mT})
+    for name, rows in large.items():  # Loading would copy them.
+        setattr(model.statistics, name, rows)
     sizes = {len(model.statistics), len(stored["mean"]), len(tensors["classifier.weight"])}
     if sizes != {classes}:
         raise ValueError(f"it names {classes} classes, but holds {max(sizes - {classes})}")

@@ -1,7 +1,5 @@
 """Telling that an input is of no known class, without any sample of such an input."""
 
-import math
-
 import numpy as np
 import torch
 from scipy.optimize import brentq
@@ -14,20 +12,19 @@ from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics.moments import by_label
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.probes import folds_of, samples_of, with_scores, without_probes
 from hdfa_plugins.tasks.episodic.rejection import check_rate
 
-_FOLDS = 5
 _WIDEST = 200.0  # threshold, in the units of the flows' prediction
-_LEFT_OUT = 0.05  # of a class at a time, if that takes no more than _FOLDS refits
 _PRIOR_PROBES = 15.0  # The flows' own guess at the threshold counts as this many probes.
 
 
 class Detector(GrowingModule):
     """The unknown score, and the threshold that rejects a given share of known samples.
 
-    The flows predict how the scores of known samples are distributed. The model's probes correct
-    that: each is scored by a model that was refitted without it.
+    The flows predict how the scores of known samples are distributed. The scores of held-out
+    samples correct that.
     """
 
     held_out: Tensor  # (P,): those scores, in the units of the flows' prediction
@@ -55,34 +52,11 @@ class Detector(GrowingModule):
             x = features if reader is classifier else classifier.embedding(features)
             return reader.fitted("likelihood").logits_and_unknown(reader.inputs(x))[1]
 
-    @torch.no_grad()
-    def calibrate(self, model: Model) -> "Detector":
-        """`model` is the judge."""
-        statistics = model.statistics
-        rows = statistics.rows_of(statistics.probe_classes)
-        samples = statistics.probes + statistics.mean[rows]
-        scores, shares = samples.new_zeros(2, len(samples))
-        folds, counts = torch.full_like(rows, -1), statistics.count.tolist()
-        groups = {row: own for row, own in by_label(rows).items() if counts[row] > 1}
-        needed = (math.ceil(len(own) / (_LEFT_OUT * counts[row])) for row, own in groups.items())
-        count = min(_FOLDS, max(needed, default=0))
-        for row, own in groups.items():
-            folds[own] = (torch.arange(len(own), device=own.device) + row) % count
-            # A small class is much changed by leaving a sample out, so its probes say less.
-            shares[own] = (counts[row] - 1) / (counts[row] + 1) / len(own) / len(statistics)
-        for fold in range(count):
-            if (chosen := folds == fold).any():
-                rest = model.fork()
-                with full_precision(samples.device):
-                    rest.statistics = statistics.without_probes(chosen)
-                rest.refit()
-                readout, embedding = rest.classifier.fitted("likelihood"), rest.classifier.embedding
-                with full_precision(samples.device):
-                    parts = embedding.place(samples[chosen]).split(rest.classifier.chunk())
-                    score = torch.cat([readout.logits_and_unknown(part)[1] for part in parts])
-                scores[chosen] = (score - readout.density.location[0]) / readout.density.width[0]
-        used = int((folds >= 0).sum())
-        self.held_out, self.shares = scores, shares * used / (used + _PRIOR_PROBES)
+    def calibrate(self, statistics: ClassStatistics) -> "Detector":
+        """Take the statistics' scores, which are of held-out samples."""
+        self.held_out, weights = statistics.scores.mT.contiguous()
+        total = weights.sum().clamp_min(len(statistics))
+        self.shares = weights / total * len(weights) / (len(weights) + _PRIOR_PROBES)
         return self
 
     def threshold(self, classifier: HyperbolicClassifier, false_rejection: float) -> float:
@@ -109,6 +83,30 @@ class Detector(GrowingModule):
             "This predictor has no unknown score: it was taken in the middle of an experience, or "
             "its weights are from a release without one. Take it after strategy.train."
         )
+
+
+@torch.no_grad()
+def standard_scores(judge: Model, embedded: Tensor) -> Tensor:
+    """Unknown scores (N,), in the units in which the flows predict those of known samples."""
+    readout, classifier = judge.classifier.fitted("likelihood"), judge.classifier
+    with full_precision(embedded.device):
+        parts = judge.place(embedded).split(classifier.chunk())
+        scores = torch.cat([readout.logits_and_unknown(part)[1] for part in parts])
+    return (scores - readout.density.location[0]) / readout.density.width[0]
+
+
+@torch.no_grad()
+def scored(judge: Model) -> ClassStatistics:
+    """The statistics with each probe's score in its place, from a refit that left it out."""
+    statistics = judge.statistics
+    folds, scores = folds_of(statistics), statistics.probes.new_zeros(len(statistics.probes))
+    for fold in folds[folds >= 0].unique():
+        rest, chosen = judge.fork(), folds == fold
+        with full_precision(scores.device):
+            rest.statistics = without_probes(statistics, chosen)
+        rest.refit()
+        scores[chosen] = standard_scores(rest, samples_of(statistics, chosen))
+    return with_scores(statistics, statistics.probe_classes[folds >= 0], scores[folds >= 0])
 
 
 def judge_of(model: Model) -> Model:

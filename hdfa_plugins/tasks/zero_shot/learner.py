@@ -87,5 +87,8 @@ class AttributeLearner(AttributeRegression):
             residual=(within * gain**2).expand_as(means),
             spectrum=(within + error) * gain**2,
             basis=metric.basis @ axes,
+            predicted=(torch.arange(len(means), device=means.device) >= len(seen)).to(means)[
+                :, None
+            ],
         )
         return moments, metric.gain[:, None] * axes * gain

@@ -1,0 +1,58 @@
+"""Finding samples that no class could have given, such as rows that hold a fill value."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.embedding import Embedding
+from hdfa_plugins.method.statistics.taming import WIDE, typical_deviation
+
+_REACH = 50.0  # typical deviations, or 34 standard deviations of a Gaussian
+_FEW = 8  # With fewer values than this, a column's scale is so unsure that the reach grows.
+_MINORITY = 0.2  # A greater share of a class that lies apart is another look of it.
+IMPOSSIBLE = 1e5  # reaches. Nothing that far from the rest can share float32 sums with it.
+
+
+class Fence(NamedTuple):
+    """How far a prepared feature may lie from its class, in each column."""
+
+    centre: Tensor
+    reach: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, embedding: Embedding, known: ClassStatistics) -> Self:
+        """From a call's (N, d) prepared samples, and the classes `known` in that space."""
+        centre = x.median(0).values
+        values, typical = (x != centre).sum(0), typical_deviation(x - centre)
+        typical = typical.masked_fill(values < 3, torch.nan)
+        scale = typical * (1 + (_FEW / values) ** 3)
+        if len(known):
+            centre, within, between = known.by_column()
+            spread = (within + between).sqrt() * (1 + (_FEW / known.size.sum()) ** 3)
+            scale = spread.fmax(typical).where(spread > 0, scale)
+        if x.shape[1] >= WIDE:
+            scale = scale.maximum(scale.nanmedian())
+        # A column that has hardly varied may be a rare flag, or as large as any other.
+        widest = scale.nan_to_num(0).max()
+        unknown = widest.maximum(2 / _REACH / embedding.unit).where(widest > 0, torch.inf)
+        # A square root has already brought wild values nearer.
+        return cls(centre, scale.where(~scale.isnan(), unknown) * _REACH / (1 + embedding.rooted))
+
+    def beyond(self, x: Tensor, centre: Tensor | None = None) -> Tensor:
+        """How many reaches each row lies from `centre`, or from the middle of all data."""
+        return ((x - (self.centre if centre is None else centre)) / self.reach).abs().amax(1)
+
+    def wild(self, x: Tensor, mean: Tensor | None) -> Tensor:
+        """Which of one class's (N, d) samples lie far from all data and from the class's others.
+
+        `mean` is the class's, if it is known.
+        """
+        outside = self.beyond(x)
+        if not (outside > 1).any():
+            return outside > 1
+        if len(x) > 2:
+            mean = x.median(0).values
+        apart = outside.minimum(self.beyond(x, x[outside.argmin()] if mean is None else mean))
+        return apart > (1 if (apart > 1).sum() <= max(1, _MINORITY * len(x)) else IMPOSSIBLE)

@@ -1,0 +1,133 @@
+"""One call's samples on their way into a model: checked, weighed, and rid of wild rows."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hdfa_plugins._support.limits import require_room_for_classes
+from hdfa_plugins._support.progress import progress
+from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.statistics.classes import Block
+from hdfa_plugins.method.statistics.copies import distinct
+from hdfa_plugins.method.statistics.wild import IMPOSSIBLE, Fence
+from hdfa_plugins.tasks.incremental.learning import absorb
+from hdfa_plugins.tasks.incremental.rows import BLOCK, LONG, Rows
+from hdfa_plugins.tasks.labels import Label, index_labels, require_one_type
+
+_REFERENCE = 1024  # samples, which fix the embedding and say what is wild
+_WILDEST = 200
+
+
+class Arrival:
+    """`groups` has the rows of each label. A row of weight zero is as if it were not given."""
+
+    def __init__(
+        self, features: Any, labels: Any, weights: Any, columns: Sequence[str] | None
+    ) -> None:
+        self.rows = Rows(features, columns)
+        names, self._places = index_labels(labels, len(self.rows))
+        self._weights = None if weights is None else _checked(weights, len(self.rows))
+        self._used = (
+            np.arange(len(self.rows)) if self._weights is None else np.flatnonzero(self._weights)
+        )
+        order = self._used[self._places[self._used].argsort(kind="stable")]
+        groups = np.split(order, np.bincount(self._places[order], minlength=len(names)).cumsum())
+        self.groups = {name: rows for name, rows in zip(names, groups, strict=False) if len(rows)}
+
+    def new_model(self, settings: Settings, device: torch.device) -> Model:
+        """One without classes, whose embedding suits these samples."""
+        x, labels = self._reference(device)
+        model = Model.of_width(self.rows.width, settings).to(device)
+        # Heavy tails look wild until they are tamed, so at first only the wildest rows go.
+        for reaches in (_WILDEST, 1):
+            prepared = (embedding := model.classifier.embedding).prepare(x)
+            usual = Fence.of(prepared, embedding, model.statistics).beyond(prepared) <= reaches
+            if model.classifier.settled and usual.all():
+                break
+            x, labels = (x[usual], labels[usual]) if usual.any() else (x, labels)
+            (model := Model.of_width(self.rows.width, settings).to(device)).settle(x, labels)
+        return model
+
+    def enter(
+        self, model: Model, known: Sequence[Label], afresh: bool
+    ) -> tuple[tuple[Label, ...], list[int]]:
+        """Add the samples to the statistics. All the model's names then, and the ids of these."""
+        require_one_type([*known[:1], next(iter(self.groups))])
+        names = {name: k for k, name in enumerate(dict.fromkeys([*known, *self.groups]))}
+        ids, statistics = [names[name] for name in self.groups], model.statistics
+        rank = min(statistics.rank, max(map(len, self.groups.values())) - 1)
+        require_room_for_classes(len(names), max(rank, statistics.factor.shape[1]), self.rows.width)
+        with full_precision(statistics.mean.device):
+            if afresh:
+                statistics.remove(statistics.classes.new_tensor(ids))
+            absorb(model, len(ids), self._blocks(model, ids))
+        return tuple(names), ids
+
+    def _reference(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Some different samples, and their classes."""
+        rows = self._used[:: 1 + len(self._used) // _REFERENCE]
+        x = self.rows.take(rows, device)
+        places = distinct(x)[0]
+        return x[places.to(device)], torch.from_numpy(self._places[rows])[places].to(device)
+
+    def _blocks(self, model: Model, ids: list[int]) -> Iterator[Block]:
+        embedding, space = model.classifier.embedding, model.estimator.space
+        # Statistics of bounded features say nothing of lengths.
+        known = model.statistics if space.keeps_lengths else model.statistics.empty()
+        device = known.mean.device
+        fence = Fence.of(embedding.prepare(self._reference(device)[0]), embedding, known)
+        means = dict(zip(known.classes.tolist(), known.mean, strict=True))
+        wild, odd = list[int](), list[int]()
+        groups = zip(ids, self.groups.values(), strict=True)
+        for k, group in progress(groups, "Reading", len(ids), len(self.rows) >= LONG):
+            for rows in np.split(group, range(BLOCK, len(group), BLOCK)):
+                x = embedding.prepare(self.rows.take(rows, device))
+                if (dropped := fence.wild(x, means.get(k))).any():
+                    x, flags = x[~dropped], dropped.cpu().numpy()
+                    wild, rows = wild + rows[flags].tolist(), rows[~flags]
+                if 0 < len(rows) <= 2 and (far := float(fence.beyond(x).max())) > 1:
+                    if far > IMPOSSIBLE:
+                        raise ValueError(
+                            f"The sample in row {rows[0]} is extreme beside all others, and its "
+                            "class has no usual one. Look for a fill value or another unit there."
+                        )
+                    odd += rows.tolist()
+                if len(rows):
+                    weights = (
+                        None if self._weights is None else torch.from_numpy(self._weights[rows])
+                    )
+                    yield k, space.from_prepared(embedding, x), weights
+        _warn(wild, "Left out, as extreme outliers")
+        _warn(odd, "Learned, although they are extreme outliers and their class has no other")
+
+
+def _warn(rows: list[int], what: str) -> None:
+    if rows:
+        named = ", ".join(f"row {row}" for row in sorted(rows)[:5])
+        more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
+        remedy = "Look for a fill value, such as -999, or another unit there."
+        warnings.warn(f"{what}: {named}{more} (counted from 0). {remedy}", stacklevel=2)
+
+
+def _checked(weights: Any, count: int) -> NDArray[np.float64]:
+    weights = np.array(weights.detach().cpu() if isinstance(weights, Tensor) else weights, float)
+    weights = np.full(count, weights) if weights.ndim == 0 else weights
+    if weights.shape != (count,):
+        raise ValueError(
+            f"There are {count} samples but sample_weight has shape {weights.shape}. Give one "
+            "weight a sample."
+        )
+    if len(bad := np.flatnonzero(~((weights >= 0) & (weights < 1e30)))):
+        raise ValueError(
+            f"sample_weight is {weights[bad[0]]} in row {bad[0]}. Give finite weights of 0 or more."
+        )
+    if not weights.any():
+        raise ValueError("Every sample weight is zero. Give at least one that is above zero.")
+    return weights
