@@ -89,9 +89,8 @@ class Model(nn.Module):
         statistics.remove(gone)
         kept = ~torch.isin(classifier.classes, gone)
         classifier.weight = nn.Parameter(classifier.weight.detach()[kept])
-        classifier.classes = classifier.classes[kept] - torch.searchsorted(
-            gone, classifier.classes[kept]
-        )
+        own = classifier.classes[kept]
+        classifier.classes = own - torch.searchsorted(gone, own)
         for name in ("classes", "probe_classes", "score_classes"):
             own = getattr(statistics, name)
             setattr(statistics, name, own - torch.searchsorted(gone, own))
