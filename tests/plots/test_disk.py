@@ -6,7 +6,7 @@ import torch
 from scipy.spatial.distance import squareform
 from sklearn.manifold._t_sne import _joint_probabilities
 
-from hdfa_plugins import HDFA, Settings, plots
+from hdfa_plugins import HDFA, plots
 from hdfa_plugins.geometry import pairwise_distance
 from hdfa_plugins.plots._projection import PROJECTIONS, affinities, co_sne, mds
 
@@ -58,15 +58,17 @@ def test_the_disk_tells_kinds_apart_and_leaves_the_generator_alone():
     assert [line.get_marker() for line in axes.lines] == ["+", "o", "x", "o", "x", "D"]
 
 
-def test_draws_surround_their_class_and_synthetic_ones_lie_between_their_parents():
+# The flows widen classes that lie far apart.
+@pytest.mark.parametrize(("flows", "widest"), [(False, 1.4), (True, 2.5)])
+def test_draws_surround_their_class_and_synthetic_ones_lie_between_their_parents(flows, widest):
     x, labels = clusters(40)
-    model = HDFA(Settings(meta_steps=0)).fit(x, 10 * labels)
+    model = HDFA(flows=flows).fit(x, 10 * labels)
     drawn = plots.augment(model, torch.tensor([20, 0, 10]), draws=400)
     real = {10 * k: drawn.embed(x[labels == k]) for k in range(3)}
     assert (drawn.classes, len(drawn.pairs)) == ([20, 0, 10], 3)
     for name, draws in zip(drawn.classes, drawn.augmented, strict=True):
         assert (draws.mean(0) - real[name].mean(0)).norm() < 0.05
-        assert 0.7 < draws.var(0).sum() / real[name].var(0).sum() < 1.4
+        assert 0.7 < draws.var(0).sum() / real[name].var(0).sum() < widest
     for (first, second), draws in zip(drawn.pairs, drawn.synthetic, strict=True):
         assert (draws.mean(0) - (real[first] + real[second]).mean(0) / 2).norm() < 0.05
 
