@@ -20,7 +20,7 @@ from hdfa_plugins.method.ball.distributions import Classes, wrap
 from hdfa_plugins.method.ball.inner_loop import fit_weights
 from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
 from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.method.statistics.moments import Moments
 
@@ -36,7 +36,7 @@ def read_moments(path: Path, rank: int) -> Moments:
     embedding, statistics = Embedding(features.shape[1]), ClassStatistics(features.shape[1], rank)
     embedding.observe(features)
     for label in labels.unique().tolist():
-        statistics.add(label, embedding(features[labels == label]))
+        statistics.add([Block(label, embedding(features[labels == label]))])
     return statistics.moments()
 
 

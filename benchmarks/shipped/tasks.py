@@ -23,14 +23,13 @@ from hdfa_plugins.method.statistics.metric import BaseMetric
 from hdfa_plugins.method.statistics.moments import Moments, by_label
 from hdfa_plugins.tasks.episodic.support import SupportFrame
 from hdfa_plugins.tasks.incremental.arrival import Arrival
+from hdfa_plugins.tasks.incremental.rows import Rows
 from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner, zero_shot_settings
 from hdfa_plugins.tasks.zero_shot.regression import Samples
 
 _QUERIES = 240  # of known classes, a task
-_EVERY_LARGE, _LARGE = (
-    6,
-    30,
-)  # One task in six has large classes, from sources with so many samples.
+# One task in six has large classes, from sources with so many samples.
+_EVERY_LARGE, _LARGE = 6, 30
 _EPISODES = 6  # a batch
 # How often each source is drawn, against 1 for the others.
 _SHARES = {"cifar-resnet18": 5, "banking-minilm": 2, "clinc-minilm": 2, "cifar-dinov2": 1.5}
@@ -38,7 +37,6 @@ _SHARES |= {"cifar-own-multiscale": 2, "cifar-own-32": 3, "cifar-own-small": 1.5
 
 
 class Task(NamedTuple):
-    data_set: str
     moments: Moments
     queries: Tensor  # (..., N, d)
     labels: Tensor  # (N,)
@@ -59,20 +57,17 @@ class Tasks:
         random = Random(index)
         with seeded(index):
             name = random.choices(list(self.classes), [_SHARES.get(n, 1) for n in self.classes])[0]
-            classes, kind = (
-                random.sample(self.classes[name], len(self.classes[name])),
-                random.random(),
-            )
-            data_set, _, own = SOURCES[name]
+            classes = random.sample(self.classes[name], len(self.classes[name]))
+            kind, (*_, own) = random.random(), SOURCES[name]
             if index % _EVERY_LARGE == _EVERY_LARGE - 1:
                 return self._large(random)
             if kind < 0.24:
                 return _generated(random)
             if kind < 0.42:
-                return _episodes(random, data_set, classes, with_base=kind < 0.36)
+                return _episodes(random, classes, with_base=kind < 0.36)
             if kind < 0.45 and classes[0].shape[1] > 100:
-                return _zero_shot(random, data_set, classes)
-            return _real(random, data_set, classes, own)
+                return _zero_shot(random, classes)
+            return _real(random, classes, own)
 
     def _large(self, random: Random) -> Task:
         """Many large classes. Little is to be gained on those, so they take many queries."""
@@ -80,7 +75,7 @@ class Tasks:
             self.classes
         )
         name = random.choices(names, [_SHARES.get(n, 1) for n in names])[0]
-        (data_set, _, own), classes = SOURCES[name], self.classes[name]
+        (*_, own), classes = SOURCES[name], self.classes[name]
         chosen = [_shuffled(x, own) for x in random.sample(classes, min(110, len(classes)))]
         count, most = random.randint(len(chosen) // 4, len(chosen) - 4), max(map(len, chosen))
         sizes = [fitted_count(most) if own else most * 9 // 10] * count
@@ -89,7 +84,7 @@ class Tasks:
             sizes[:scarce] = [random.choice([1, 5, 5, 20])] * scarce
         if random.random() < 0.3:
             chosen = list(_altered(random, torch.cat(chosen)).split(list(map(len, chosen))))
-        return _fitted(data_set, chosen, sizes, 4 * _QUERIES)
+        return _fitted(chosen, sizes, 4 * _QUERIES)
 
 
 def is_large(task: Task) -> bool:
@@ -114,7 +109,7 @@ def _counts(random: Random, classes: int, most: int) -> list[int]:
     return [max(1, min(most, round(n))) for n in random.choices(shapes, [5, 7, 3, 3, 2])[0]]
 
 
-def _real(random: Random, data_set: str, classes: list[Tensor], own: bool) -> Task:
+def _real(random: Random, classes: list[Tensor], own: bool) -> Task:
     most = min(120, len(classes) * 4 // 5)
     count = round(
         log_uniform(random, 2, 40) if random.random() < 0.55 else random.uniform(30, most)
@@ -134,7 +129,7 @@ def _real(random: Random, data_set: str, classes: list[Tensor], own: bool) -> Ta
         list(map(len, chosen)),
     )
     altered = list(_altered(random, torch.cat(chosen)).split(lengths))
-    return _fitted(data_set, altered, sizes)
+    return _fitted(altered, sizes)
 
 
 def _shuffled(x: Tensor, own: bool) -> Tensor:
@@ -161,10 +156,10 @@ def _generated(random: Random) -> Task:
     sizes = _counts(random, count, min(500, 20_000 // count))
     spare = max(2, _QUERIES // count)
     unknown = [20] * random.choice([1, 2, 4])
-    return _fitted("generated", generate(random, [n + spare for n in sizes] + unknown), sizes)
+    return _fitted(generate(random, [n + spare for n in sizes] + unknown), sizes)
 
 
-def _fitted(data_set: str, classes: list[Tensor], sizes: list[int], asked: int = _QUERIES) -> Task:
+def _fitted(classes: list[Tensor], sizes: list[int], asked: int = _QUERIES) -> Task:
     """The first classes are learned, from `sizes` samples. The others give unknown queries."""
     known, each = classes[: len(sizes)], max(1, min(40, round(asked / len(sizes))))
     support = [
@@ -177,18 +172,19 @@ def _fitted(data_set: str, classes: list[Tensor], sizes: list[int], asked: int =
     labels += [UNKNOWN] * len(queries[-1])
 
     sizes = list(map(len, support))
-    arrival = Arrival(torch.cat(support), torch.repeat_interleave(torch.tensor(sizes)), None, None)
-    model = arrival.new_model(Settings(probes=0), torch.device("cpu"))
+    owners = torch.repeat_interleave(torch.tensor(sizes))
+    arrival = Arrival(Rows(torch.cat(support)), owners, None, None)
+    model = arrival.new_model(Settings(probes=0))
     with warnings.catch_warnings(action="ignore"):
         arrival.enter(model, (), afresh=False)
     model.reframe()
     moments = model.moments()
     assert moments.basis is not None
     placed = model.place(model.embed(torch.cat(queries))) @ moments.basis
-    return Task(data_set, moments._replace(basis=None), placed, torch.tensor(labels), "incremental")
+    return Task(moments._replace(basis=None), placed, torch.tensor(labels), "incremental")
 
 
-def _episodes(random: Random, data_set: str, classes: list[Tensor], with_base: bool) -> Task:
+def _episodes(random: Random, classes: list[Tensor], with_base: bool) -> Task:
     dim, ways = min(640, classes[0].shape[1]), random.choice([2, 3, 5, 5, 5, 5, 10, 20, 30])
     shots, each = random.choice([1, 1, 1, 2, 3, 5, 5, 10]), max(1, min(6, 50 // ways))
     novel, base = classes[: ways + 15], classes[ways + 15 :][: random.choice([20, 60, 60, 300])]
@@ -213,10 +209,10 @@ def _episodes(random: Random, data_set: str, classes: list[Tensor], with_base: b
             support, queries = root(support, softness[..., None]), root(queries, softness)
         frame, moments = SupportFrame.of(support, None, may_normalise=False)
         queries = frame(queries)
-    return Task(data_set, moments, queries, torch.tensor(labels), "episodic")
+    return Task(moments, queries, torch.tensor(labels), "episodic")
 
 
-def _zero_shot(random: Random, data_set: str, classes: list[Tensor]) -> Task:
+def _zero_shot(random: Random, classes: list[Tensor]) -> Task:
     """The attributes are the class means, seen through few dimensions, a bend and some noise."""
     classes = [_shuffled(x, False)[:60, :800] for x in classes[: random.choice([40, 60, 100])]]
     means, seen = torch.stack([x.mean(0) for x in classes]), len(classes) * 3 // 4
@@ -233,4 +229,4 @@ def _zero_shot(random: Random, data_set: str, classes: list[Tensor]) -> Task:
     moments, project = learner._span(attributes[seen:])
     queries = bound(learner.metric.rotate(torch.cat([x[:each] for x in classes])) @ project, 1.0)
     labels = torch.arange(len(classes)).repeat_interleave(each)
-    return Task(data_set, moments._replace(basis=None), queries, labels, "zero-shot")
+    return Task(moments._replace(basis=None), queries, labels, "zero-shot")

@@ -63,10 +63,10 @@ def refinement(flows: SharedFlows, tasks: Sequence[Task], steps: int, random: Ra
     """The whitening with the readout once more, and half of the time on tasks of large classes."""
     large, others = ([t for t in tasks if is_large(t) == wanted] for wanted in (True, False))
     others = random.sample(others, min(len(others), max(len(large) * 2, steps // 8)))
-    cases = _cases(flows, others, True, random) + 2 * _cases(flows, large, True, random)
+    usual, doubled = (_cases(flows, own, True, random) for own in (others, large))
     groups, loss = [[flows.task, flows.classes], [flows.unknown]], partial(o.readout_loss, flows)
-    _descend(groups, loss, cases, steps // 3, True, random)
-    _parts_and_threshold(flows, list({id(c): c for c in cases}.values()), steps // 4, True, random)
+    _descend(groups, loss, usual + 2 * doubled, steps // 3, True, random)
+    _parts_and_threshold(flows, usual + doubled, steps // 4, True, random)
 
 
 def _cases(flows: SharedFlows, tasks: Sequence[Task], on: bool, random: Random) -> list[o.Case]:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
 from hdfa_plugins.method.statistics.drift import carry_plainly, carry_with_doubt
 from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.method.statistics.probes import samples_of, without_probes
@@ -19,7 +19,7 @@ def samples(classes=3, count=200, dim=6):
 def gathered(x, rank, pieces=1):
     statistics = ClassStatistics(x.shape[-1], rank).double()
     for piece in x.tensor_split(pieces, 1):
-        statistics.add((10 * label, rows) for label, rows in enumerate(piece))
+        statistics.add(Block(10 * label, rows) for label, rows in enumerate(piece))
     return statistics
 
 
@@ -59,7 +59,7 @@ def test_single_samples_add_up_beside_a_large_truncated_class():
     x = samples(1, 2400)
     statistics = gathered(x[:, :1600], 2)
     for row in x[0, 1600:]:
-        statistics.add([(0, row[None])])
+        statistics.add([Block(0, row[None])])
     assert float(statistics.pooled().trace() / x[0].T.cov().trace()) == pytest.approx(
         2399, rel=0.02
     )
@@ -114,7 +114,7 @@ def test_a_carried_class_has_the_variance_that_old_features_cannot_predict():
 @pytest.mark.parametrize("count", [5, 40])
 def test_leaving_probes_out_equals_never_having_seen_them(count):
     x, statistics = samples(count=count, dim=12), ClassStatistics(12, 12, 3 * count).double()
-    statistics.add(((10 * label, rows) for label, rows in enumerate(x)), 3)
+    statistics.add((Block(10 * label, rows) for label, rows in enumerate(x)), 3)
     chosen = torch.arange(3 * count) % count < 2
     kept = torch.cdist(x, samples_of(statistics, chosen)[None]).amin(-1) > 1e-4
     rest, truth = without_probes(statistics, chosen), gathered(x[kept].view(3, -1, 12), 12)
@@ -126,7 +126,7 @@ def test_leaving_probes_out_equals_never_having_seen_them(count):
 def test_weights_give_numpys_weighted_moments(pieces):
     x, weights, statistics = samples(1)[0], torch.rand(200).double(), ClassStatistics(6, 6).double()
     for rows in torch.arange(200).chunk(pieces):
-        statistics.add([(0, x[rows], weights[rows])])
+        statistics.add([Block(0, x[rows], weights[rows])])
     torch.testing.assert_close(statistics.mean[0], weights @ x / weights.sum())
     torch.testing.assert_close(statistics.size[0], weights.sqrt().sum() ** 2 / weights.sum())
     exact = torch.from_numpy(np.cov(x.T, aweights=weights, ddof=0))

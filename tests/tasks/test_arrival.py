@@ -88,6 +88,20 @@ def test_nothing_lingers_of_a_class_in_the_wrong_unit(dim):
     assert (model.predict(test) == clean.argmax(1)).mean() > 0.95
 
 
+@pytest.mark.parametrize("place", ["first", "last", "later"])
+def test_a_large_class_in_the_wrong_unit_does_not_shape_the_others(place):
+    """Such a class has more samples than the rank, so some of its scatter would be pooled."""
+    (x, y), (test, _) = clouds(6, 60, 64, 0.3), clouds(6, 60, 64, 0.3, seed=1)
+    own, clean = y == (0 if place == "first" else 5), HDFA(rank=8).fit(x, y)
+    wrong = np.where(own[:, None], x * np.geomspace(1, 1e4, 64), x)
+    early = ~own | (place != "later")
+    model = HDFA(rank=8).fit(wrong[early], y[early])
+    if place == "later":
+        model.add_classes(wrong[own], y[own])
+    model.add_classes(x[own], y[own], replace=True)
+    assert (model.predict(test) == clean.predict(test)).mean() > 0.95
+
+
 @pytest.mark.parametrize("shots", [1, 5])
 def test_a_retried_job_changes_nothing(shots, tmp_path):
     x, y, test, _ = halves(load_digits)

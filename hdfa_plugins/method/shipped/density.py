@@ -13,12 +13,11 @@ from hdfa_plugins.method.shipped.layout import axis_variances, unit
 from hdfa_plugins.method.shipped.mixture import fit_mixture
 from hdfa_plugins.method.shipped.student import MANY_CLASSES, StudentT
 from hdfa_plugins.method.shipped.survey import Survey
+from hdfa_plugins.method.shipped.tails import log_volume, tail_and_slope
 from hdfa_plugins.method.shipped.woodbury import invert
 from hdfa_plugins.method.statistics.moments import Moments
 
 _SHAPE_PRIOR = 20  # samples, at which a class's own shape has about half of its say
-_TAIL = 10  # The Student-t's reach, in typical squared distances a dimension.
-_MOST_SLOPE = 20  # A Gaussian's is dimensions / 2, which would be overconfident.
 _ANGLE_FROM = 16  # In fewer dimensions an angle says little: it cannot part the classes on a line.
 _SIGN_POWER = 0.3  # The unknown score's signs are surer in more dimensions.
 
@@ -58,12 +57,9 @@ def student(
     log_size = log_size + state["spread"] / 2 * layout.log_spread
     typical = log_size.exp() * kept.mean(-2, keepdim=True)
 
-    # The logit. With `tail` large and `slope` at dimensions / 2, it would be a Gaussian's.
-    tail = (2 * common["tail"]).exp() * _TAIL / dimensions
-    slope = common["sharpness"].exp() * dimensions / (2 + dimensions / _MOST_SLOPE)
+    tail, slope = tail_and_slope(common["tail"], common["sharpness"], dimensions)
     sharpness = slope * (state["sharpness"] / 4).exp() * (1 + tail)
-    volume = (0.5 + state["log_det"] / 2) * shapes.mean(log_det) / dimensions
-    volume = volume + (0.5 + state["volume"] / 2) * log_size
+    volume = log_volume(state, shapes.mean(log_det), log_size, dimensions)
     bias = sharpness * (1 / tail).log1p() - slope * volume + state["bias"] * (1 + slope).sqrt() / 2
     wide, distance_unit = dim / (dim + _ANGLE_FROM), (4 * typical_swing).rsqrt()
     angular = dimensions.sqrt() * wide

@@ -9,13 +9,13 @@ from hdfa_plugins.method.shipped.cues import part_cues
 from hdfa_plugins.method.shipped.flows import SharedFlows
 from hdfa_plugins.method.shipped.layout import axis_variances, whitening
 from hdfa_plugins.method.shipped.survey import Survey
+from hdfa_plugins.method.shipped.tails import log_volume, tail_and_slope
 from hdfa_plugins.method.shipped.woodbury import invert
 from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.method.statistics.parts import Parts
 
 DERIVED = ("pull", "offset", "downdate")
 _ABSENT = -1e4  # the logit of padding
-_TAIL, _MOST_SLOPE = 10, 20  # as for whole classes
 _PRIOR = 3  # samples, at which a part's own spread and shape have about half of their say
 
 
@@ -83,10 +83,8 @@ def fit_mixture(
     log_size = (0.5 + state["doubt"] / 2) * (1 / counts).log1p() + state["size"] / 10
     log_size = log_size + (0.25 + state["spread"] / 2) * log_spread
 
-    tail = (2 * common["tail"]).exp() * _TAIL / dimensions
-    slope = common["slope"].exp() * dimensions / (2 + dimensions / _MOST_SLOPE)
-    volume = (0.5 + state["log_det"] / 2) * log_det.view_as(counts) / dimensions
-    volume = volume + (0.5 + state["volume"] / 2) * log_size
+    tail, slope = tail_and_slope(common["tail"], common["slope"], dimensions)
+    volume = log_volume(state, log_det.view_as(counts), log_size, dimensions)
     bias = (1 + state["share"] / 2) * parts.share.clamp_min(1e-6).log() - slope * volume
     trust = common["trust"].sigmoid()
     return Mixture(

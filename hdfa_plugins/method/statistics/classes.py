@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,17 +10,25 @@ from torch import Tensor
 from hdfa_plugins._support.limits import require_covariance_memory
 from hdfa_plugins._support.modules import GrowingModule, rows_of
 from hdfa_plugins.method.statistics.copies import SKETCH
+from hdfa_plugins.method.statistics.cuts import Cuts, levels_of, trimmed
 from hdfa_plugins.method.statistics.moments import Moments, by_label, principal_axes
 from hdfa_plugins.method.statistics.parts import Parts
 from hdfa_plugins.method.statistics.summary import Summary, join, stacked, summarise
-
-# A class id, (N, d) features of it, and optionally their (N,) weights.
-Block = tuple[int, Tensor] | tuple[int, Tensor, Tensor | None]
 
 # A class's factor holds at most this many numbers: 1,000 classes then take 262 MB.
 _FACTOR_BUDGET = 2**16
 _PARTS = tuple(f"part_{name}" for name in Parts._fields)
 _PER_CLASS = ("classes", "count", "mass", "size", "mean", "factor", "remainder", "sketch", *_PARTS)
+
+
+class Block(NamedTuple):
+    label: int
+    rows: Tensor  # (N, d) features of that class
+    weights: Tensor | None = None  # (N,)
+
+    def select(self, index: Tensor | slice) -> "Block":
+        weights = None if self.weights is None else self.weights[index]
+        return Block(self.label, self.rows[index], weights)
 
 
 class ClassStatistics(GrowingModule):
@@ -82,11 +90,14 @@ class ClassStatistics(GrowingModule):
         """Of probes or scores a class, among at least that many classes."""
         return math.ceil(self.probe_budget / max(classes, len(self)))
 
+    def drop_probes(self) -> None:
+        self.probes, self.probe_classes = self.probes[:0].clone(), self.probe_classes[:0].clone()
+
     def freedom(self) -> float:
         return float((self.size - 1).sum())
 
     def pooled(self) -> Tensor:
-        """The scatter within all classes. It is a sum, so nothing lingers of a class that went."""
+        """The scatter within all classes, built by addition from those that are there."""
         flat = self.factor.flatten(0, 1)
         return self.cut.addmm(flat.mT, flat)
 
@@ -102,21 +113,20 @@ class ClassStatistics(GrowingModule):
 
         Nothing is kept until all have been read. Few large blocks lose least to truncation.
         """
-        cut, quota = self.cut.clone(), self.quota(classes)
+        cuts, quota = Cuts(self.cut), self.quota(classes)
 
         def summaries() -> Iterator[tuple[int, Summary]]:
-            for label, rows, *weights in blocks:
-                own, rest = summarise(rows, next(iter(weights), None), self.rank, quota)
-                cut.addmm_(rest.mT, rest)
-                yield label, own
+            for label, rows, weights in blocks:
+                yield label, _noted(cuts, *summarise(rows, weights, self.rank, quota))
 
-        self._take(summaries(), cut, quota)
+        self._take(summaries(), cuts, quota)
 
     @torch.no_grad()
     def merge(self, other: Self) -> None:
         """Take in statistics that were gathered apart."""
         if len(self):
-            self._take(other._split().items(), self.cut + other.cut, self.quota(len(other)))
+            (cuts := Cuts(self.cut)).add(other.cut, other._levels().nanmedian())
+            self._take(other._split().items(), cuts, self.quota(len(other)))
         else:
             other.copy(self)
 
@@ -129,7 +139,7 @@ class ClassStatistics(GrowingModule):
         stays = ~torch.isin(self.classes, ids)
         for name in _PER_CLASS:
             setattr(self, name, getattr(self, name)[stays])
-        self.cut = _of_trace(self.cut, self.remainder.sum())
+        self.cut = trimmed(self.cut, self.remainder, self._levels())
         stays = ~torch.isin(self.probe_classes, ids)
         self.probes, self.probe_classes = self.probes[stays], self.probe_classes[stays]
         stays = ~torch.isin(self.score_classes, ids)
@@ -170,6 +180,9 @@ class ClassStatistics(GrowingModule):
             self.size[:, None], mean, factor, residual, spectrum, basis, "classes", parts=parts
         )
 
+    def _levels(self) -> Tensor:
+        return levels_of(self.factor, self.remainder, self.size)
+
     def _split(self) -> dict[int, Summary]:
         probes, found, parts = by_label(self.probe_classes), {}, self.parts
         numbers = (t.tolist() for t in (self.classes, self.count, self.mass, self.size))
@@ -182,12 +195,12 @@ class ClassStatistics(GrowingModule):
             found[label] = Summary(count, mass, size, *tensors, *own)
         return found
 
-    def _take(self, summaries: Iterable[tuple[int, Summary]], cut: Tensor, quota: int) -> None:
+    def _take(self, summaries: Iterable[tuple[int, Summary]], cuts: Cuts, quota: int) -> None:
         found = self._split()
+        cuts.add(self.cut, self._levels().nanmedian())
         for label, own in summaries:
             if label in found:
-                own, rest = join(found[label], own, self.rank, quota)
-                cut.addmm_(rest.mT, rest)
+                own = _noted(cuts, *join(found[label], own, self.rank, quota))
             found[label] = own
         if not found:
             return
@@ -202,7 +215,8 @@ class ClassStatistics(GrowingModule):
         self.mass, self.size = mean.new_tensor(mass), mean.new_tensor(size).clamp_min(1)
         self.mean, self.factor, self.remainder = mean, factor, remainder
         self.sketch = torch.stack([sketch.cpu() for sketch in sketches]).to(mean.device)
-        self.cut = _of_trace(symmetric(cut), remainder.sum())
+        levels = self._levels()
+        self.cut = trimmed(symmetric(cuts.total(levels)), remainder, levels)
         self._hold(_PARTS, map(stacked, zip(*parts, strict=True)))
         kept = [own[: self.quota()] for own in probes]
         self.probes = torch.cat(kept)
@@ -215,8 +229,10 @@ class ClassStatistics(GrowingModule):
             setattr(self, name, tensor)
 
 
-def _of_trace(matrix: Tensor, trace: Tensor) -> Tensor:
-    return matrix * (trace / matrix.trace().clamp_min(1e-30)).clamp_max(2)
+def _noted(cuts: Cuts, own: Summary, rest: Tensor) -> Summary:
+    if len(rest):
+        cuts.add(rest.mT @ rest, levels_of(own.factor, own.remainder, own.size))
+    return own
 
 
 def symmetric(matrix: Tensor) -> Tensor:

@@ -18,11 +18,8 @@ def distinct(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     prints = ((bits ^ (bits >> 16)) * _multipliers(bits.shape[1]).to(bits.device)).sum(1).cpu()
     prints, which = prints.unique(return_inverse=True)
     places = torch.empty_like(prints).scatter_(0, which, torch.arange(len(which), device="cpu"))
-    return (
-        places,
-        which,
-        _padded(prints[:SKETCH] >> 34),
-    )  # 30 bits cannot be turned back into a row.
+    # 30 bits cannot be turned back into a row.
+    return places, which, _padded(prints[:SKETCH] >> 34)
 
 
 def overlap(first: Tensor, second: Tensor) -> tuple[Tensor, float]:

@@ -77,17 +77,14 @@ class Embedding(GrowingModule):
         features = root(features, softness) if rooted else features
         if may_bend and labels is not None:
             self.bends = like(choose_bends(features, labels.to(features.device)), self.bends)
-            features, self.by_class = (
-                tame(features, in_float64(self.bends)),
-                torch.ones_like(self.by_class),
-            )
+            self.by_class = torch.ones_like(self.by_class)
+            features = tame(features, in_float64(self.bends))
         # Between the quartiles: constant columns become exact zeros, and no sample is stored.
         # A column that spreads as far as zero needs none, and half of it may be in a wrong unit.
         ordered, quarter = features.sort(0).values, (len(features) - 1) // 4
         low, high = ordered[quarter], ordered[-1 - quarter]
-        shift = (low.lerp(high, 0.5) * (high - low <= low.abs().minimum(high.abs()))).to(
-            self.shift.dtype
-        )
+        narrow = high - low <= low.abs().minimum(high.abs())
+        shift = (low.lerp(high, 0.5) * narrow).to(self.shift.dtype)
         unit = typical_deviation((features - shift).abs().amax(1, keepdim=True))[0]
         unit = unit if len(features) > 1 and unit > 0 else shift.abs().max()
         # A power of two, so that rounding does not depend on which data came first.

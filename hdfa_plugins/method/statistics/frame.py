@@ -20,9 +20,8 @@ def derive_frame(embedding: Embedding, statistics: ClassStatistics) -> None:
     rarity = 1 + total / (centre - embedding.zero()).square().clamp_min(1e-35)
     variance = variance * rarity.where(embedding.rooted, 1)
     varies = total > (1e-6 * centre).square() + 1e-35
-    decisive = (between / variance.clamp_min(1e-35) / _DECISIVE - 1).clamp(
-        0, 1
-    ) * embedding.by_class
+    apart = between / variance.clamp_min(1e-35)
+    decisive = (apart / _DECISIVE - 1).clamp(0, 1) * embedding.by_class
     gain = column_gains(variance, varies, max(1, freedom, min(4, len(statistics) - 1)), decisive)
     embedding.centre, embedding.gain = centre, gain
     embedding.typical2 = (total * gain**2).sum()

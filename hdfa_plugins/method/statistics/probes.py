@@ -56,10 +56,7 @@ def with_scores(statistics: ClassStatistics, ids: Tensor, scores: Tensor) -> Cla
     sample out, so its scores count for less.
     """
     new, size = statistics.copy(), statistics.size[statistics.rows_of(ids)]
-    new.probes, new.probe_classes = (
-        statistics.probes[:0].clone(),
-        statistics.probe_classes[:0].clone(),
-    )
+    new.drop_probes()
     both = torch.cat([torch.stack([scores, (size - 1) / (size + 1)], 1), statistics.scores])
     owners, kept = torch.cat([ids, statistics.score_classes]), []
     for rows in by_label(owners).values():

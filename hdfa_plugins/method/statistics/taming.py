@@ -9,6 +9,7 @@ WIDE = 48  # dimensions; narrower features are more often a table's
 _SCALES = (2.0, 0.5, 0.1)  # times a column's typical deviation from the centre
 _MARGIN = 0.25  # in nats a value
 _WIDE_MARGIN, _SCREENED = 0.2, 24  # Wide features must gain that on average over so many columns.
+_OTHER_UNIT = 30.0  # times the usual class's spread
 _TRIMMED = 0.005  # at each end, so that a lone wild value tames nothing
 
 
@@ -29,6 +30,8 @@ def choose_bends(x: Tensor, labels: Tensor) -> Tensor:
     The likelihood counts the map's slope, and one variance for all classes. So classes that merely
     lie far apart tame nothing. Values at a column's floor are left out, as a ReLU's zeros must be.
     """
+    usual = _in_the_usual_unit(x, labels)
+    x, labels = x[usual], labels[usual]
     if len(x) < 3:
         return x[:0]
     if x.shape[1] >= WIDE:
@@ -37,6 +40,19 @@ def choose_bends(x: Tensor, labels: Tensor) -> Tensor:
             return x[:0]
     bends, gain = _best_bends(x, labels)
     return bends * (gain > _MARGIN) if (gain > _MARGIN).any() else x[:0]
+
+
+def _in_the_usual_unit(x: Tensor, labels: Tensor) -> Tensor:
+    """The rows of classes that are not far wider than the others in column after column.
+
+    One that is would pass for a heavy tail, and its map would outlast its replacement.
+    """
+    _, groups, counts = labels.unique(return_inverse=True, return_counts=True)
+    means = x.new_zeros(len(counts), x.shape[1]).index_add(0, groups, x) / counts[:, None]
+    sizes = torch.zeros_like(means).index_add(0, groups, (x - means[groups]).abs())
+    logs = (sizes / counts[:, None]).masked_fill(sizes == 0, torch.nan).log()
+    excess = (logs - logs.nanmedian(0).values).nanmedian(1).values
+    return ~(excess > math.log(_OTHER_UNIT))[groups]
 
 
 def _best_bends(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.classes import Block
 from hdfa_plugins.method.statistics.copies import distinct
+from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.method.statistics.wild import IMPOSSIBLE, Fence
 from hdfa_plugins.tasks.incremental.learning import absorb
 from hdfa_plugins.tasks.incremental.rows import BLOCK, LONG, Rows
@@ -28,10 +30,8 @@ _WILDEST = 200
 class Arrival:
     """`groups` has the rows of each label. A row of weight zero is as if it were not given."""
 
-    def __init__(
-        self, features: Any, labels: Any, weights: Any, columns: Sequence[str] | None
-    ) -> None:
-        self.rows = Rows(features, columns)
+    def __init__(self, rows: Rows, labels: Any, weights: Any, device: torch.device | None) -> None:
+        self.rows, self._device = rows, device or rows.device
         names, self._places = index_labels(labels, len(self.rows))
         self._weights = None if weights is None else _checked(weights, len(self.rows))
         self._used = (
@@ -41,9 +41,9 @@ class Arrival:
         groups = np.split(order, np.bincount(self._places[order], minlength=len(names)).cumsum())
         self.groups = {name: rows for name, rows in zip(names, groups, strict=False) if len(rows)}
 
-    def new_model(self, settings: Settings, device: torch.device) -> Model:
+    def new_model(self, settings: Settings) -> Model:
         """One without classes, whose embedding suits these samples."""
-        x, labels = self._reference(device)
+        (x, labels), device = self._reference, self._device
         model = Model.of_width(self.rows.width, settings).to(device)
         # Heavy tails look wild until they are tamed, so at first only the wildest rows go.
         for reaches in (_WILDEST, 1):
@@ -52,7 +52,8 @@ class Arrival:
             if model.classifier.settled and usual.all():
                 break
             x, labels = (x[usual], labels[usual]) if usual.any() else (x, labels)
-            (model := Model.of_width(self.rows.width, settings).to(device)).settle(x, labels)
+            model.classifier.embedding = Embedding(self.rows.width).to(device)
+            model.settle(x, labels)
         return model
 
     def enter(
@@ -70,25 +71,25 @@ class Arrival:
             absorb(model, len(ids), self._blocks(model, ids))
         return tuple(names), ids
 
-    def _reference(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def _reference(self) -> tuple[Tensor, Tensor]:
         """Some different samples, and their classes."""
         rows = self._used[:: 1 + len(self._used) // _REFERENCE]
-        x = self.rows.take(rows, device)
+        x = self.rows.take(rows, self._device)
         places = distinct(x)[0]
-        return x[places.to(device)], torch.from_numpy(self._places[rows])[places].to(device)
+        return x[places.to(x.device)], torch.from_numpy(self._places[rows])[places].to(x.device)
 
     def _blocks(self, model: Model, ids: list[int]) -> Iterator[Block]:
         embedding, space = model.classifier.embedding, model.estimator.space
         # Statistics of bounded features say nothing of lengths.
         known = model.statistics if space.keeps_lengths else model.statistics.empty()
-        device = known.mean.device
-        fence = Fence.of(embedding.prepare(self._reference(device)[0]), embedding, known)
+        fence = Fence.of(embedding.prepare(self._reference[0]), embedding, known)
         means = dict(zip(known.classes.tolist(), known.mean, strict=True))
         wild, odd = list[int](), list[int]()
         groups = zip(ids, self.groups.values(), strict=True)
         for k, group in progress(groups, "Reading", len(ids), len(self.rows) >= LONG):
             for rows in np.split(group, range(BLOCK, len(group), BLOCK)):
-                x = embedding.prepare(self.rows.take(rows, device))
+                x = embedding.prepare(self.rows.take(rows, self._device))
                 if (dropped := fence.wild(x, means.get(k))).any():
                     x, flags = x[~dropped], dropped.cpu().numpy()
                     wild, rows = wild + rows[flags].tolist(), rows[~flags]
@@ -100,10 +101,8 @@ class Arrival:
                         )
                     odd += rows.tolist()
                 if len(rows):
-                    weights = (
-                        None if self._weights is None else torch.from_numpy(self._weights[rows])
-                    )
-                    yield k, space.from_prepared(embedding, x), weights
+                    given = None if self._weights is None else torch.from_numpy(self._weights[rows])
+                    yield Block(k, space.from_prepared(embedding, x), given)
         _warn(wild, "Left out, as extreme outliers")
         _warn(odd, "Learned, although they are extreme outliers and their class has no other")
 

@@ -20,16 +20,15 @@ _PULL = 1.0  # toward 1, in nats per squared log. Samples that are all right wou
 def calibrated(now: Snapshot, features: Any, labels: Any) -> Snapshot:
     rows, statistics = Rows(features, now.columns), now.model.statistics.copy()
     names, places = index_labels(labels, len(rows))
-    some = torch.randperm(len(rows), generator=torch.Generator(), device="cpu")[
-        :_MOST_SAMPLES
-    ].numpy()
+    order = torch.randperm(len(rows), generator=torch.Generator(), device="cpu")
+    some = order[:_MOST_SAMPLES].numpy()
     x, classifier = rows.take(some, statistics.mean.device), now.model.classifier
     ids = statistics.classes.new_tensor(places_of(names, now.names))[places[some]]
 
     scores = standard_scores(now.judge, now.model.embed(x))
     weights = torch.full_like(scores, len(statistics) / len(scores))
     statistics.scores, statistics.score_classes = torch.stack([scores, weights], 1), ids
-    statistics.probes, statistics.probe_classes = statistics.probes[:0].clone(), ids[:0].clone()
+    statistics.drop_probes()
 
     readout, columns = classifier.fitted(classifier.readout), classifier.columns_by_id()
     parts = [readout.logits(classifier.inputs(part)) for part in x.split(classifier.chunk())]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.statistics.classes import Block
 
 
 def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> Model:
@@ -22,7 +23,7 @@ def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> Model
     after, known, limit = model.embed(after), statistics.classes, model.settings.estimate_from
     if limit and torch.isin(known, labels).all():
         model.statistics = model.statistics.empty()
-        model.statistics.add((label, after[labels == label][:limit]) for label in known.tolist())
+        model.statistics.add(Block(k, after[labels == k][:limit]) for k in known.tolist())
     else:
         carry = model.estimator.space.carry
         model.statistics = carry(statistics, before, after, labels, model.statistics.empty())

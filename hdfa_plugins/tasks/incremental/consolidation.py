@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.statistics.classes import Block
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.incremental.carrying import follow
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars, herd
@@ -67,7 +68,7 @@ def gather(
     stream = feed.read(networks, data, [row for _, rows in blocks for row in rows.tolist()])
     chosen: dict[int, Sequence[int]] = {}
 
-    def embedded_blocks() -> Iterator[tuple[int, Tensor]]:
+    def embedded_blocks() -> Iterator[Block]:
         waiting: list[Tensor] = []
         for label, rows in blocks:
             while sum(map(len, waiting)) < len(rows):
@@ -76,7 +77,7 @@ def gather(
             x, waiting = x[: len(rows)], [x[len(rows) :]]
             if own is not None and label not in chosen:
                 chosen[label] = rows[herd(x, own.room_for(label))].tolist()
-            yield label, x
+            yield Block(label, x)
 
     absorb(model, classes, embedded_blocks(), meta)
     if own is not None:

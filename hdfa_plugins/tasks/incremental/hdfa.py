@@ -22,6 +22,7 @@ from hdfa_plugins.tasks.incremental import priors as prior
 from hdfa_plugins.tasks.incremental.arrival import Arrival
 from hdfa_plugins.tasks.incremental.calibration import calibrated
 from hdfa_plugins.tasks.incremental.predictor import Logits
+from hdfa_plugins.tasks.incremental.rows import Rows
 from hdfa_plugins.tasks.incremental.snapshot import Snapshot, locally
 from hdfa_plugins.tasks.incremental.stored import pack, unpack
 from hdfa_plugins.tasks.labels import Label, places_of, plain_label, require_one_type
@@ -83,15 +84,15 @@ class HDFA:
         with self._editing, locally():
             priors = prior.checked(priors)
             if (now := self._snapshot) is not None:
-                now = now.with_statistics(now.model.statistics)
-                prior.apply(priors, now.model, now.names)
+                now = now.forked()
+                prior.apply(priors, now.learned, now.names)
             self._priors, self._snapshot = priors, now
 
     def fit(self, features: Array, labels: Array, sample_weight: Array | None = None) -> Self:
         """Start afresh, and learn these classes. A sample of weight 2 is like one given twice."""
         with self._editing, locally():
-            arrival = Arrival(features, labels, sample_weight, None)
-            model = arrival.new_model(self.settings, self._device or arrival.rows.device)
+            arrival = Arrival(Rows(features), labels, sample_weight, self._device)
+            model = arrival.new_model(self.settings)
             names, _ = arrival.enter(model, (), afresh=False)
             prior.apply(self._priors, model, names)
             model.refit()
@@ -110,8 +111,8 @@ class HDFA:
         with self._editing, locally():
             if (now := self._snapshot) is None:
                 return self.fit(features, labels, sample_weight)
-            arrival = Arrival(features, labels, sample_weight, now.columns)
-            model = now.learned.fork()
+            model, rows = now.learned.fork(), Rows(features, now.columns)
+            arrival = Arrival(rows, labels, sample_weight, model.statistics.mean.device)
             return self._edit(model, *arrival.enter(model, now.names, replace), now.columns)
 
     def calibrate(self, features: Array, labels: Array) -> Self:
@@ -200,12 +201,10 @@ class HDFA:
         with self._editing, locally():
             self._device, now = torch.empty(0, device=device).device, self._snapshot
             if now is not None and now.learned.statistics.mean.device != self._device:
-                now = now.settled()
-                moved = now.learned.fork().to(device)
-                judge = None if now.stored_judge in (None, now.learned) else now.judge.fork()
-                self._snapshot = replace(
-                    now, learned=moved, stored_judge=judge and judge.to(device)
-                )
+                now = now.forked()
+                for model in filter(None, (now.learned, now.stored_judge)):
+                    model.to(device)
+                self._snapshot = now
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:

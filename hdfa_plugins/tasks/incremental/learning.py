@@ -33,27 +33,25 @@ def absorb(model: Model, classes: int, blocks: Iterable[Block], meta: bool = Tru
     fresh, queries = model.statistics.empty(), dict[int, Tensor]()
     limit = model.settings.estimate_from
     every = _EVERY_WITH_SHOTS if model.settings.meta_shots else _EVERY
-
-    query_weights: dict[int, Tensor] = {}
+    held_out: list[Block] = []
 
     def without_queries() -> Iterator[Block]:
-        for label, x, *given in blocks:
-            weights = next(iter(given), None)
-            wanted = meta and label not in queries and len(queries) < _MAX_META_CLASSES
-            if wanted and len(x) >= _EVERY:
-                held = torch.zeros(len(x), dtype=torch.bool, device="cpu")
+        for block in blocks:
+            wanted = meta and block.label not in queries and len(queries) < _MAX_META_CLASSES
+            if wanted and len(block.rows) >= _EVERY:
+                held = torch.zeros(len(block.rows), dtype=torch.bool, device="cpu")
                 held[every - 1 : every * _MAX_QUERIES : every] = True
-                queries[label], x = x[held], x[~held]
-                if weights is not None:
-                    query_weights[label], weights = weights[held], weights[~held]
-            yield label, x[: limit or None], None if weights is None else weights[: limit or None]
+                held_out.append(block.select(held))
+                queries[block.label], block = held_out[-1].rows, block.select(~held)
+            yield block.select(slice(limit or None))
 
     fresh.add(without_queries(), classes)
     fresh, queries = _pool(model, fresh, queries)
     if meta:
         _meta_train(model, fresh, queries)
     if queries and not limit:
-        fresh.add((label, x, query_weights.get(label)) for label, x in queries.items())
+        weights = {block.label: block.weights for block in held_out}
+        fresh.add(Block(label, x, weights.get(label)) for label, x in queries.items())
     model.statistics.merge(fresh)
 
 

@@ -66,6 +66,12 @@ class Snapshot:
         """The same, but holding its fit if that has been made, so that a copy has it too."""
         return replace(self, learned=self.model, stale=False) if "model" in vars(self) else self
 
+    def forked(self) -> Self:
+        """A copy that its maker may still change, before sharing it. It takes no refit."""
+        now = self.settled()
+        judge = None if now.stored_judge in (None, now.learned) else now.judge.fork()
+        return replace(now, learned=now.learned.fork(), stored_judge=judge)
+
     def answer(self, features: Any, read: Callable[[Tensor], Tensor]) -> NDArray[Any]:
         """What `read` makes of each sample's logits."""
         return self._in_chunks(features, lambda x: read(self._logits(x)))

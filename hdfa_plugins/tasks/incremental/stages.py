@@ -110,9 +110,8 @@ class PaperRehearsal(Rehearsal):
 
     @torch.no_grad()
     def _from_exemplars(self, pool: Tensor) -> Classes:
-        places = shuffled_places(self._counts, pool.shape[1])[
-            :, : self.model.settings.rehearse_from
-        ]
+        shots = self.model.settings.rehearse_from
+        places = shuffled_places(self._counts, pool.shape[1])[:, :shots]
         with full_precision(places.device):
             drawn = pool.take_along_dim(places[..., None], 1)
             moments = self._moments.from_own(drawn, places < self._counts)
