@@ -14,8 +14,7 @@ from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments import variants
-from hdfa_plugins.experiments.incremental import open_stream
-from hdfa_plugins.experiments.streams import Stream
+from hdfa_plugins.experiments.streams import Stream, open_stream
 from hdfa_plugins.method.settings import ReadoutName
 from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 

@@ -17,10 +17,11 @@ from benchmarks.published.finished import once
 from benchmarks.published.tables import NAMES, Cell, figures
 from benchmarks.study import CACHE
 from hdfa_plugins.experiments.episodes import run_episodes
-from hdfa_plugins.experiments.incremental import open_stream, run_incremental
-from hdfa_plugins.experiments.incremental_methods import METHODS, Hdfa, Setup
-from hdfa_plugins.experiments.incremental_recipes import FEATURES
+from hdfa_plugins.experiments.incremental_methods import METHODS, Hdfa
+from hdfa_plugins.experiments.incremental_recipes import FEATURES, run_incremental
+from hdfa_plugins.experiments.incremental_setup import Setup
 from hdfa_plugins.experiments.results import Result
+from hdfa_plugins.experiments.streams import open_stream
 from hdfa_plugins.experiments.variants import LADDER, VARIANTS, Variant
 
 # Our task, and the paper's cell whose steps stand beside it.

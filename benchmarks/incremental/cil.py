@@ -7,10 +7,10 @@ from benchmarks.classifier.scarce import SETS
 from benchmarks.pages import RESULTS, markdown, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_features
-from hdfa_plugins.experiments.incremental import open_stream, run_incremental
 from hdfa_plugins.experiments.incremental_methods import METHODS
-from hdfa_plugins.experiments.incremental_recipes import FEATURES
+from hdfa_plugins.experiments.incremental_recipes import FEATURES, run_incremental
 from hdfa_plugins.experiments.results import Result
+from hdfa_plugins.experiments.streams import open_stream
 from hdfa_plugins.experiments.variants import LADDER
 
 SHOTS, STEPS = (1, 5, None), 2

@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.pages import RESULTS, markdown, write_page
 from benchmarks.study import Choice, Study
 from hdfa_plugins.data import read_images
-from hdfa_plugins.experiments.incremental import open_stream, run_incremental
-from hdfa_plugins.experiments.incremental_recipes import RECIPES
+from hdfa_plugins.experiments.incremental_recipes import RECIPES, run_incremental
 from hdfa_plugins.experiments.results import Result
+from hdfa_plugins.experiments.streams import open_stream
 from hdfa_plugins.experiments.training import fingerprint
 
 RECIPE, CACHE, SEED = RECIPES["small"], Path(".cache/runs"), 0

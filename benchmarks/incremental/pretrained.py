@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.pages import RESULTS, markdown, spread, write_page
 from benchmarks.published.finished import once
 from benchmarks.shipped.sources import archived_images
-from hdfa_plugins.experiments.incremental import run_incremental
-from hdfa_plugins.experiments.incremental_recipes import RECIPES
+from hdfa_plugins.experiments.incremental_recipes import RECIPES, run_incremental
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.streams import experience_sizes, make_stream
 from hdfa_plugins.method.statistics.moments import by_label

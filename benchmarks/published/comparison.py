@@ -9,11 +9,11 @@ from benchmarks.elsewhere import classification_run
 from benchmarks.published import cost, datasets, runs, tables
 from benchmarks.published.finished import once
 from benchmarks.published.tables import Cell
-from hdfa_plugins.experiments import episodes, incremental, zero_shot
+from hdfa_plugins.experiments import episodes, incremental_methods, zero_shot
 from hdfa_plugins.experiments.results import check_methods
 
 _METHODS = {
-    "incremental": tuple(incremental.METHODS),
+    "incremental": tuple(incremental_methods.METHODS),
     "fewshot": episodes.METHODS,
     "openset": episodes.METHODS,
     "zeroshot": zero_shot.METHODS,

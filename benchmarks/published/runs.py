@@ -15,9 +15,9 @@ from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, loa
 from hdfa_plugins.data.splits import train_test_mask
 from hdfa_plugins.experiments import incremental_recipes, pretraining
 from hdfa_plugins.experiments.episodes import run_episodes
-from hdfa_plugins.experiments.incremental import open_stream, run_incremental
+from hdfa_plugins.experiments.incremental_recipes import run_incremental
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import Stream
+from hdfa_plugins.experiments.streams import Stream, open_stream
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.experiments.zero_shot import run_zero_shot
 

@@ -2,29 +2,36 @@
 
 from typing import Any
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.structures import Path
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._head import find_head, unwrap
-from hdfa_plugins.avalanche._memory import shared_buffer
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.incremental.continual import Continual
 from hdfa_plugins.tasks.incremental.samples import Samples, read_all
+
+
+def locate_head(feed: Feeder, network: nn.Module, data: Samples, head: str | None) -> Path:
+    """Tell `feed` where the features are. Returns where the logits are, in the network's output."""
+    batch = data.batch(k * (len(data) - 1) // 3 for k in range(4))
+    with feed.holding(feed.ready(batch), network) as strategy:
+        feed.heads, logits = find_head(network, head, strategy)
+    return logits
 
 
 class Attachment(Continual):
     feed: Feeder
 
     def __init__(self, feed: Feeder, data: Samples, settings: Settings, head: str | None) -> None:
-        network, rows = unwrap(feed.strategy.model), [k * (len(data) - 1) // 3 for k in range(4)]
+        network = unwrap(feed.strategy.model)
         with seeded(settings.seed, feed.device):
-            with feed.holding(feed.ready(data.batch(rows)), network) as strategy:
-                feed.heads, self.logits = find_head(network, head, strategy)
+            self.logits = locate_head(feed, network, data, head)
             self.sliceable = feed.is_sliceable(data)
-            example, _ = read_all(feed, [network], data, rows)
-        keeps = shared_buffer(feed.strategy) is None
-        super().__init__(feed, network, feed.heads, example, settings, keeps)
+            example, _ = read_all(feed, [network], data, [0, len(data) - 1])
+        super().__init__(feed, network, feed.heads, example, settings)
 
     def attach(self, feed: Feeder) -> None:
         """Take the strategy's present model, which GDumb replaces at each experience."""

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import check_finite, evaluating
 from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.avalanche._copying import copied
 from hdfa_plugins.method.statistics.moments import by_label
-from hdfa_plugins.tasks.incremental.predictor import features_of
-from hdfa_plugins.tasks.incremental.samples import Networks, Samples, same_leaves
+from hdfa_plugins.tasks.incremental.samples import Samples, same_leaves
+from hdfa_plugins.tasks.incremental.taps import features_of
 
 _BORROWED = ("mbatch", "mb_output", "model", "device")
 _EVAL_CALLBACKS = ("before_eval_iteration", "before_eval_forward")
@@ -23,11 +24,19 @@ _TRAINING_CALLBACKS = ("before_training_iteration", "before_forward")
 class Feeder:
     """Lends batches to the strategy, whose `mb_x`, `mb_y` and `forward` a user may have changed."""
 
+    copied = staticmethod(copied)
+
     def __init__(self, strategy: Any, device: torch.device, workers: int = 0) -> None:
         self.strategy, self.device, self.workers = strategy, device, workers
         self.batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, 32)
         self.heads: tuple[str, ...] = ()
         self.editors: list[Any] = []  # other plugins, which change each batch
+
+    def of(self, strategy: Any) -> "Feeder":
+        """The same for another strategy, which may evaluate what this one trained."""
+        other = copy.copy(self)
+        other.strategy = strategy
+        return other
 
     @contextmanager
     def holding(self, batch: Any, network: nn.Module | None = None) -> Iterator[Any]:
@@ -67,14 +76,14 @@ class Feeder:
             return features_of(network, self.heads, strategy.forward)
 
     def read(
-        self, networks: Networks, samples: Samples, rows: Sequence[int]
+        self, networks: Sequence[nn.Module], samples: Samples, rows: Sequence[int]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in map(self.ready, samples.batches(rows, self.batch_size, self.workers)):
-            found = {}
-            for network in dict.fromkeys(networks):
+            found = []
+            for network in networks:
                 with evaluating(network):
-                    found[network] = checked(self.features(network, batch))
-            yield torch.cat([found[network] for network in networks], 1), self.labels(batch)
+                    found.append(checked(self.features(network, batch)))
+            yield torch.cat(found, 1), self.labels(batch)
 
     def labelled(self, samples: Samples, targets: Tensor | None) -> Samples:
         """With the labels that training sees, which a transform may have changed."""
@@ -115,8 +124,10 @@ class Feeder:
 
 
 def joined(first: Any, second: Any) -> Any | None:
-    """Two sliceable batches as one; None if they differ in shape, as padded ones do."""
+    """Two batches as one; None unless they are tensors of like shapes, as padded ones are not."""
     a, b = leaves(first), leaves(second)
+    if not all(isinstance(leaf, Tensor) for leaf in (*a.values(), *b.values())):
+        return None
     if a.keys() != b.keys() or any(a[key].shape[1:] != b[key].shape[1:] for key in a):
         return None
     return with_leaves(first, {key: torch.cat([a[key], b[key]]) for key in a})

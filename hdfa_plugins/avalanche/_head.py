@@ -15,6 +15,7 @@ from hdfa_plugins._support.modules import evaluating, seeded
 from hdfa_plugins._support.structures import Path, leaves, with_leaves
 from hdfa_plugins._support.torch_internals import uncompiled
 from hdfa_plugins.method.classifier import HyperbolicClassifier
+from hdfa_plugins.tasks.incremental.taps import Tap
 
 _NAME_IT = 'name the submodule that takes the features, as in HDFAPlugin(head="classifier").'
 
@@ -47,8 +48,8 @@ def find_head(network: nn.Module, name: str | None, strategy: Any) -> Head:
         )
     if isinstance(network, TrainEvalModel) and name in (None, "train_classifier"):
         return Head(("train_classifier", "eval_classifier"), ())
-    modules = dict(network.named_modules())
-    if name is not None and name not in modules:
+    modules, weights = dict(network.named_modules()), dict(network.named_parameters())
+    if name is not None and name not in modules | weights:
         layers = [key for key, module in modules.items() if _has_matrix(module)]
         raise ValueError(
             f"The model has no submodule {name!r}. Pass head= one of its own names, "
@@ -66,6 +67,11 @@ def find_head(network: nn.Module, name: str | None, strategy: Any) -> Head:
     features = [call.given for call in makers.values() if call]
     paths = [p for p in paths if not any(outputs[p] is given for given in features)] or paths
     found = {call.name: path for path in paths if (call := makers[path])}
+    called = {call.name for call in calls}
+    if paths and (not found if name is None else name not in called):
+        mine = [key for key in weights if name in (None, key, key.rpartition(".")[0])]
+        if weight := _bare_weight(network, mine, run, paths[0], outputs[paths[0]]):
+            return Head((weight,), paths[0])
     if name is not None and paths:
         return Head((name,), found.get(name, paths[0]))
     if len(found) > 1:
@@ -160,6 +166,29 @@ def _maker(
             lowered = len(change) == 1 or (change[column] < 0 and int(change.argmin()) == column)
             if lowered and error <= 0.05 * spread + 1e-6:
                 return call
+    return None
+
+
+def _bare_weight(
+    network: nn.Module, names: list[str], run: Callable[[], Any], path: Path, logits: Tensor
+) -> str | None:
+    """The weight that alone makes the logits, where the network takes the product itself."""
+    for name in reversed(names):
+        weight = network.get_parameter(name)
+        if weight.ndim != 2 or logits.shape[1] not in weight.shape:
+            continue
+        tap, saved = Tap(network, [name]), weight.data
+        try:
+            weight.data = torch.zeros_like(saved)
+            with torch.no_grad():
+                without = leaves(run())[path].float().nan_to_num(0, 0, 0)
+                features = tap.close()
+        finally:
+            weight.data = saved
+            tap.close()
+        spread = (logits - logits[0]).abs().max()
+        if features is not None and (without - without[0]).abs().max() <= 0.05 * spread + 1e-6:
+            return name
     return None
 
 

@@ -1,6 +1,5 @@
 """The plugin's callbacks."""
 
-import copy
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -16,16 +15,19 @@ from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._attachment import Attachment
 from hdfa_plugins.avalanche._compatibility import check_strategy
 from hdfa_plugins.avalanche._feeding import Feeder
+from hdfa_plugins.avalanche._interposing import BeforeTheLoader, EditedLoader
 from hdfa_plugins.avalanche._isolation import EvaluationGuard
 from hdfa_plugins.avalanche._memory import shared_buffer
-from hdfa_plugins.avalanche._samples import fed_samples, own_collation
-from hdfa_plugins.avalanche._step import Stepper
+from hdfa_plugins.avalanche._samples import Withholding, fed_samples, own_collation
+from hdfa_plugins.avalanche._step import Stepper, step_seed
+from hdfa_plugins.avalanche._tapped import Tapped
 from hdfa_plugins.method.classifier import widened
+from hdfa_plugins.method.sampling import check_draws
 from hdfa_plugins.method.settings import Settings, refuse_idle
-from hdfa_plugins.tasks.incremental.continual import Known
-from hdfa_plugins.tasks.incremental.predictor import Predictor, Tap
-from hdfa_plugins.tasks.incremental.samples import NO_SAMPLES, Samples
-from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of, scored
+from hdfa_plugins.tasks.incremental.continual import Experience
+from hdfa_plugins.tasks.incremental.known import Known
+from hdfa_plugins.tasks.incremental.predictor import Predictor
+from hdfa_plugins.tasks.incremental.samples import Samples
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000
@@ -59,14 +61,15 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self.settings, self._head = replace(settings or Settings(), **changes), head
         self._state: Attachment | None = None
         self._stepper: Stepper | None = None
-        self._data: Samples | None = None  # of the experience in hand
-        self._pending: list[Samples] = []
+        self._withholding: Withholding | None = None
+        self._experience: Experience | None = None  # the one in hand
+        self._pending: list[Samples] = []  # of an online stream
         self._seen: set[int] = set()
         self._terms: dict[str, list[float]] = defaultdict(list)
-        self._tap: Tap | None = None
+        self._tapped: Tapped | None = None
         self._guard: EvaluationGuard | None = None
         self._scorer: Known | None = None
-        self._iterations = self._steps = 0
+        self._iterations, self._epoch_ended = 0, False
         refuse_idle(self.settings, "plugin", changes)
 
     def predictor(self) -> nn.Module:
@@ -74,26 +77,49 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
         It takes the model's own arguments, and also has `unknown_score` and `is_unknown`.
         """
-        state = self._state
-        if state is None or not (self._pending or len(state.trainer.statistics)):
-            raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
-        (model, earlier), detector = self._known(), None
-        if len(model.classifier.fit.rows):
-            detector = Detector.of(model, judge := judge_of(model)).calibrate(scored(judge))
-        networks, classifier = copy.deepcopy(([*earlier, state.network], model.classifier))
-        return Predictor(networks, state.heads, classifier, detector).eval()
+        state = self._trained()
+        return Predictor(state.network, state.heads, self._known())
+
+    @property
+    def features(self) -> Tensor:
+        """(N, d): what entered the head for the batch in training, with its gradient."""
+        return self._in_hand().features()
+
+    @property
+    def previous_features(self) -> Tensor | None:
+        """(N, d): the same from the network as the last experience left it; None in the first."""
+        return self._in_hand().previous_features()
+
+    def sample(self, draws: int, *, seed: int | None = None) -> tuple[Tensor, Tensor]:
+        """`draws` augmented features of each finished experience's classes, and their class ids.
+
+        They lie where the network's features did when the last experience ended. Without a
+        `seed`, each training step has draws of its own.
+        """
+        state = self._trained(finished=True)
+        state.follow_device()
+        seed = step_seed(state.feed.strategy, self.settings.seed) if seed is None else seed
+        return state.sample(check_draws(draws), seed)
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         check_strategy(strategy, self)
 
+    def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        self._review(last=True)
+        self._iterations, self._epoch_ended, self._experience = 0, False, None
+
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
-        self._iterations, self._steps, self._data = 0, 0, None
+        if not _is_online(strategy):
+            BeforeTheLoader(strategy, self._withhold)
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         # By now every plugin has adapted the data, and every head has grown.
         collate = kwargs.get("collate_fn") or own_collation(strategy.dataloader)
-        buffer = shared_buffer(strategy)
-        data, targets, changed = fed_samples(strategy, buffer is not None, collate)
+        withholding, self._withholding, buffer = self._withholding, None, shared_buffer(strategy)
+        adapted, held = (
+            withholding.found(strategy) if withholding else (strategy.adapted_dataset, [])
+        )
+        data, targets, changed = fed_samples(strategy, adapted, buffer is not None, collate)
         if not len(data):
             return
         feeder = Feeder(strategy, torch.device(strategy.device), kwargs.get("num_workers", 0))
@@ -108,51 +134,64 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._seen.update(ids)
         if not self._pending:
             # If a plugin has changed the transforms, the strategy's buffer lacks those changes.
-            remembered = NO_SAMPLES if changed or buffer is None else Samples.of(buffer)
+            remembered = None if changed or buffer is None else Samples.of(buffer)
             state.begin(None if _is_online(strategy) else data, remembered)
         if self._stepper is None or not self._pending or self._stepper.device != feeder.device:
             self._stepper = Stepper(state, len(ids))
         self._stepper.follow_growth()
-        self._data, self.settings = data, state.settings
+        self._experience, self.settings = Experience(data, held), state.settings
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        if self._stepper is not None and self._stepper.replays:
+            EditedLoader(strategy, self._stepper.with_exemplars)
 
     def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        self._iterations += 1
+        self._iterations, self._epoch_ended = self._iterations + 1, False
         if self._stepper is not None:
-            self._stepper.add_exemplars(strategy)
+            self._stepper.hold_norms()
 
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
-        self._open_tap()
+        self._tap(strategy)
 
     def after_forward(self, strategy: Any, **kwargs: Any) -> None:
-        if self._stepper is not None:
-            self._stepper.features = self._close_tap(strategy)
+        if self._tapped is not None:
+            self._tapped.close()
 
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
-        if self._stepper is not None:
-            for name, value in self._stepper.add_losses(strategy).items():
+        if self._stepper is not None and self._tapped is not None:
+            for name, value in self._stepper.add_losses(strategy, self._tapped.features()).items():
                 self._terms[name].append(value)
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
         if self._stepper is not None:
-            self._steps += self._stepper.update()
+            self._stepper.update()
+
+    def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        self._tap(None)
+        if self._stepper is not None:
+            self._stepper.release_norms()
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        self._epoch_ended = True
         self._publish(strategy)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        data, self._data = self._data, None
-        if self._state is None or data is None:
+        experience, self._experience, stepper = self._experience, None, self._stepper
+        if self._state is None or experience is None or stepper is None:
             return
-        if self._iterations and not self._steps:
+        if self._iterations and not stepper.acted:
             raise RuntimeError(
-                f"{type(strategy).__name__} trained without the forward, backward and update "
-                "callbacks, so HDFA's losses never acted. Use a strategy that calls them."
+                f"{type(strategy).__name__} trained without the forward and backward callbacks, "
+                "so HDFA's losses never acted. Use a strategy that calls them."
             )
-        self._pending.append(data)
+        self._pending.append(experience.data)
         if not _is_online(strategy) or sum(map(len, self._pending)) >= _ONLINE_SAMPLES:
             data, self._pending, self._stepper = Samples.join(self._pending), [], None
-            self._state.finish(data, trained=self._steps > 0)
+            self._state.finish(Experience(data, experience.held_out, stepper.updated))
             self._publish(strategy)
+
+    def after_training(self, strategy: Any, **kwargs: Any) -> None:
+        self._review(last=True)
 
     def before_eval(self, strategy: Any, **kwargs: Any) -> None:
         self._guard, self._scorer = EvaluationGuard(strategy), None
@@ -163,7 +202,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             self._scorer = self._known()
 
     def before_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
-        self._open_tap()
+        self._tap(strategy)
 
     def after_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
         state, own = self._state, strategy.mb_output
@@ -171,13 +210,12 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             if isinstance(own, Tensor):  # No class is known, so none is favoured.
                 strategy.mb_output = own.new_zeros(len(own), _width(own, strategy))
             return
-        features, feeder = self._close_tap(strategy), self._feeder(strategy)
-        earlier = [feeder.features(network, strategy.mbatch) for network in self._scorer.earlier]
-        own, seen = (
-            leaves(own)[state.logits],
-            torch.tensor(sorted(self._seen), device=features.device),
-        )
-        logits = self._scorer.model.classifier.scores(torch.cat([*earlier, features], 1))
+        features, feed = [self._in_hand().features()], state.feed.of(strategy)
+        self._tap(None)
+        if self._scorer.anchor is not None:
+            features.append(feed.features(self._scorer.anchor.network, strategy.mbatch))
+        own, logits = leaves(own)[state.logits], self._scorer.scores(features)
+        seen = torch.tensor(sorted(self._seen), device=logits.device)
         logits = logits.index_select(1, seen)
         logits = widened(logits, seen, max(_width(own, strategy), max(self._seen) + 1))
         logits = logits.to(torch.promote_types(own.dtype, torch.float32))
@@ -188,32 +226,44 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             self._guard.restore()
         self._guard = self._scorer = None
 
-    def _known(self) -> Known:
+    def _trained(self, finished: bool = False) -> Attachment:
         state = self._state
+        if state is None or not (len(state.trainer.statistics) or (self._pending and not finished)):
+            raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
+        return state
+
+    def _known(self) -> Known:
+        state, experience = self._state, self._experience
         assert state is not None
         state.follow_device()
+        self._review(last=False)
+        if experience is not None and self._epoch_ended:  # It may have been the last one.
+            data = Samples.join([*self._pending, experience.data])
+            return state.consolidated(experience._replace(data=data))
         if self._pending:
-            return state.consolidated(Samples.join(self._pending))
+            return state.consolidated(Experience(Samples.join(self._pending)))
         return Known(state.trainer) if state.training else state.known
 
-    def _feeder(self, strategy: Any) -> Feeder:
-        assert self._state is not None
-        feeder = copy.copy(self._state.feed)
-        feeder.strategy = strategy
-        return feeder
+    def _withhold(self, strategy: Any) -> None:
+        self._withholding = Withholding(strategy, self.settings)
 
-    def _open_tap(self) -> None:
-        if self._tap is not None:
-            self._tap.close()  # Left open by a forward pass that raised.
-        self._tap = None if self._state is None else Tap(self._state.network, self._state.heads)
+    def _review(self, last: bool) -> None:
+        if self._state is not None:
+            self._state.review(last)
 
-    def _close_tap(self, strategy: Any) -> Tensor:
-        features, self._tap = self._tap.close() if self._tap else None, None
-        if features is None:
-            # A graph that was compiled without hooks runs without them.
-            assert self._state is not None
-            features = self._feeder(strategy).features(self._state.network, strategy.mbatch)
-        return features
+    def _tap(self, strategy: Any | None) -> None:
+        """Watch the strategy's next forward pass, or none."""
+        if self._tapped is not None:
+            self._tapped.close()  # A forward pass that raised leaves it open.
+        self._tapped = Tapped(self._state, strategy) if self._state and strategy else None
+
+    def _in_hand(self) -> Tapped:
+        if self._tapped is None:
+            raise ValueError(
+                "There is no batch in training. Read the features in a plugin's after_forward or "
+                "before_backward."
+            )
+        return self._tapped
 
     def _publish(self, strategy: Any) -> None:
         if self._state is None:

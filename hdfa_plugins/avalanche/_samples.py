@@ -3,25 +3,56 @@
 from typing import Any
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.training import JointTraining
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.tasks.incremental.held_out import stand_ins
 from hdfa_plugins.tasks.incremental.samples import Samples, same_leaves
 
 _PROBES = 4
 
 
+class Withholding:
+    """Keeps a few of an experience's samples from training, and lets others stand in for them.
+
+    So the strategy takes as many steps as it would have, on classes of the same sizes.
+    """
+
+    def __init__(self, strategy: Any, settings: Settings) -> None:
+        self._whole = self._trained_on = whole = strategy.adapted_dataset
+        self._rows: list[int] = []
+        # With one matrix to train, that is the head. One epoch fits no sample more than the others.
+        matrices = sum(p.requires_grad and p.ndim > 1 for p in strategy.model.parameters())
+        fits = matrices > 1 and strategy.train_epochs > 1 and distributed.world_size() == 1
+        plain = isinstance(whole, AvalancheDataset) and 0 < len(whole) == len(_original(strategy))
+        if fits and plain and settings.refit and (targets := _targets(whole)) is not None:
+            with seeded(settings.seed):
+                others = stand_ins(targets, settings.probes)
+            if others:
+                self._rows = list(others)
+                self._trained_on = whole.subset([others.get(k, k) for k in range(len(whole))])
+                strategy.adapted_dataset = self._trained_on
+
+    def found(self, strategy: Any) -> tuple[Any, list[int]]:
+        """The adapted data in full, and its rows that are held out."""
+        if strategy.adapted_dataset is self._trained_on:
+            return self._whole, self._rows
+        return strategy.adapted_dataset, []
+
+
 def fed_samples(
-    strategy: Any, remembers: bool, collate: Any
+    strategy: Any, adapted: Any, remembers: bool, collate: Any
 ) -> tuple[Samples, Tensor | None, bool]:
     """The experience's own samples, their declared targets, and whether a plugin changed them.
 
-    They come from `adapted_dataset`. A strategy that `remembers` adds old samples to that, or
-    replaces it, so there the new ones are picked out by their classes.
+    A strategy that `remembers` adds old samples to the `adapted` ones, or replaces them, so there
+    the new ones are picked out by their classes.
     """
-    adapted = strategy.adapted_dataset
     original = adapted if isinstance(strategy, JointTraining) else strategy.experience.dataset
     if remembers and len(adapted) != len(original):
         theirs, new = _targets(adapted), _targets(original)
@@ -39,6 +70,11 @@ def own_collation(loader: Any) -> Any:
     """The collation that a user gave a plain DataLoader, if any."""
     collate = loader.collate_fn if type(loader) is DataLoader else None
     return None if collate is default_collate else collate
+
+
+def _original(strategy: Any) -> Any:
+    joint = isinstance(strategy, JointTraining)
+    return strategy.adapted_dataset if joint else strategy.experience.dataset
 
 
 def _alike(first: Any, second: Any) -> bool:

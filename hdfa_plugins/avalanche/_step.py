@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._attachment import Attachment
 from hdfa_plugins.avalanche._feeding import checked, joined
-from hdfa_plugins.tasks.incremental.predictor import Tap
 from hdfa_plugins.tasks.incremental.samples import spread_over
+from hdfa_plugins.tasks.incremental.taps import Tap
 
 
 class Stepper:
@@ -20,9 +21,9 @@ class Stepper:
     def __init__(self, state: Attachment, arriving: int) -> None:
         self.state, self.rehearsal = state, state.rehearsal(arriving)
         self.device = state.feed.device
-        self.features: Tensor | None = None
         self._parameters: list[Tensor] = []
-        self._acted = self._replayed = False
+        self.acted = self.updated = self._replayed = False
+        self._norms, self._held = state.standing_norms(), list[nn.Module]()
 
     def follow_growth(self) -> None:
         """The classifier's weights are a new parameter when classes have arrived."""
@@ -31,45 +32,54 @@ class Stepper:
             self._parameters = parameters
             self._optimizer = self.rehearsal.optimizer(parameters)
 
-    def add_exemplars(self, strategy: Any) -> None:
-        """Replay the plugin's own exemplars as Replay does: as many again as the batch holds."""
-        state, self._replayed = self.state, False
-        if state.own and state.exemplars and state.sliceable and not state.feed.editors:
-            both = joined(strategy.mbatch, self._draw(strategy))
-            if both is not None:
-                strategy.mbatch, self._replayed = both, True
+    def hold_norms(self) -> None:
+        """Avalanche puts the whole model in train mode, where frozen batch norms go on learning."""
+        self._held += [norm for norm in self._norms if norm.training]
+        for norm in self._held:
+            norm.training = False
 
-    def add_losses(self, strategy: Any) -> dict[str, float]:
+    def release_norms(self) -> None:
+        while self._held:
+            self._held.pop().training = True
+
+    @property
+    def replays(self) -> bool:
+        return bool(self.state.own and self.state.exemplars and self.state.sliceable)
+
+    def with_exemplars(self, strategy: Any, collated: Any) -> Any:
+        """Replay the plugin's own exemplars as Replay does: as many again as the batch holds."""
+        both = joined(collated, self._draw(strategy, len(next(iter(leaves(collated).values())))))
+        self._replayed = both is not None
+        return collated if both is None else both
+
+    def add_losses(self, strategy: Any, features: Tensor) -> dict[str, float]:
         """Add the weighted terms to `strategy.loss`, and return them unweighted."""
         state, settings, rehearsal = self.state, self.state.settings, self.rehearsal
-        labels, features, self.features = strategy.mb_y, self.features, None
-        if features is None:
-            return {}
-        if labels.shape != features.shape[:1]:
+        labels = strategy.mb_y
+        if labels.shape[:1] != features.shape[:1] or labels.ndim > 1 + labels.is_floating_point():
             raise ValueError(
-                f"HDFAPlugin needs one feature and one class id a sample, but the features have "
-                f"shape {tuple(features.shape)} and the labels {tuple(labels.shape)}."
+                "HDFAPlugin needs one feature a sample, and one class id or one row of class "
+                f"probabilities. The features have shape {tuple(features.shape)} and the labels "
+                f"{tuple(labels.shape)}."
             )
         parts = [(strategy.mbatch, features, labels.to(features.device))]
-        if self._exemplars_are_apart(parts[0][2]):
+        if self._exemplars_are_apart(_ids(parts[0][2])):
             parts.append(self._replay_apart(strategy))
         batches, own_features, own_labels = zip(*parts, strict=True)
         features = rehearsal.take(checked(torch.cat(own_features)))
 
         terms = {}
         if state.owned or (parts[1:] and not state.own):
-            terms["cross_entropy"] = rehearsal.cross_entropy(features, torch.cat(own_labels).long())
-        with seeded(self._seed(strategy), state.feed.device):
-            if (augmentation := rehearsal.augmentation()) is not None:
-                terms["augmentation"] = augmentation
+            terms["cross_entropy"] = rehearsal.cross_entropy(features, own_labels)
+        if rehearsal.augments:
+            with seeded(step_seed(strategy, settings.seed), state.feed.device):
+                terms["augmentation"] = rehearsal.augmentation()
         if state.previous is not None and features.requires_grad and settings.distillation_weight:
-            pieces = zip(
-                batches, features.split(list(map(len, own_labels))), own_labels, strict=True
-            )
-            pairs = [self._with_previous(*p) for p in list(pieces)[rehearsal.distilled_batches]]
-            terms["distillation"] = rehearsal.distillation(
-                *map(torch.cat, zip(*pairs, strict=True))
-            )
+            sizes = list(map(len, own_labels))
+            pieces = list(zip(batches, features.split(sizes), map(_ids, own_labels), strict=True))
+            pairs = [self._with_previous(*own) for own in pieces[rehearsal.distilled_batches]]
+            present, previous = map(torch.cat, zip(*pairs, strict=True))
+            terms["distillation"] = rehearsal.distillation(present, previous)
 
         named = {"strategy's own": strategy.loss.sum()} | terms
         values = torch.stack([term.detach().float() for term in named.values()]).cpu()
@@ -81,19 +91,18 @@ class Stepper:
                 )
         weights = rehearsal.weights()
         strategy.loss = strategy.loss + sum(weights[name] * term for name, term in terms.items())
-        self._acted = True
+        self.acted = True
         return dict(zip(terms, values[1:].tolist(), strict=True))
 
-    def update(self) -> bool:
-        """Step the plugin's own weights; True if its losses were in this step."""
+    def update(self) -> None:
+        """Step the plugin's own weights."""
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if gradients:
             distributed.average(gradients)
             self._optimizer.step()
             self._optimizer.zero_grad()
         self.rehearsal.constrain()
-        acted, self._acted = self._acted, False
-        return acted
+        self.updated = self.acted
 
     def _exemplars_are_apart(self, labels: Tensor) -> bool:
         """Padded batches cannot be joined, and ER_ACE and AGEM keep their buffer to one side."""
@@ -104,11 +113,16 @@ class Stepper:
 
     def _replay_apart(self, strategy: Any) -> tuple[Any, Tensor, Tensor]:
         """A pass of their own. The plugin's exemplars also enter the strategy's loss."""
-        state, batch = self.state, self._draw(strategy)
+        state, given = self.state, strategy.mb_y
+        batch = state.feed.ready(self._draw(strategy, len(given)))
         labels = state.feed.labels(batch)
         if state.own is None:
             return batch, state.feed.features(state.network, batch), labels
         with state.feed.holding(batch, state.network):
+            if given.ndim == 2:  # The user's criterion may take nothing but probabilities.
+                soft = one_hot(labels, given.shape[1]).to(given)
+                places = [path for path, leaf in leaves(batch).items() if leaf is strategy.mb_y]
+                strategy.mbatch = with_leaves(batch, dict.fromkeys(places, soft))
             tap = Tap(state.network, state.heads)
             try:
                 strategy.mb_output = strategy.forward()
@@ -129,13 +143,16 @@ class Stepper:
         with torch.no_grad():
             return features, state.feed.features(state.previous, batch)
 
-    def _draw(self, strategy: Any) -> Any:
+    def _draw(self, strategy: Any, count: int) -> Any:
         exemplars = self.state.exemplars
-        with seeded(self._seed(strategy)):
-            rows = spread_over(len(exemplars), len(strategy.mb_y))
-            return self.state.feed.ready(exemplars.batch(rows, augmented=True))
+        with seeded(step_seed(strategy, self.state.settings.seed)):
+            return exemplars.batch(spread_over(len(exemplars), count), augmented=True)
 
-    def _seed(self, strategy: Any) -> int:
-        """Randomness comes from the clock, so there is no generator to save or to disturb."""
-        keys = self.state.settings.seed, strategy.clock.train_iterations, distributed.rank()
-        return hash(keys) % 2**31
+
+def step_seed(strategy: Any, seed: int) -> int:
+    """Randomness comes from the clock, so there is no generator to save or to disturb."""
+    return hash((seed, strategy.clock.train_iterations, distributed.rank())) % 2**31
+
+
+def _ids(labels: Tensor) -> Tensor:
+    return labels if labels.ndim == 1 else labels.argmax(1)

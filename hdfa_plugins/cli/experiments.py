@@ -38,40 +38,36 @@ def cil(
     cache: o.Cache = o.CACHE,
     json: o.Json = None,
     report: o.Report = None,
+    latex: o.Latex = None,
 ) -> None:
     """Class-incremental learning, through Avalanche."""
     from hdfa_plugins.data import FeatureSet, ZeroShotSet, open_data
-    from hdfa_plugins.experiments import incremental
-    from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES
+    from hdfa_plugins.experiments.incremental_methods import METHODS
+    from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, run_incremental
+    from hdfa_plugins.experiments.streams import open_stream
 
-    o.check_outputs(json, report, inputs=[data, backbone])
+    o.check_outputs(json, report, latex, inputs=[data, backbone])
     if backbone and recipe != "pretrained":
         raise ValueError("--backbone is for --recipe pretrained. Add that, or leave it out.")
-    names, overrides = o.parse_comparison("incremental", methods, incremental.METHODS, changes)
+    names, overrides = o.parse_comparison("incremental", methods, METHODS, changes)
     overrides |= {"readout": readout} if readout else {}
     target, source = o.parse_device(device), open_data(data, cache)
     if isinstance(source, ZeroShotSet):
         source = FeatureSet(source.features, source.labels, source.class_names, None)
     plan = FEATURES if isinstance(source, FeatureSet) else RECIPES[recipe]
-    plan = replace(plan, step=replace(plan.step, epochs=epochs or plan.step.epochs))
+    if epochs:
+        plan = replace(plan, step=replace(plan.step, epochs=epochs), stretches=False)
     plan = replace(plan, backbone=backbone) if backbone and plan.pretrained else plan
     base = len(source.class_names) // 2 if base is None else base
     size = size or (64 if recipe == "paper" and "tiny" in data.lower() else plan.size)
-    stream = incremental.open_stream(source, base, steps, size=size, validate=validate)
+    stream = open_stream(source, base, steps, size=size, validate=validate)
     options: Any = {"device": target, "changes": overrides, "cache": cache / "runs"}
-    run = partial(
-        incremental.run_incremental,
-        stream,
-        plan,
-        names,
-        seed=seed,
-        seeds=seeds,
-        shots=shots,
-        **options,
-    )
+    options |= {"seed": seed, "seeds": seeds, "shots": shots}
+    run = partial(run_incremental, stream, plan, names, **options)
     used = {"base": base, "epochs": plan.step.epochs, "device": target}
     used |= {"hdfa": vars(replace(Settings(seed=seed), **overrides))}
-    _report(context, f"{Path(data).name}: {base} base classes + {steps} steps", run, used)
+    title = f"{Path(data).name}: {base} base classes + {steps} steps"
+    _report(context, title + (f", {shots}-shot" if shots else ""), run, used)
 
 
 def _episode_command(open_set: bool, summary: str) -> Any:
@@ -95,10 +91,11 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         cache: o.Cache = o.CACHE,
         json: o.Json = None,
         report: o.Report = None,
+        latex: o.Latex = None,
     ) -> None:
         from hdfa_plugins.experiments.episodes import METHODS, run_episodes
 
-        o.check_outputs(json, report, inputs=[data, split])
+        o.check_outputs(json, report, latex, inputs=[data, split])
         names, overrides = o.parse_comparison(command.__name__, methods, METHODS, changes)
         target, source = o.parse_device(device), _open_with_split(data, split, cache)
         features = _as_features(source, command.__name__, recipe, size, seed, target, cache)
@@ -148,13 +145,14 @@ def zeroshot(
     cache: o.Cache = o.CACHE,
     json: o.Json = None,
     report: o.Report = None,
+    latex: o.Latex = None,
 ) -> None:
     """Zero-shot and generalised zero-shot classification from class attributes."""
     from hdfa_plugins.data import open_data, read_attributes, train_test_mask, zero_shot_set
     from hdfa_plugins.data.zero_shot import ZeroShotSet
     from hdfa_plugins.experiments.zero_shot import METHODS, run_zero_shot
 
-    o.check_outputs(json, report, inputs=[data, attributes, split])
+    o.check_outputs(json, report, latex, inputs=[data, attributes, split])
     names, overrides = o.parse_comparison("zeroshot", methods, METHODS, changes)
     target = o.parse_device(device)
     if attributes is None:
@@ -231,6 +229,7 @@ def _write(context: Context, title: str, results: Sequence["Result"], used: dict
     """Print the table, and write the files that the command was asked for."""
     from rich.console import Console
 
+    from hdfa_plugins.experiments.latex import write_latex
     from hdfa_plugins.experiments.results import table, write_json
 
     console, drawn = Console(), table(title, results)
@@ -238,7 +237,9 @@ def _write(context: Context, title: str, results: Sequence["Result"], used: dict
     console.width = max(console.width, Console(width=500).measure(drawn).maximum)
     console.print(drawn)
     settings = {"command": context.info_name, **context.params, **used}
-    json, report = settings.pop("json"), settings.pop("report")
+    json, report, latex = map(settings.pop, ("json", "report", "latex"))
+    if latex:
+        write_latex(Path(latex), title, results)
     if json:
         write_json(Path(json), settings, results)
     if report:

@@ -30,6 +30,7 @@ Methods = Annotated[
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds training and sampling.")]
 Json = Annotated[Path | None, Option("--json", help="Write settings, versions and results here.")]
 Report = Annotated[Path | None, Option(help="Write one HTML page with the table and the plots.")]
+Latex = Annotated[Path | None, Option(help="Write the table as LaTeX, for booktabs.")]
 _RECIPE = Option(help="On images: the backbone and the schedule.")
 Recipe = Annotated[Literal["small", "paper"], _RECIPE]
 CilRecipe = Annotated[Literal["small", "paper", "pretrained"], _RECIPE]

@@ -15,8 +15,17 @@ from hdfa_plugins._support.modules import evaluating
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.statistics.moments import within_classes
 
-# These heads give no probabilities of their own, so their scores are scaled to serve as logits.
-_RIDGE_SHARPNESS, _COSINE_SHARPNESS = 12.0, 25.0
+_MANY_SHOTS = 100  # From so many samples a class, the settings for full classes apply.
+
+
+def own_weight(shots: int) -> float:
+    """Of a class's own covariance in `GaussianClassifier`."""
+    return 0.2 * min(1, shots / _MANY_SHOTS)
+
+
+def shrinkage(shots: int) -> float:
+    """FeCAM's. Its paper takes 1 for full classes, and 100 for five shots."""
+    return min(100, max(1, _MANY_SHOTS / shots) ** 1.54)
 
 
 class RowwiseFeCAM(FeCAMClassifier):
@@ -26,8 +35,8 @@ class RowwiseFeCAM(FeCAMClassifier):
     and its unit norm moves their means far, so both are left out for them.
     """
 
-    def __init__(self, tukey: bool = True, centred: bool = False) -> None:
-        super().__init__(tukey=tukey, shrink2=0.0 if centred else 1.0)
+    def __init__(self, tukey: bool = True, centred: bool = False, shrink: float = 1.0) -> None:
+        super().__init__(tukey=tukey, shrink1=shrink, shrink2=0.0 if centred else shrink)
         self.centred = centred
 
     def apply_transforms(self, features: Tensor) -> Tensor:
@@ -91,7 +100,8 @@ class RandomRidge(nn.Module):
 
     This is the head of RanPAC (McDonnell et al., 2023) and of ACIL (Zhuang et al., 2022), whose
     recursion gives the same weights. ACIL fixes the `ridge`, here in units of the Gram matrix's
-    mean diagonal. Without one, it is chosen as RanPAC does, on a held-out fifth of the first data.
+    mean diagonal. Without one, it is chosen as RanPAC does, anew on a held-out fifth of each
+    experience, unless its classes are too small for that.
     A class of n samples counts n^(1 − balance): without that, scarce classes are never predicted.
     """
 
@@ -108,43 +118,53 @@ class RandomRidge(nn.Module):
             nn.Buffer(torch.zeros(width, classes)),
         )
         self.weight: Tensor | None = None
+        self._chooses = ridge is None
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         weights = labels.bincount()[labels].to(features) ** -self.balance
-        held = torch.arange(len(labels), device=labels.device) % 5 == 4
-        self._add(features[~held], labels[~held], weights[~held])
-        if self.ridge is None:
-            hidden = (features[held] @ self.projection).relu()
-            wanted = nn.functional.one_hot(labels[held], self.targets.shape[1])
-            self.ridge = min(
-                self.RIDGES, key=lambda r: float((hidden @ self.solve(r) - wanted).square().sum())
-            )
-        self._add(features[held], labels[held], weights[held])
+        self._add(self.gram, self.targets, features, labels, weights)
+        if self._chooses and (self.ridge is None or labels.bincount()[labels].median() >= 10):
+            self.ridge = self._best_ridge(features, labels, weights)
         self.weight = self.solve(self.ridge)
 
+    def _best_ridge(self, features: Tensor, labels: Tensor, weights: Tensor) -> float:
+        """From this experience alone."""
+        held = torch.arange(len(labels), device=labels.device) % 5 == 4
+        gram, targets = torch.zeros_like(self.gram), torch.zeros_like(self.targets)
+        self._add(gram, targets, features[~held], labels[~held], weights[~held])
+        hidden = (features[held] @ self.projection).relu()
+        wanted = nn.functional.one_hot(labels[held], targets.shape[1])
+        errors = {r: (hidden @ _solved(gram, targets, r) - wanted).norm() for r in self.RIDGES}
+        return min(errors, key=errors.__getitem__) * float(gram.trace() / self.gram.trace())
+
     def solve(self, ridge: float) -> Tensor:
-        gram = in_float64(self.gram).clone()
-        gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-12)
-        return like(
-            torch.cholesky_solve(in_float64(self.targets), torch.linalg.cholesky(gram)), self.gram
-        )
+        return _solved(self.gram, self.targets, ridge)
 
     def forward(self, features: Tensor) -> Tensor:
         assert self.weight is not None
-        scores = _RIDGE_SHARPNESS * (features @ self.projection).relu() @ self.weight
+        scores = (features @ self.projection).relu() @ self.weight
         return scores.masked_fill(~self.targets.any(0), -1000)
 
-    def _add(self, features: Tensor, labels: Tensor, weights: Tensor) -> None:
+    def _add(
+        self, gram: Tensor, targets: Tensor, features: Tensor, labels: Tensor, weights: Tensor
+    ) -> None:
         for x, y, w in zip(*(t.split(4096) for t in (features, labels, weights)), strict=True):
             hidden = (x @ self.projection).relu()
-            self.gram.addmm_(hidden.mT, hidden * w[:, None])
-            self.targets.index_add_(1, y, hidden.mT * w)
+            gram.addmm_(hidden.mT, hidden * w[:, None])
+            targets.index_add_(1, y, hidden.mT * w)
+
+
+def _solved(gram: Tensor, targets: Tensor, ridge: float) -> Tensor:
+    gram = in_float64(gram).clone()
+    gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-12)
+    return like(torch.cholesky_solve(in_float64(targets), torch.linalg.cholesky(gram)), targets)
 
 
 class CalibratedMeans(nn.Module):
     """TEEN (Wang et al., 2023): the cosine to class means, with new ones drawn to the base ones.
 
-    A new mean p becomes own · p + (1 − own) Σ_b softmax_b(sharpness · cos(p, p_b)) p_b.
+    A new mean p becomes own · p + (1 − own) u, for the unit vector u along
+    Σ_b softmax_b(sharpness · cos(p, p_b)) p_b.
     """
 
     def __init__(self, dim: int, classes: int, own: float, sharpness: float) -> None:
@@ -159,11 +179,11 @@ class CalibratedMeans(nn.Module):
             self.base = means
         else:
             drawn = (self.sharpness * means @ self.base.mT).softmax(1) @ self.base
-            means = normalize(self.own * means + (1 - self.own) * drawn)
+            means = normalize(self.own * means + (1 - self.own) * normalize(drawn))
         self.means[labels.unique()] = means
 
     def forward(self, features: Tensor) -> Tensor:
-        scores = _COSINE_SHARPNESS * normalize(features) @ self.means.mT
+        scores = normalize(features) @ self.means.mT
         return scores.masked_fill(~self.means.any(1), -1000)
 
 

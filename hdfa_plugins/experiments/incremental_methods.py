@@ -1,196 +1,219 @@
-"""Each method of `hdfa cil`, as a real Avalanche strategy."""
+"""Each method of a class-incremental comparison, as a real Avalanche strategy."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from avalanche.core import SupervisedPlugin
 from avalanche.models import NCMClassifier, TrainEvalModel
 from avalanche.training import ER_ACE, ICaRL, Naive
 from avalanche.training.plugins import (
     CurrentDataFeCAMUpdate,
     CurrentDataNCMUpdate,
-    EvaluationPlugin,
     ReplayPlugin,
 )
-from avalanche.training.storage_policy import ClassBalancedBuffer
 from torch import Tensor, nn
 
 from hdfa_plugins._support.limits import require_memory
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.experiments.backbones import Multiscale
+from hdfa_plugins.avalanche._memory import shared_buffer
 from hdfa_plugins.experiments.incremental_baselines import (
     CalibratedMeans,
     GaussianClassifier,
     RandomRidge,
     RowwiseFeCAM,
     Update,
+    own_weight,
+    shrinkage,
 )
-from hdfa_plugins.experiments.training import Schedule, augment
+from hdfa_plugins.experiments.incremental_protocol import Protocol
+from hdfa_plugins.experiments.incremental_setup import Setup
+from hdfa_plugins.experiments.training import augment
 from hdfa_plugins.experiments.variants import VARIANTS, Variant
 from hdfa_plugins.method.classifier import HyperbolicClassifier
-from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.incremental.stored import pack
 
-
-@dataclass(frozen=True)
-class Setup:
-    """What every method starts from. All replay keeps `settings.exemplars` a class."""
-
-    network: Any  # It has a `backbone` and a `head`.
-    schedule: Schedule
-    changes: dict[str, Any]  # to the settings of every form of HDFA, the seed among them
-    device: torch.device
-    images: bool
-    non_negative: bool  # whether the backbone's features are
-
-    @property
-    def settings(self) -> Settings:
-        return Settings(**self.changes)
-
-    @property
-    def classes(self) -> int:
-        return self.network.head.out_features
-
-    @property
-    def width(self) -> int:
-        return self.network.head.in_features
-
-    def buffer(self) -> ClassBalancedBuffer:
-        size = self.settings.exemplars * self.classes
-        return ClassBalancedBuffer(size, adaptive_size=False, total_num_classes=self.classes)
-
-    def options(self, *plugins: Any) -> dict[str, Any]:
-        return {
-            "optimizer": self.schedule.optimizer(self.network),
-            "train_mb_size": self.schedule.batch_size,
-            "train_epochs": self.schedule.epochs,
-            "eval_mb_size": 250 if self.images else 2000,
-            "evaluator": EvaluationPlugin(),
-            "device": self.device,
-            "plugins": [_Rate(self.schedule), *plugins],
-        }
+# With few shots, a few epochs are a handful of steps, in which a head learns no new class.
+LEAST_STEPS = 100
 
 
 class Method:
     """Plain fine-tuning, and what the other methods depart from."""
 
-    trains = True  # whether it learns weights after the base classes
-    replays = False
     allows_autocast = True
+    gives_probabilities = True
 
     def check(self, setup: Setup) -> None:
         """Refuse a run that cannot work, before any method has started."""
+        setup.anatomy()
+
+    def protocol(self, setup: Setup) -> Protocol:
+        return setup.protocol.with_task_labels()
 
     def strategy(self, setup: Setup) -> Any:
-        return Naive(model=setup.network, **setup.options())
+        return Naive(model=setup.network, **setup.options(setup.network))
 
-    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
-        """What a class costs to remember, exemplars aside."""
-        return 4 * (setup.width + 1)
+    def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
+        """For the experience at `index`."""
+        schedule, samples = setup.training.schedule, len(setup.protocol.training[index].dataset)
+        if not (index and setup.training.stretches and schedule.epochs):
+            return schedule.epochs
+        return max(schedule.epochs, LEAST_STEPS // math.ceil(samples / schedule.batch_size))
+
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
+        """What a class costs to remember, where one input takes `sample` bytes."""
+        return 4 * (setup.width + 1) + _remembered(strategy, sample) // setup.count
+
+
+@dataclass
+class Own(Method):
+    """A user's strategy. It keeps its own epochs, and only its buffer and HDFA count as memory."""
+
+    make: Callable[[nn.Module], Any]
+
+    def check(self, setup: Setup) -> None:
+        pass
+
+    def protocol(self, setup: Setup) -> Protocol:
+        return setup.protocol
+
+    def strategy(self, setup: Setup) -> Any:
+        strategy = self.make(setup.network)
+        if not all(
+            hasattr(strategy, name) for name in ("train", "eval", "plugins", "train_epochs")
+        ):
+            raise ValueError(
+                f"Your method must return an Avalanche strategy, not {type(strategy).__name__}."
+            )
+        self._epochs = strategy.train_epochs
+        return strategy
+
+    def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
+        return self._epochs
+
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
+        return _remembered(strategy, sample) // setup.count
 
 
 class Replay(Method):
-    replays = True
-
     def strategy(self, setup: Setup) -> Any:
         buffer = setup.buffer()
         plugin = ReplayPlugin(buffer.max_size, storage_policy=buffer)
-        return Naive(model=setup.network, **setup.options(plugin))
+        return Naive(model=setup.network, **setup.options(setup.network, plugin))
 
 
-class ErAce(Replay):
+class ErAce(Method):
     def strategy(self, setup: Setup) -> Any:
-        buffer = setup.buffer()
-        batch = min(setup.schedule.batch_size, max(1, buffer.max_size // 2))
+        buffer, options = setup.buffer(), setup.options(setup.network)
+        batch = min(options["train_mb_size"], max(1, buffer.max_size // 2))
         strategy = ER_ACE(
-            model=setup.network, mem_size=buffer.max_size, batch_size_mem=batch, **setup.options()
+            model=setup.network, mem_size=buffer.max_size, batch_size_mem=batch, **options
         )
         strategy.storage_policy = buffer
         return strategy
 
 
-class Icarl(Replay):
+class Icarl(Method):
     allows_autocast = False  # Its binary cross-entropy refuses it.
+    gives_probabilities = False
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        if not hasattr(getattr(setup.protocol.training[0], "benchmark", None), "n_classes_per_exp"):
+            raise ValueError(
+                "Avalanche's iCaRL needs a benchmark from nc_benchmark. Leave icarl out."
+            )
 
     def strategy(self, setup: Setup) -> Any:
+        network = setup.split()
         strategy = ICaRL(
-            feature_extractor=setup.network.backbone,
-            classifier=setup.network.head,
+            feature_extractor=network.backbone,
+            classifier=network.head,
             memory_size=setup.settings.exemplars,
-            buffer_transform=_augment_again if setup.images else None,
+            buffer_transform=_augment_again if setup.training.bundled_images else None,
             fixed_memory=False,
-            **setup.options(),
+            **setup.options(network),
         )
         # Given no means, iCaRL puts every class yet to come at the origin, where it takes any
         # sample whose cosine to its own class is below a half. These are far from all samples.
         icarl = next(p for p in strategy.plugins if hasattr(p, "class_means"))
-        icarl.class_means = dict(enumerate(torch.full_like(setup.network.head.weight, 10)))
+        icarl.class_means = dict(enumerate(torch.full_like(network.head.weight, 10)))
         return strategy
 
-    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
-        return 4 * (2 * setup.width + 1)
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
+        return super().bytes_per_class(setup, strategy, sample) + 4 * setup.width
 
 
 @dataclass
-class Hdfa(Replay):
+class Hdfa(Method):
     variant: Variant
 
     def strategy(self, setup: Setup) -> Any:
         settings = self.variant.settings("incremental", setup.settings.seed, setup.changes)
+        network, head = setup.network, setup.head
         if self.variant.of_paper:
-            setup.network.head = HyperbolicClassifier(setup.width).to(setup.device)
-        return Naive(model=setup.network, **setup.options(HDFAPlugin(settings)))
+            network, head = setup.split(), "head"
+            network.head = HyperbolicClassifier(setup.width).to(setup.device)
+        return Naive(model=network, **setup.options(network, HDFAPlugin(settings, head=head)))
 
-    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
-        state = next(p for p in strategy.plugins if isinstance(p, HDFAPlugin))._state
-        assert state is not None
-        held = [
-            *pack(state.known.model).values(),
-            *(state.first.state_dict().values() if state.first else ()),
-        ]
-        return sum(t.nbytes for t in held) // len(state.known.model.statistics)
+    def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
+        """Weights that are refitted afterwards need no more steps."""
+        if self.variant.of_paper:
+            return super().epochs(setup, strategy, index)
+        return setup.training.schedule.epochs
+
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
+        return _remembered(strategy, sample) // setup.count
 
 
 class Ncm(Method):
-    """The nearest class mean of the frozen base network's features."""
+    """The nearest class mean of a frozen network, which learns the base classes if it is new."""
 
-    trains = False
+    gives_probabilities = False
 
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
         """The classifier, and the plugin that updates it."""
         return NCMClassifier(), CurrentDataNCMUpdate()
 
     def strategy(self, setup: Setup) -> Any:
-        classifier, update = self.parts(setup)
-        model = TrainEvalModel(setup.network.backbone, setup.network.head, classifier)
-        return Naive(model=model, **setup.options(update) | {"eval_mb_size": 2000})
+        (classifier, update), network = self.parts(setup), setup.split()
+        model = TrainEvalModel(network.backbone, network.head, classifier)
+        return Naive(model=model, **setup.options(network, update) | {"eval_mb_size": 2000})
 
-    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
+    def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
+        return setup.training.schedule.epochs * (not index and setup.anatomy().untrained)
+
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
         return 4 * setup.width
 
 
 class Gaussian(Ncm):
+    gives_probabilities = True
+
     def check(self, setup: Setup) -> None:
         # FeCAM holds each covariance twice, and a third time while it adds classes.
         require_memory(
-            12 * setup.classes * setup.width**2,
+            12 * setup.count * setup.width**2,
             "A full covariance for each class",
-            "Leave fecam and gaussian out of --methods.",
+            "Leave fecam and gaussian out of the methods.",
         )
 
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
-        return GaussianClassifier(setup.classes), Update()
+        return GaussianClassifier(setup.classes, own_weight(setup.protocol.shots())), Update()
 
-    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
         return 4 * setup.width * (setup.width + 1)
 
 
 class Fecam(Gaussian):
+    gives_probabilities = False
+
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
-        centred = isinstance(setup.network.backbone, Multiscale)
-        return RowwiseFeCAM(setup.non_negative and not centred, centred), CurrentDataFeCAMUpdate()
+        x, shrink = setup.anatomy().features, shrinkage(setup.protocol.shots())
+        centred = bool(x.mean(1).abs().max() < 1e-2 * x.std())
+        return RowwiseFeCAM(bool(x.min() >= 0), centred, shrink), CurrentDataFeCAMUpdate()
 
 
 @dataclass
@@ -201,8 +224,8 @@ class Ridge(Ncm):
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
         return RandomRidge(setup.width, setup.classes, self.ridge, self.balance), Update()
 
-    def bytes_per_class(self, setup: Setup, strategy: Any) -> int:
-        return sum(t.nbytes for t in strategy.model.eval_classifier.buffers()) // setup.classes
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
+        return sum(t.nbytes for t in strategy.model.eval_classifier.buffers()) // setup.count
 
 
 @dataclass
@@ -238,15 +261,11 @@ def _augment_again(image: Tensor) -> Tensor:
     return augment(image * 64 + 120)
 
 
-class _Rate(SupervisedPlugin):
-    """Runs the schedule afresh in each experience."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        super().__init__()
-        self.schedule = schedule
-
-    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        done = strategy.clock.train_exp_iterations / len(strategy.dataloader)
-        strategy.optimizer.param_groups[0]["lr"] = self.schedule.rate(
-            min(done, self.schedule.epochs)
-        )
+def _remembered(strategy: Any, sample: int) -> int:
+    """The bytes of a strategy's buffer, and of all that an HDFAPlugin in it keeps."""
+    total = sample * len(shared_buffer(strategy) or ())
+    for state in (p._state for p in strategy.plugins if isinstance(p, HDFAPlugin) and p._state):
+        held = [t for model in state.known.models for t in pack(model).values()]
+        held += state.anchor.network.state_dict().values() if state.anchor else ()
+        total += sum(t.nbytes for t in held) + sample * len(state.own.samples if state.own else ())
+    return total

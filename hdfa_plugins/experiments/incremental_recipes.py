@@ -1,16 +1,31 @@
-"""How the network of a class-incremental run is made and trained."""
+"""The bundled class-incremental runs: how their network is made and trained."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.experiments.backbones import Adapted, make_backbone
+from hdfa_plugins.experiments.incremental import Comparison
+from hdfa_plugins.experiments.incremental_methods import METHODS
+from hdfa_plugins.experiments.incremental_protocol import Protocol
+from hdfa_plugins.experiments.incremental_setup import Training
+from hdfa_plugins.experiments.results import Result, check_methods, versions
 from hdfa_plugins.experiments.streams import Stream
-from hdfa_plugins.experiments.training import Schedule, fingerprint, train
+from hdfa_plugins.experiments.training import (
+    Schedule,
+    augment,
+    code_digest,
+    fingerprint,
+    to_float,
+    train,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,7 @@ class Recipe:
     pretrained: bool = False  # `backbone` is then a timm model, whose last blocks train.
     size: int = 32
     mirror: bool = True
+    stretches: bool = True  # as in `Training`
 
 
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
@@ -38,6 +54,45 @@ RECIPES = {
         mirror=False,
     ),
 }
+
+
+def run_incremental(
+    stream: Stream,
+    recipe: Recipe,
+    methods: Sequence[str],
+    *,
+    seed: int = 0,
+    seeds: int = 1,
+    shots: int | None = None,
+    device: str | torch.device = "cpu",
+    changes: dict[str, Any] | None = None,
+    cache: Path | None = None,
+    experiences: int | None = None,
+) -> list[Result]:
+    """`changes` override HDFA's settings. Seconds include the shared base network's training.
+
+    With a `cache`, a run from pixels goes on from its last finished epoch or experience.
+    `experiences` stops it after so many, which is enough for choosing settings.
+    """
+    check_methods(methods, METHODS)
+    target, images = torch.device(device), stream.inputs.dtype == torch.uint8
+    transforms = (partial(augment, mirror=recipe.mirror), to_float) if images else ()
+    shorter, checkpoints = stream.first(experiences), None
+    if cache and recipe.base:
+        what = (recipe, target, versions(), *vars(shorter).values(), code_digest())
+        checkpoints = cache / f"running-{fingerprint(*what)}"
+    return Comparison(
+        partial(base_network, stream, recipe, device=target, cache=cache),
+        Protocol.of(shorter.benchmark(*transforms)),
+        Training(recipe.step, stretches=recipe.stretches, bundled_images=images),
+        target,
+        changes or {},
+        shots,
+        head="head",
+        base_trained=recipe.base is not None,
+        checkpoints=checkpoints,
+        inputs=stream.inputs,
+    ).results({name: METHODS[name] for name in methods}, range(seed, seed + seeds))
 
 
 def base_network(

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from hdfa_plugins.experiments.pictures import figures
-from hdfa_plugins.experiments.results import Result, cells, versions
+from hdfa_plugins.experiments.results import Result, cells, legend, versions
 from hdfa_plugins.service.html import figure_html, write_html
 
 _CAPTIONS = {
@@ -26,13 +26,13 @@ def write_report(
     plots = "\n".join(figure_html(plot, _CAPTIONS[name]) for name, plot in figures(results).items())
     plots = plots and f'<h2>Plots</h2>\n<div class="plots">\n{plots}\n</div>'
     body = f"""{_table(results)}
-<p>Scores are percent. A ci95 is half the width of a 95% interval.</p>
+<p>{escape(legend(results))}</p>
 {plots}
 <h2>Settings</h2>
 <dl>{"".join(_entries(settings))}</dl>
 <h2>Versions</h2>
 <dl>{"".join(_entries(versions()))}</dl>"""
-    write_html(path, title, body)
+    write_html(path, title, body, "td { white-space: nowrap; }")
 
 
 def _table(results: Sequence[Result]) -> str:

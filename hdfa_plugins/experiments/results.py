@@ -98,6 +98,18 @@ def cells(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
     return ["method", *(key.replace("_", " ") for key in keys), "seconds"], rows
 
 
+def legend(results: Sequence[Result]) -> str:
+    """What the figures of `cells` mean."""
+    keys = {key for result in results for key in result.scores}
+    parts = {
+        "ci95": "A ci95 is half the width of a 95% interval.",
+        "sd": "A ± is the standard deviation over the seeds.",
+        "ece": "The ece is the calibration error, for the methods that give probabilities.",
+    }
+    said = (text for part, text in parts.items() if any(key.endswith(part) for key in keys))
+    return " ".join(["Scores are percent.", *said])
+
+
 def _number(result: Result, key: str) -> str:
     value, deviation = result.scores.get(key), result.scores.get("sd", {}).get(key)
     if deviation is not None:
@@ -110,7 +122,7 @@ def table(title: str, results: Sequence[Result]) -> Table:
     drawn = Table(title=Text(title), box=box.SIMPLE_HEAD, collapse_padding=True)
     for index, name in enumerate(heading):
         drawn.add_column(
-            name.replace(" ", "\n"), justify="right" if index else "left", overflow="fold"
+            name.replace(" ", "\n"), justify="right" if index else "left", no_wrap=True
         )
     for row in rows:
         drawn.add_row(*map(Text, row))

@@ -19,16 +19,16 @@ class Run:
     answers: list[Any] = field(default_factory=list)  # after each experience
     seconds: float = 0.0
 
-    def save(self, path: Path, inputs: Tensor) -> None:
+    def save(self, path: Path, inputs: Tensor | None) -> None:
         device = self.strategy.device
         gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
         with atomic_path(path) as scratch, scratch.open("wb") as file:
             pickler = dill.Pickler(file, byref=True)
-            pickler.persistent_id = lambda value: "inputs" if value is inputs else None
+            pickler.persistent_id = lambda value: "inputs" if value is inputs is not None else None
             pickler.dump((self, torch.get_rng_state(), gpu))
 
     @classmethod
-    def load(cls, path: Path, inputs: Tensor) -> Self:
+    def load(cls, path: Path, inputs: Tensor | None) -> Self:
         """Also sets torch's generators to where they were."""
         with path.open("rb") as file:
             unpickler = dill.Unpickler(file)

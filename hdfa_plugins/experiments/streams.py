@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from hdfa_plugins.data import FeatureSet, ImageSet, train_test_mask
+
 CLASS_ORDER_SEED = 1993  # As in many class-incremental papers: 68, 56, 78, … for 100 classes.
 
 
@@ -33,16 +35,6 @@ class Stream:
         kept = self.labels < sum(sizes)
         return replace(self, train=self.train & kept, test=self.test & kept, sizes=sizes)
 
-    def with_shots(self, shots: int | None, seed: int) -> "Stream":
-        """The same stream with at most `shots` training samples of each later class."""
-        if shots is None:
-            return self
-        train, generator = self.base, torch.Generator().manual_seed(seed)
-        for label in range(self.sizes[0], sum(self.sizes)):
-            rows = (self.train & (self.labels == label)).nonzero()[:, 0]
-            train[rows[torch.randperm(len(rows), generator=generator)[:shots]]] = True
-        return replace(self, train=train)
-
     def benchmark(
         self, train_transform: Callable | None = None, eval_transform: Callable | None = None
     ) -> Any:
@@ -58,6 +50,15 @@ class Stream:
             train_transform=train_transform,
             eval_transform=eval_transform,
         )
+
+
+def open_stream(
+    data: FeatureSet | ImageSet, base: int, steps: int, *, size: int = 32, validate: bool = False
+) -> Stream:
+    sizes = experience_sizes(len(data.class_names), base, steps)
+    is_train = train_test_mask(data.labels, data.is_train, 0, data.class_names)
+    inputs = data.features if isinstance(data, FeatureSet) else data.decode(size)
+    return make_stream(inputs, data.labels, is_train, sizes, validate)
 
 
 def experience_sizes(classes: int, base: int, steps: int) -> tuple[int, ...]:

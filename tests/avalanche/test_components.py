@@ -43,7 +43,7 @@ def test_statistics_follow_a_network_that_moves(monkeypatch):
         return old_accuracy(plugin.predictor())
 
     assert after_a_turn() > 0.95
-    monkeypatch.setattr(consolidation, "follow", lambda model, *_: model)
+    monkeypatch.setattr(consolidation, "follow", lambda *_: None)
     assert after_a_turn() < 0.5
 
 

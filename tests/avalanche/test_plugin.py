@@ -59,15 +59,6 @@ def test_the_setting_calibrate_acts_on_a_network_that_trains(calibrate):
     assert plugin.settings.calibrate == calibrate
 
 
-def test_frozen_batch_norm_still_drifts():
-    model, plugin = (
-        nn.Sequential(nn.BatchNorm1d(DIM, affine=False, momentum=0.5), nn.Linear(DIM, 10)),
-        quick(),
-    )
-    assert run(naive(model, plugin, train_epochs=2), classic()) > 0.95
-    assert plugin._state.previous is not None
-
-
 def test_a_step_runs_the_backbone_once():
     model, passes = mlp(), []
     strategy = Replay(

@@ -12,7 +12,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import loss_metrics
 from avalanche.models import cosine_layer
 from avalanche.training import Naive
-from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
+from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 from torch.nn.functional import cross_entropy, linear, normalize
 from torch.utils.data import DataLoader
@@ -63,7 +63,24 @@ class Unusual(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "finish", [lambda m, x, z: z @ m.weight, lambda m, x, z: m.a(z) + m.b(x)], ids=["bare", "sum"]
+    ("finish", "head", "found"),
+    [
+        (lambda m, x, z: z @ m.weight, None, "weight"),
+        (lambda m, x, z: 9 * linear(normalize(z), normalize(m.a.weight)), None, "a.weight"),
+        (lambda m, x, z: linear(z, m.a.weight, m.a.bias), "a", "a.weight"),
+        (lambda m, x, z: z.mm(m.a.weight.T), "a.weight", "a.weight"),
+    ],
+)
+def test_a_weight_that_the_model_multiplies_by_itself_is_a_head(finish, head, found):
+    plugin = HDFAPlugin(head=head)
+    assert run(naive(Unusual(finish), plugin), classic()) > 0.95
+    assert plugin.predictor().heads == (found,) and accuracy(plugin.predictor()(X)) > 0.95
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [lambda m, x, z: z @ m.weight + m.b(x), lambda m, x, z: m.a(z) + m.b(x)],
+    ids=["bare", "sum"],
 )
 def test_an_output_that_no_one_layer_makes_is_refused_before_training(finish):
     strategy = naive(Unusual(finish), HDFAPlugin())
@@ -248,10 +265,6 @@ class OnBatches(SupervisedPlugin):
 )
 def test_statistics_see_what_another_plugin_feeds(other, order):
     assert run(naive(mlp(), *[other, HDFAPlugin()][::order]), classic()) > 0.95
-
-
-def test_a_shared_buffer_without_the_plugins_transform_does_not_mislead():
-    assert run(naive(mlp(), OnData((shift, None)), ReplayPlugin(50), HDFAPlugin()), classic()) > 0.9
 
 
 def test_the_users_loss_stays_meaningful_in_evaluation():

@@ -77,6 +77,17 @@ def test_cil_runs_every_method(features, tmp_path, capsys):
     assert "er-ace" in (tmp_path / "r.html").read_text()
 
 
+def test_the_reports_of_cil_state_the_shots_and_the_kind_of_spread(features, tmp_path):
+    data, page, latex = (tmp_path / name for name in ("50%_of {it}.npz", "r.html", "r.tex"))
+    options = ["--methods", "ncm", "--shots", 2, "--seeds", 2, "--report", page, "--latex", latex]
+    assert hdfa("cil", features.rename(data), *options) == 0
+    for text in (page.read_text(), latex.read_text()):
+        assert "2-shot" in text and "standard deviation" in text and "interval" not in text
+    assert r"50\%\_of \{it\}.npz" in text and r" $\pm$ " in text
+    heading, row = (line.count("&") for line in text.splitlines() if line.endswith(r"\\"))
+    assert heading == row == text.split("{tabular}{l")[1].index("}")
+
+
 def test_cil_with_few_shots_over_seeds(features, tmp_path):
     options = ["cil", features, "--base", 20, "--steps", 2, "--methods", "ncm,no-aug", "--shots", 1]
     with np.load(features) as clean:
@@ -92,10 +103,10 @@ def test_cil_with_few_shots_over_seeds(features, tmp_path):
     assert scores["forgetting"] == pytest.approx(
         (matrix[0][0] - base + matrix[1][1] - matrix[2][1]) / 2
     )
-    assert both["ncm"]["sd"]["ece"] == pytest.approx(
-        2**0.5 * abs(both["ncm"]["ece"] - scores["ece"])
+    assert both["no-aug"]["sd"]["ece"] == pytest.approx(
+        2**0.5 * abs(both["no-aug"]["ece"] - one["no-aug"]["ece"])
     )
-    assert both["ncm"]["sd"]["ece"] > 0
+    assert both["no-aug"]["sd"]["ece"] > 0 and scores["ece"] is None
     assert one["no-aug"]["settings"]["augment"] is False
 
 

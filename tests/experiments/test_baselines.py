@@ -29,6 +29,21 @@ def test_ranpac_chooses_more_ridge_for_noisier_labels():
     assert chosen(0.0) > chosen(20.0)
 
 
+def test_ranpac_chooses_its_ridge_again_in_each_experience():
+    head, y = RandomRidge(5, 4, ridge=None, balance=1.0), torch.arange(200) % 2
+    head.learn(torch.randn(200, 5) + 3 * one_hot(y, 5), y)
+    first = head.ridge
+    head.learn(3 * torch.randn(200, 5), y + 2)
+    assert head.ridge > 2 * first
+
+
+def test_teen_moves_a_mean_as_far_toward_several_base_classes_as_toward_one():
+    head = CalibratedMeans(3, 3, own=0.5, sharpness=1.0)
+    head.learn(torch.eye(3)[:2], torch.arange(2))
+    head.learn(torch.eye(3)[2:], torch.tensor([2]))
+    torch.testing.assert_close(head.means[2], torch.tensor([0.5, 0.5, 0.5**0.5]))
+
+
 def test_teen_draws_a_new_mean_toward_the_base_class_it_resembles():
     head, new = (
         CalibratedMeans(3, 3, own=0.5, sharpness=100.0),

@@ -8,9 +8,8 @@ from avalanche.models import FeCAMClassifier
 from torch import nn
 from torch.distributions import MultivariateNormal
 
-from hdfa_plugins.experiments.incremental import run_incremental
 from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier, RowwiseFeCAM
-from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, Recipe
+from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, Recipe, run_incremental
 from hdfa_plugins.experiments.resuming import Run
 from hdfa_plugins.experiments.streams import experience_sizes, make_stream
 from hdfa_plugins.experiments.training import Schedule, train

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hdfa_plugins.method.statistics.classes import ClassStatistics, symmetric
 from hdfa_plugins.method.statistics.moments import within_classes
+from hdfa_plugins.method.statistics.scatter import leading_directions
 
 _RIDGE, _FREE_RIDGE = 0.3, 0.015
 # The network has been trained on a class's exemplars, so they have moved more kindly than its other
@@ -45,17 +46,14 @@ def carry_with_doubt(
     A ridge regression, after ≈ before · A, gives m′ = m A and Σ′ = AᵀΣA + Cov(error). Without the
     last term, a carried class would have no variance where the old features predict nothing, and
     would reject its own samples. The errors are leave-one-out ones: residual / (1 − leverage).
-
-    `after` may be twice as wide as `before`. Both halves are then expected to resemble it.
     """
     count, dim = before.shape
     identity = torch.eye(dim).to(before)
-    expected = identity.repeat(1, after.shape[1] // dim)
     source, target = before - before.mean(0), after - after.mean(0)
     gram = source.mT @ source
     ridge = _FREE_RIDGE * gram.trace() / min(before.shape) + 1e-12
     solved = torch.linalg.solve(gram + ridge * identity, source.mT)
-    carry = expected + solved @ (target - source @ expected)
+    carry = identity + solved @ (target - source)
     leverage = (source * solved.mT).sum(1, keepdim=True) + 1 / count
     errors = (target - source @ carry) / (1 - leverage).clamp_min(0.05)
 
@@ -66,8 +64,30 @@ def carry_with_doubt(
     mean = mean + torch.zeros_like(mean).index_add_(0, rows, own) / (seen + _EXEMPLAR_DOUBT)
 
     old.mapped(carry, new).mean = mean
-    doubt, freedom = errors.mT @ errors / count, old.size - 1
-    new.cut = symmetric(new.cut + doubt * freedom.sum())
-    new.remainder = new.remainder + freedom * doubt.trace()
+    _widen(new, errors / count**0.5)
     new.probes[:, 1:] += errors.flip(0)[torch.arange(len(new.probes), device=errors.device) % count]
     return new
+
+
+def _widen(statistics: ClassStatistics, doubt: Tensor) -> None:
+    """Add doubtᵀ doubt to every class's covariance.
+
+    Its leading directions compete for a place in each factor. Left among the remainders, they
+    would make carried classes look unlike fresh ones, which costs about a point.
+    """
+    rank, freedom = statistics.factor.shape[1], statistics.size - 1
+    variance = (statistics.factor.square().sum((1, 2)) + statistics.remainder) / statistics.size
+    added = (doubt.square().sum() / (variance + doubt.square().sum()).clamp_min(1e-30))[:, None]
+    statistics.part_spread = statistics.parts.spread * (1 - added) + added
+    if not rank:
+        return
+    leading, rest = leading_directions(doubt, rank)
+    cut = statistics.cut + freedom.sum() * rest.mT @ rest
+    remainder, factor = statistics.remainder + freedom * rest.square().sum(), statistics.factor
+    for row, count in enumerate(freedom):
+        factor[row], rest = leading_directions(
+            torch.cat([factor[row], leading * count.sqrt()]), rank
+        )
+        cut.addmm_(rest.mT, rest)
+        remainder[row] += rest.square().sum()
+    statistics.cut, statistics.remainder = symmetric(cut), remainder

@@ -30,6 +30,15 @@ def samples_of(statistics: ClassStatistics, chosen: Tensor) -> Tensor:
     return statistics.probes[chosen, 1:] + statistics.mean[rows]
 
 
+def put_probes(statistics: ClassStatistics, ids: Tensor, samples: Tensor) -> None:
+    """Let these (N, d) samples, which the statistics have taken in, be their classes' probes."""
+    stays = ~torch.isin(statistics.probe_classes, ids)
+    deviations = samples - statistics.mean[statistics.rows_of(ids)]
+    probes = torch.cat([torch.ones_like(deviations[:, :1]), deviations], 1)
+    statistics.probes = torch.cat([statistics.probes[stays], probes])
+    statistics.probe_classes = torch.cat([statistics.probe_classes[stays], ids])
+
+
 def without_probes(statistics: ClassStatistics, chosen: Tensor) -> ClassStatistics:
     """A copy without parts that never saw the probes `chosen`, as nearly as the factors allow."""
     rest, (weight, gone) = statistics.copy(), statistics.probes[chosen].tensor_split([1], 1)

@@ -9,12 +9,10 @@ from hdfa_plugins._support import distributed
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.statistics.classes import Block
 from hdfa_plugins.method.statistics.moments import by_label
-from hdfa_plugins.tasks.incremental.carrying import follow
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars, herd
 from hdfa_plugins.tasks.incremental.learning import absorb
 from hdfa_plugins.tasks.incremental.samples import (
     Feed,
-    Networks,
     Samples,
     read_all,
     same_leaves,
@@ -36,27 +34,45 @@ def settle(model: Model, feed: Feed, network: nn.Module, data: Samples, moves: b
 
 
 def follow_drift(
-    model: Model, feed: Feed, old: Networks, new: Networks, exemplars: Samples, data: Samples
-) -> Model:
-    """Compare the old networks with the new ones, on the exemplars and some of the new data."""
+    model: Model, feed: Feed, old: nn.Module, new: nn.Module, exemplars: Samples, data: Samples
+) -> Tensor:
+    """Carry the model from the old network to the new one, by the exemplars and some new data.
+
+    Returns the classes that those samples were of.
+    """
     limit = max(_SAMPLE, _DRIFT_PER_CLASS * len(model.statistics))
     read = [
-        read_all(feed, [*old, *new], source, spread_over(len(source), most))
+        read_all(feed, [old, new], source, spread_over(len(source), most))
         for source, most in ((exemplars, limit), (data, _DRIFT_SAMPLE))
         if source
     ]
-    features, labels = map(torch.cat, zip(*read, strict=True))
-    before, after = features.tensor_split([model.classifier.in_features], 1)
-    return follow(model, before, after, labels)
+    gathered = distributed.gather([(x.cpu(), labels.cpu()) for x, labels in read])
+    columns = zip(*(pair for own in gathered for pair in own), strict=True)
+    features, labels = (torch.cat(column).to(feed.device) for column in columns)
+    before, after = features.chunk(2, 1)
+    follow(model, before, after, labels)
+    return labels.unique()
+
+
+def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> None:
+    """Carry the model's statistics, by the same samples' features `before` and `after`."""
+    before, old, space = model.embed(before), model.statistics, model.estimator.space
+    if model.settings.refit:  # Weights that are kept must keep their frame.
+        space.recentre(model.classifier.embedding, after)
+    after, limit, model.statistics = model.embed(after), model.settings.estimate_from, old.empty()
+    if limit and torch.isin(old.classes, labels).all():
+        model.statistics.add(Block(k, after[labels == k][:limit]) for k in old.classes.tolist())
+    else:
+        space.carry(old, before, after, labels, model.statistics)
 
 
 def gather(
     model: Model,
     feed: Feed,
-    networks: Networks,
+    network: nn.Module,
     data: Samples,
-    own: OwnExemplars | None,
-    meta: bool,
+    own: OwnExemplars | None = None,
+    meta: bool = False,
 ) -> None:
     """One pass over the data, class by class, into the statistics and the plugin's exemplars."""
     assert data.labels is not None
@@ -65,7 +81,7 @@ def gather(
     if split:
         groups = dict(list(groups.items())[distributed.rank() :: distributed.world_size()])
     blocks = [(label, rows) for label, group in groups.items() for rows in group.split(_BLOCK)]
-    stream = feed.read(networks, data, [row for _, rows in blocks for row in rows.tolist()])
+    stream = feed.read([network], data, [row for _, rows in blocks for row in rows.tolist()])
     chosen: dict[int, Sequence[int]] = {}
 
     def embedded_blocks() -> Iterator[Block]:
@@ -76,13 +92,13 @@ def gather(
             x = torch.cat(waiting)
             x, waiting = x[: len(rows)], [x[len(rows) :]]
             if own is not None and label not in chosen:
-                chosen[label] = rows[herd(x, own.room_for(label))].tolist()
+                chosen[label] = rows[herd(x, own.room_for(label, len(groups[label])))].tolist()
             yield Block(label, x)
 
     absorb(model, classes, embedded_blocks(), meta)
     if own is not None:
         parts = distributed.gather(chosen) if split else [chosen]
-        own.keep(data, dict(sorted(item for part in parts for item in part.items())))
+        own.keep(feed, data, dict(sorted(item for part in parts for item in part.items())))
 
 
 def _ranks_hold_the_same(data: Samples) -> bool:

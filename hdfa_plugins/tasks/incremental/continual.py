@@ -1,48 +1,52 @@
 """The plugin's procedure: what happens before and after a network trains on an experience."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.sampling import sample
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.moments import by_label
-from hdfa_plugins.tasks.incremental.carrying import last_columns
+from hdfa_plugins.tasks.incremental import body
 from hdfa_plugins.tasks.incremental.consolidation import follow_drift, gather, settle
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars
-from hdfa_plugins.tasks.incremental.predictor import features_can_move
+from hdfa_plugins.tasks.incremental.held_out import check_and_learn
+from hdfa_plugins.tasks.incremental.known import Anchor, Known
 from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 from hdfa_plugins.tasks.incremental.samples import NO_SAMPLES, Feed, Samples, read_all, spread_over
 from hdfa_plugins.tasks.incremental.stages import SCALE_WHILE_MOVING, PaperRehearsal, start_weights
+from hdfa_plugins.tasks.incremental.taps import head_of
+from hdfa_plugins.tasks.incremental.unknown import judge_of, scored
 
 _WARM_START_SAMPLES = 1024
 _MOST_EXEMPLARS = 100  # a class, on average, that are read from a strategy's buffer
-_WIDEST_PAIR = 4096  # Beyond this many features, the first network's are not kept beside them.
 
 
-class Known(NamedTuple):
-    """A model, and the networks whose features it reads before the present network's."""
-
-    model: Model
-    earlier: tuple[nn.Module, ...] = ()
+class Experience(NamedTuple):
+    data: Samples
+    held_out: Sequence[int] = ()  # the rows that the network has not trained on
+    trained: bool = (
+        True  # If no step has trained its classes' weights, they are fitted in any case.
+    )
 
 
 class Continual:
     """The classes, the exemplars, and two earlier copies of the network.
 
-    `trainer` reads the present network's features, and its weights train with the network. Once
-    that has moved, `pair` predicts: it also reads the `first` network's, and is only ever replaced.
-    `keeps` says that nothing else keeps exemplars.
+    `trainer` reads the present network's features, and its weights train with the network. `first`
+    is the network as it came, if it was pretrained, or else after the first experience. Once the
+    network has left that, `anchor` answers beside the trainer.
     """
 
     def __init__(
@@ -50,27 +54,26 @@ class Continual:
         feed: Feed,
         network: nn.Module,
         heads: tuple[str, ...],
-        example: torch.Tensor,
+        example: Tensor,
         settings: Settings,
-        keeps: bool,
     ) -> None:
         self.feed, self.network, self.heads = feed, network, heads
-        layer = network.get_submodule(heads[0])
+        layer = head_of(network, heads[0])
         self.owned = not isinstance(layer, HyperbolicClassifier)
         if not isinstance(layer, HyperbolicClassifier):
             dtype = torch.promote_types(example.dtype, torch.float32)
             layer = HyperbolicClassifier(example.shape[1]).to(feed.device, dtype).eval()
-        if keeps and not settings.exemplars:
-            settings = replace(settings, probes=0)  # They are samples too.
         self.settings = _agree(layer, settings)
         if not settings.refit and self.settings.scale == settings.scale:
-            layer.geometry[1] *= SCALE_WHILE_MOVING if features_can_move(network, heads) else 1
+            layer.geometry[1] *= SCALE_WHILE_MOVING if self.moves else 1
         self.trainer, self.exemplars = Model(layer, self.settings), NO_SAMPLES
-        self.own = OwnExemplars(settings.exemplars) if keeps else None
-        self.pair: Known | None = None
-        self.first: nn.Module | None = None
+        self.own: OwnExemplars | None = None  # where the strategy has no buffer that serves
+        self.anchor: Anchor | None = None
         self.previous: nn.Module | None = None
+        keeps = self._keeps_first and self.moves and body.is_pretrained(network, heads)
+        self.first = body.frozen_copy(network) if keeps else None
         self.training = False  # from an experience's start to its end
+        self._to_review: tuple[dict[str, Any], Experience] | None = None
 
     @property
     def classifier(self) -> HyperbolicClassifier:
@@ -78,27 +81,40 @@ class Continual:
 
     @property
     def known(self) -> Known:
-        """All that the finished experiences have taught."""
-        return self.pair or Known(self.trainer)
+        return Known(self.trainer, self.anchor)
+
+    @property
+    def moves(self) -> bool:
+        return body.features_can_move(self.network, self.heads)
+
+    def standing_norms(self) -> list[nn.Module]:
+        """Frozen batch norms. One that has learned nothing may do so in the first experience."""
+        later, norms = len(self.trainer.statistics), body.frozen_norms(self.network, self.heads)
+        return [norm for norm in norms if later or body.has_learned(norm)]
 
     def follow_device(self) -> None:
         """Go where the network is now."""
         tensor = next(chain(self.network.parameters(), self.network.buffers()), None)
         self.feed.device = self.feed.device if tensor is None else tensor.device
-        for part in (self.known.model, self.trainer, self.first, self.previous):
+        for part in (*self.known.models, self.first, self.previous):
             if part is not None:
                 part.to(self.feed.device)
 
-    def begin(self, data: Samples | None, remembered: Samples) -> None:
-        """Start an experience. The densities go, as they know nothing of its classes."""
-        self.exemplars = remembered if self.own is None else self.own.samples
+    def begin(self, data: Samples | None, remembered: Samples | None) -> None:
+        """Start an experience. The densities go, as they know nothing of its classes.
+
+        `remembered` is the strategy's buffer, if it has one that serves.
+        """
+        if remembered is None:
+            self.own = self.own or OwnExemplars(self.settings.exemplars)
+        self.exemplars = self.own.samples if self.own else remembered or NO_SAMPLES
         classifier, self.training = self.classifier, True
         if data is not None and self.previous is not None and self.settings.refit:
             # Weights that start out fitted spare the backbone the first steps' large gradients.
             fitted = self.trainer.fork()
             with self._repeatable():
-                sample = data.subset(spread_over(len(data), _WARM_START_SAMPLES))
-                gather(fitted, self.feed, [self.network], sample, None, meta=False)
+                some = data.subset(spread_over(len(data), _WARM_START_SAMPLES))
+                gather(fitted, self.feed, self.network, some)
                 fitted.refit()
             classifier.embedding.load_state_dict(fitted.classifier.embedding.state_dict())
             classifier.geometry = fitted.classifier.geometry
@@ -123,60 +139,87 @@ class Continual:
             found = read_all(self.feed, [self.network], self.exemplars, rows) if rows else None
         return PaperRehearsal(self.trainer, self.owned, found, arriving)
 
-    def finish(self, data: Samples, trained: bool) -> None:
+    def finish(self, experience: Experience) -> None:
         """Take in the experience's data. If that fails, nothing here has changed."""
         distributed.broadcast(self.network.buffers())
-        own = copy.copy(self.own)
-        model, earlier = known = self.consolidated(data, own, final=True, trained=trained)
-        distributed.broadcast(model.state_dict().values())
-        if earlier:
-            with full_precision(self.feed.device):
-                self.pair, model = known, last_columns(model, self.classifier.in_features)
-        elif not self.owned:
+        before, own = dict(vars(self)), copy.copy(self.own)
+        model, anchor = known = self.consolidated(experience, own, final=True)
+        for part in known.models:
+            distributed.broadcast(part.state_dict().values())
+        if not self.owned:
             self.classifier.load_state_dict(model.classifier.state_dict())
             model.classifier = self.classifier
-        self.trainer, self.own, self.exemplars, self.training = model, own, NO_SAMPLES, False
+        self.trainer, self.anchor, self.own = model, anchor, own
+        self.exemplars, self.training, self._to_review = NO_SAMPLES, False, (before, experience)
         self.remember_network()
 
-    def consolidated(
-        self,
-        data: Samples,
-        own: OwnExemplars | None = None,
-        final: bool = False,
-        trained: bool = True,
-    ) -> Known:
-        """A copy that has taken in `data`, of which `own` keeps some. A `final` one meta-trains.
+    def review(self, last: bool) -> None:
+        """Finish again, if another plugin has since put other weights into the network."""
+        if self._to_review and self._has_left(self.previous):
+            before, experience = self._to_review
+            vars(self).update(before)
+            self.finish(experience)
+        self._to_review = None if last else self._to_review
 
-        If no step has `trained` the weights of its classes, they are fitted in any case.
-        """
-        model, feed, network = self.known.model.fork(), self.feed, self.network
-        earlier = () if self.first is None else (self.first,)
+    def consolidated(
+        self, experience: Experience, own: OwnExemplars | None = None, final: bool = False
+    ) -> Known:
+        """A copy that has taken in the data, of which `own` keeps some; `final` may meta-train."""
+        (data, held_out, trained), feed, network = experience, self.feed, self.network
+        fitted = data.subset(sorted(set(range(len(data))) - set(held_out))) if held_out else data
+        assert data.labels is not None
+        untrained = data.labels[: 0 if trained else None].to(feed.device)
+        model, anchor = self.trainer.fork(), self.anchor
+        if anchor is None and self.first is not None and self._has_left(self.first):
+            anchor = Anchor(self.first, self.trainer)
         with self._repeatable():
-            settle(model, feed, network, data, features_can_move(network, self.heads))
-            if self.previous is not None:
-                old, new = [*self.known.earlier, self.previous], [*earlier, network]
-                model = follow_drift(model, feed, old, new, self.exemplars, data)
-            gather(model, feed, [*earlier, network], data, own, meta=final)
-            assert data.labels is not None
-            untrained = data.labels[: 0 if trained else None].to(feed.device)
-            model.refit(None if self.settings.refit else untrained)
-        return Known(model, earlier)
+            if self.previous is not None and self._has_left(self.previous):
+                witnesses = follow_drift(model, feed, self.previous, network, self.exemplars, data)
+                anchor = anchor and anchor.after_drift(model.statistics.classes, witnesses)
+            known = Known(model, anchor and anchor._replace(model=anchor.model.fork()))
+            for part, reader in zip(known.models, known.networks(network), strict=True):
+                settle(part, feed, reader, data, part is model and self.moves)
+                gather(part, feed, reader, fitted, own if part is model else None, meta=final)
+                part.refit(None if self.settings.refit else untrained)
+            if held_out:
+                check_and_learn(known, feed, network, data.subset(held_out))
+                for part in known.models:
+                    part.refit()
+            if self.own is not None and not self.settings.exemplars:
+                _forget_samples(known)
+        return known
+
+    def sample(self, draws: int, seed: int) -> tuple[Tensor, Tensor]:
+        """Of the classes of the finished experiences."""
+        with seeded(seed, self.feed.device):
+            features = sample(self.trainer, draws).flatten(0, 1)
+        return features, self.trainer.statistics.classes.sort().values.repeat_interleave(draws)
 
     def remember_network(self) -> None:
-        if self.first is None and not features_can_move(self.network, self.heads):
-            self.previous = None
-            return
-        self.previous = copy.deepcopy(self.network).eval().requires_grad_(False)
-        settings, fits = self.settings, 2 * self.classifier.in_features <= _WIDEST_PAIR
-        # A layer of the user's network has a fixed width, and so have flows trained on this data.
-        free = self.owned and settings.refit and self.trainer.estimator.space.keeps_lengths
-        if self.first is None and settings.keep_first and free and fits and not settings.meta_steps:
+        self.previous = None
+        if self.first is not None or self.moves:
+            self.previous = body.frozen_copy(self.network)
+        if self._keeps_first and self.anchor is None:
             self.first = self.previous
+
+    def _has_left(self, earlier: nn.Module | None) -> bool:
+        return earlier is not None and not body.same_features(earlier, self.network, self.heads)
+
+    @property
+    def _keeps_first(self) -> bool:
+        """A layer of the user's network answers by itself."""
+        return self.settings.keep_first and self.settings.refit and self.owned
 
     @contextmanager
     def _repeatable(self) -> Iterator[None]:
         with seeded(self.settings.seed, self.feed.device), full_precision(self.feed.device):
             yield
+
+
+def _forget_samples(known: Known) -> None:
+    """Probes are samples too. Those of the model that sets the threshold leave their scores."""
+    known.models[-1].statistics = scored(judge_of(known.models[-1]))
+    known.model.statistics.drop_probes()
 
 
 def _agree(layer: HyperbolicClassifier, settings: Settings) -> Settings:

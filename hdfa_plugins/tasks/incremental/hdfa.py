@@ -16,7 +16,7 @@ from hdfa_plugins._support.formats import CLASSIFIER
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.sampling import sample
+from hdfa_plugins.method.sampling import check_draws, sample
 from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.tasks.incremental import priors as prior
 from hdfa_plugins.tasks.incremental.arrival import Arrival
@@ -183,12 +183,10 @@ class HDFA:
         self, draws: int, *, seed: int | None = None
     ) -> tuple[NDArray[np.float32], NDArray[Any]]:
         """`draws` augmented features of each class, in the space you gave, and their labels."""
-        if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 1:
-            raise ValueError(f"Ask for a whole number of draws, 1 or more, not {draws!r}.")
-        now = snapshot_of(self)
+        draws, now = check_draws(draws), snapshot_of(self)
         seed = now.model.settings.seed if seed is None else seed
         with locally(), seeded(seed, now.model.statistics.mean.device):
-            features = sample(now.model, int(draws)).flatten(0, 1)
+            features = sample(now.model, draws).flatten(0, 1)
         return features.float().cpu().numpy(), now.labels.repeat(draws)
 
     def module(self) -> nn.Module:

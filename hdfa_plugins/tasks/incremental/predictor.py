@@ -1,8 +1,7 @@
-"""Reading the features that enter a network's head, and predicting from them."""
+"""Modules that predict with a fitted classifier, from features or from a network's inputs."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,69 +10,9 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import takes_as_keywords
 from hdfa_plugins.method.classifier import HyperbolicClassifier
-from hdfa_plugins.tasks.incremental.unknown import Detector
-
-
-class Tap:
-    """Records the input of the named submodules until `close`, and leaves no hook after it."""
-
-    def __init__(self, network: nn.Module, heads: Sequence[str]) -> None:
-        self._inputs: list[tuple[Tensor, bool]] = []
-        self._hooks = [
-            network.get_submodule(head).register_forward_pre_hook(self._record, with_kwargs=True)
-            for head in heads
-        ]
-
-    # Kept out of compiled graphs, which would otherwise go on writing to the first tap.
-    @torch.compiler.disable
-    def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = (*args, *kwargs.values())[0]
-        if isinstance(module, nn.Conv2d):  # A head that is pooled afterwards, if at all.
-            given = given.mean((-2, -1))
-        self._inputs.append((given, torch.is_grad_enabled()))
-
-    def close(self) -> Tensor | None:
-        """The first input that arrived in the present gradient mode: others are side passes."""
-        for hook in self._hooks:
-            hook.remove()
-        inputs, self._inputs = self._inputs, []
-        return next((x for x, grad in inputs if grad == torch.is_grad_enabled()), None)
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the head, which has nothing to add and may not be able to run."""
-
-
-class _StoppingTap(Tap):
-    @torch.compiler.disable
-    def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super()._record(module, args, kwargs)
-        raise _Reached
-
-
-def features_of(network: nn.Module, heads: Sequence[str], run: Callable[[], Any]) -> Tensor:
-    """`run` the network as far as its head, and return what that was given."""
-    tap = _StoppingTap(network, heads)
-    try:
-        with suppress(_Reached):
-            run()
-    finally:
-        features = tap.close()
-    if features is None:
-        raise ValueError(
-            f"The model ran without calling its head {heads[0]!r}. Name another with head=."
-        )
-    return features
-
-
-def features_can_move(network: nn.Module, heads: Sequence[str]) -> bool:
-    """Whether training may change the features: by parameters, or by batch-norm statistics."""
-    inside = {module for head in heads for module in network.get_submodule(head).modules()}
-    return any(
-        getattr(module, "track_running_stats", False)
-        or any(p.requires_grad for p in module.parameters(recurse=False))
-        for module in set(network.modules()) - inside
-    )
+from hdfa_plugins.tasks.incremental.known import Known, together
+from hdfa_plugins.tasks.incremental.taps import features_of
+from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of, scored
 
 
 class Logits(nn.Module):
@@ -100,38 +39,58 @@ class Predictor(nn.Module):
     Its methods take what the network takes. A single mapping may also stand for keywords.
     """
 
-    def __init__(
-        self,
-        networks: Sequence[nn.Module],
-        heads: Sequence[str],
-        classifier: HyperbolicClassifier,
-        detector: Detector | None,
-    ) -> None:
+    def __init__(self, network: nn.Module, heads: Sequence[str], known: Known) -> None:
         super().__init__()
-        self.network, self.heads, self.classifier = networks[-1], tuple(heads), classifier
-        self.first = networks[0] if networks[1:] else None  # as it was after one experience
-        self.detector = detector or Detector(classifier.in_features).to(classifier.geometry)
+        model, anchor = known
+        self.network, self.classifier = copy.deepcopy((network, model.classifier))
+        self.heads = tuple(heads)
+        self.first: nn.Module | None = None
+        self.anchor: HyperbolicClassifier | None = None  # which reads the first network
+        self.share: Any
+        self.register_buffer("share", None)  # the anchor's, of the answer
+        if anchor is not None:
+            self.first, self.anchor = copy.deepcopy((anchor.network, anchor.model.classifier))
+            self.share = self.classifier.geometry.new_tensor(anchor.share)
+        # The first network's statistics are exact, so its threshold does not go stale.
+        reader, self.detector = known.models[-1], Detector(model.classifier.in_features)
+        if len(reader.classifier.fit.rows):
+            self.detector = Detector.of(reader, judge := judge_of(reader)).calibrate(scored(judge))
+        self.detector.to(self.classifier.geometry)
         self.register_load_state_dict_pre_hook(_take_structure)
+        self.eval()
 
     def forward(self, x: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-        return self.classifier(self._features(x, args, kwargs))
+        own = self.classifier(self._features(self._networks, x, args, kwargs))
+        if self.anchor is None:
+            return own
+        return together(own, self.anchor, self._features([self.first], x, args, kwargs), self.share)
 
     def unknown_score(self, x: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         """(N,): higher for an input of no known class."""
-        parts = self._features(x, args, kwargs).split(self.classifier.chunk())
-        return torch.cat([self.detector(self.classifier, part) for part in parts])
+        reader, networks = self.classifier, self._networks
+        if self.anchor is not None:
+            reader, networks = self.anchor, [self.first]
+        parts = self._features(networks, x, args, kwargs).split(reader.chunk())
+        return torch.cat([self.detector(reader, part) for part in parts])
 
     @torch.no_grad()
     def is_unknown(self, x: Any = None, false_rejection: float = 0.05, **kwargs: Any) -> Tensor:
         """(N,) booleans, True for about the share `false_rejection` of known classes' inputs."""
-        threshold = self.detector.threshold(self.classifier, false_rejection)
+        threshold = self.detector.threshold(self.anchor or self.classifier, false_rejection)
         return self.unknown_score(x, **kwargs) > threshold
 
-    def _features(self, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    @property
+    def _networks(self) -> list[Any]:
+        """Those that `classifier` reads. A stored one without an anchor may read both at once."""
+        both = self.first is not None and self.anchor is None
+        return [self.first, self.network] if both else [self.network]
+
+    def _features(
+        self, networks: Sequence[Any], x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
         if isinstance(x, Mapping) and takes_as_keywords(self.network, x):
             x, kwargs = None, {**x, **kwargs}
         args = args if x is None else (x, *args)
-        networks = [n for n in (self.first, self.network) if n is not None]
         parts = [features_of(n, self.heads, partial(n, *args, **kwargs)) for n in networks]
         return torch.cat(parts, -1)
 
@@ -147,3 +106,8 @@ def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_
         module.classifier = HyperbolicClassifier(dim, readout=old.readout).to(old.geometry)
         module.detector = Detector(dim).to(old.geometry)
         module.classifier.train(old.training)
+    if f"{prefix}share" not in state:
+        module.anchor = module.share = None
+    elif module.anchor is None:
+        module.anchor = copy.deepcopy(module.classifier)
+        module.share = module.classifier.geometry.new_zeros(())

@@ -1,5 +1,7 @@
 """The losses of one training step, while a network learns new classes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -90,19 +92,29 @@ class Rehearsal:
             "distillation": share * settings.distillation_weight,
         }
 
-    def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
-        """Over real and synthetic classes."""
-        head = self.classifier
+    def cross_entropy(self, features: Tensor, labels: Sequence[Tensor]) -> Tensor:
+        """Over real and synthetic classes. Each batch's labels are ids, or rows of shares by id."""
+        head, losses = self.classifier, []
         with full_precision(features.device):
             weights = head.to_tangent(torch.cat([head.weight, self.synthetic]))
             logits = head.distance_logits(head.embedding(features), weights)
-            return nn.functional.cross_entropy(logits, rows_of(head.classes, labels))
+            for own, given in zip(logits.split(list(map(len, labels))), labels, strict=True):
+                if given.ndim == 1:
+                    target = rows_of(head.classes, given.long())
+                else:  # Label smoothing gives a share to classes that have yet to arrive.
+                    target = nn.functional.normalize(given.to(own)[:, head.classes], 1)
+                    target = nn.functional.pad(target, (0, len(self.synthetic)))
+                losses.append(nn.functional.cross_entropy(own, target, reduction="none"))
+        return torch.cat(losses).mean()
 
-    def augmentation(self) -> Tensor | None:
+    @property
+    def augments(self) -> bool:
+        return self._classes is not None and self.model.settings.augmentation_weight > 0
+
+    def augmentation(self) -> Tensor:
         """The infinite-augmentation loss of some remembered and synthetic classes, at random."""
         head, known, settings = self.classifier, self.model.statistics.classes, self.model.settings
-        if self._classes is None or not settings.augmentation_weight:
-            return None
+        assert self._classes is not None
         classes = self._rehearsed(self._classes)
         others = head.weight[~torch.isin(head.classes, known)]
         weights = torch.cat([head.weight[rows_of(head.classes, known)], self.synthetic])

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 
 from hdfa_plugins._support.structures import leaves
-
-Networks = Sequence[nn.Module]  # whose features, side by side, a model reads
 
 
 @dataclass(frozen=True)
@@ -42,9 +41,11 @@ class Samples:
         return len(self.plain)
 
     def subset(self, rows: Sequence[int]) -> Self:
-        labels = None if self.labels is None else self.labels[list(rows)]
         views = Subset(self.training, rows), Subset(self.plain, rows)
-        return type(self)(*views, self.collate, labels)
+        return type(self)(*views, self.collate, self.labels_of(rows))
+
+    def labels_of(self, rows: Sequence[int]) -> Tensor | None:
+        return None if self.labels is None else self.labels[list(rows)]
 
     def batch(self, rows: Iterable[int], augmented: bool = False) -> Any:
         return self.collate([(self.training if augmented else self.plain)[row] for row in rows])
@@ -61,13 +62,16 @@ class Feed(Protocol):
     device: torch.device
 
     def read(
-        self, networks: Networks, samples: Samples, rows: Sequence[int]
+        self, networks: Sequence[nn.Module], samples: Samples, rows: Sequence[int]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """The networks' features in eval mode, side by side, and the labels, batch by batch."""
 
+    def copied(self, samples: Samples, rows: Sequence[int]) -> Samples:
+        """Those rows, with no reference to the data sets that they are from."""
+
 
 def read_all(
-    feed: Feed, networks: Networks, samples: Samples, rows: Sequence[int]
+    feed: Feed, networks: Sequence[nn.Module], samples: Samples, rows: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     features, labels = map(torch.cat, zip(*feed.read(networks, samples, rows), strict=True))
     return features, labels
@@ -79,9 +83,13 @@ def spread_over(count: int, limit: int) -> list[int]:
 
 
 def same_leaves(first: Any, second: Any) -> bool:
-    """Whether two samples or batches hold the same tensors and whole numbers."""
-    a, b = (
-        [torch.as_tensor(x).cpu() for x in leaves(own).values() if isinstance(x, Tensor | int)]
-        for own in (first, second)
-    )
+    """Whether two samples or batches hold the same arrays and whole numbers."""
+    numbers = (leaves(own).values() for own in (first, second))
+    a, b = ([torch.as_tensor(x).cpu() for x in own if _is_number(x)] for own in numbers)
     return len(a) == len(b) and all(map(torch.equal, a, b))
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | int) or (
+        isinstance(leaf, ndarray) and leaf.dtype.kind in "fiu"
+    )

@@ -1,0 +1,5 @@
+"""Your own model, data and method, beside HDFA and the baselines."""
+
+from hdfa_plugins.compare._incremental import compare_incremental
+
+__all__ = ["compare_incremental"]

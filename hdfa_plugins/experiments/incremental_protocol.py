@@ -1,0 +1,79 @@
+"""An Avalanche benchmark as a comparison reads it: its classes in order, and its few shots."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from avalanche.benchmarks.utils import TaskLabels, make_avalanche_dataset
+
+from hdfa_plugins.method.statistics.moments import by_label
+
+
+class Protocol(NamedTuple):
+    training: list[Any]  # experiences
+    tests: list[Any]
+
+    @classmethod
+    def of(cls, benchmark: Any) -> "Protocol":
+        try:
+            protocol = cls(list(benchmark.train_stream), list(benchmark.test_stream))
+            tested = protocol.tests_after(0)
+        except (AttributeError, TypeError, IndexError) as error:
+            raise ValueError(
+                "The benchmark needs a train_stream and a test_stream, whose data sets have "
+                f"`targets`, as those of Avalanche's nc_benchmark do ({error})."
+            ) from error
+        if not tested:
+            raise ValueError("The first experience's classes have no test samples. Add some.")
+        return protocol
+
+    def arrivals(self) -> list[list[int]]:
+        """Each experience's new classes."""
+        found: list[list[int]] = []
+        for experience in self.training:
+            found.append(sorted(set(_rows(experience)).difference(*found)))
+        return found
+
+    def tests_after(self, index: int) -> list[Any]:
+        seen = {k for own in self.training[: index + 1] for k in _rows(own)}
+        return [test for test in self.tests if seen.intersection(_rows(test))]
+
+    def shots(self) -> int:
+        """The samples of a typical class after the first experience."""
+        later = self.training[1:] or self.training
+        return int(torch.tensor([len(r) for own in later for r in _rows(own).values()]).median())
+
+    def with_shots(self, shots: int | None, seed: int) -> "Protocol":
+        """At most `shots` samples of each class, in every experience but the first."""
+        if shots is None:
+            return self
+        generator, (first, *later) = torch.Generator().manual_seed(seed), self.training
+
+        def few(experience: Any) -> Any:
+            groups = _rows(experience).values()
+            rows = [own[torch.randperm(len(own), generator=generator)[:shots]] for own in groups]
+            return _with_data(experience, experience.dataset.subset(torch.cat(rows).tolist()))
+
+        return self._replace(training=[first, *map(few, later)])
+
+    def with_task_labels(self) -> "Protocol":
+        """Several of Avalanche's strategies need them, and its newer benchmarks have none."""
+
+        def labelled(experience: Any) -> Any:
+            if hasattr(data := experience.dataset, "targets_task_labels"):
+                return experience
+            labels = TaskLabels([0] * len(data))
+            return _with_data(experience, make_avalanche_dataset(data, data_attributes=[labels]))
+
+        return self._replace(training=list(map(labelled, self.training)))
+
+
+def _rows(experience: Any) -> dict[int, torch.Tensor]:
+    return by_label(torch.tensor([int(k) for k in experience.dataset.targets], dtype=torch.long))
+
+
+def _with_data(experience: Any, dataset: Sequence[Any]) -> Any:
+    experience = copy.copy(experience)
+    experience._dataset = dataset  # Only the older kind of experience has a setter.
+    return experience

@@ -1,0 +1,191 @@
+"""With one argument, a user is no worse off than with a frozen network, and is told the truth."""
+
+import copy
+
+import pytest
+import torch
+from avalanche.benchmarks import nc_benchmark
+from avalanche.core import SupervisedPlugin
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.method.statistics import drift
+from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
+from hdfa_plugins.service.scores import calibration_error
+from hdfa_plugins.tasks.incremental import body
+from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, run, same_state
+
+X, Y = map(torch.tensor, load_digits(return_X_y=True))
+X = X.float() / 16
+
+
+def trained(model, sizes, x=X, y=Y, before=(), plugin=None, **options):
+    """The predictor, from the even rows."""
+    data, plugin = TensorDataset(x[::2], y[::2]), plugin or HDFAPlugin()
+    stream = nc_benchmark(
+        data, data, len(sizes), False, shuffle=False, per_exp_classes=dict(enumerate(sizes))
+    )
+    naive(model, *before, plugin, **options).train(stream.train_stream, eval_streams=[])
+    return plugin.predictor()
+
+
+def score(predictor, x=X, y=Y):
+    return float((predictor(x[1::2]).argmax(1) == y[1::2]).float().mean())
+
+
+def network(width=64, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+class FreezeAfterFirst(SupervisedPlugin):
+    def after_training_exp(self, strategy, **_):
+        strategy.model[:-1].requires_grad_(False).zero_grad()
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_steps_of_one_class_without_exemplars_are_level_with_freezing(seed):
+    def after(*before, **changes):
+        model, plugin = network(seed=seed), HDFAPlugin(exemplars=0, **changes)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        options = {"before": before, "plugin": plugin, "optimizer": optimizer, "train_epochs": 3}
+        return score(trained(model, (4, *[1] * 6), **options))
+
+    frozen = after(FreezeAfterFirst())
+    assert after() > frozen - 0.01 > after(keep_first=False)
+
+
+def fitted(*middle):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), *middle, nn.ReLU(), nn.Linear(64, 10))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(X[::2]), Y[::2]).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    return model
+
+
+def test_trained_weights_are_told_from_new_ones():
+    assert body.is_pretrained(fitted(), ["2"])
+    for seed in range(10):
+        model = network(seed=seed)
+        assert not body.is_pretrained(model, ["2"])
+        nn.init.orthogonal_(model[0].weight)
+        assert not body.is_pretrained(model, ["2"])
+
+
+def test_a_pretrained_network_is_kept_as_it_came():
+    class Wreck(SupervisedPlugin):
+        def before_training_epoch(self, strategy, **_):
+            strategy.model[0].weight.data[2:] = 0
+
+    model = fitted(nn.BatchNorm1d(64))
+    start = copy.deepcopy(model)
+    predictor = trained(model, (6, 4), before=[Wreck()], train_epochs=2)
+    assert same_state(predictor.first, start)
+    assert score(predictor) > 0.93
+
+
+def test_frozen_batch_statistics_stand_and_the_modes_come_back():
+    model = fitted(nn.BatchNorm1d(64))
+    model[:-1].requires_grad_(False)
+    start = copy.deepcopy(model[:-1])
+    predictor = trained(model, (4, 3, 3), plugin=HDFAPlugin(exemplars=0))
+    assert same_state(model[:-1], start) and all(part.training for part in model.modules())
+    assert predictor.first is None
+
+
+def test_a_frozen_batch_norm_that_is_new_learns_in_the_first_experience_alone():
+    model = nn.Sequential(nn.BatchNorm1d(DIM, affine=False), nn.Linear(DIM, 10))
+    strategy, (first, *later) = naive(model, quick()), classic().train_stream
+    strategy.train(first)
+    learned = model[0].running_mean.clone()
+    strategy.train(later)
+    assert learned.any() and torch.equal(model[0].running_mean, learned)
+
+
+def test_rejections_and_probabilities_hold_after_hard_training():
+    torch.manual_seed(0)
+    y = torch.arange(4000) // 2 % 10
+    x = 0.35 * torch.randn(10, 100)[y] + torch.randn(4000, 100)
+
+    def errors(**changes):
+        model = network(100)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        options = {"optimizer": optimizer, "train_epochs": 8, "train_mb_size": 100}
+        predictor = trained(model, (10,), x, y, plugin=HDFAPlugin(**changes), **options)
+        confidence, answers = predictor(x[1::2]).softmax(1).max(1)
+        error = calibration_error(confidence.detach().numpy(), (answers == y[1::2]).numpy())
+        return 100 * float(predictor.is_unknown(x[1::2]).float().mean()), error
+
+    for rejected, error in (errors(), errors(exemplars=0)):
+        assert 2 < rejected < 9 and error < 5
+    assert errors(probes=0)[1] > 7
+
+
+class Seen(SupervisedPlugin):
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def before_forward(self, strategy, **_):
+        self.rows += strategy.mb_x[:, 0].tolist()
+
+
+@pytest.mark.parametrize(("epochs", "probes", "held"), [(2, 600, 12), (1, 600, 0), (2, 0, 0)])
+def test_held_out_samples_are_learned_but_not_trained_on(epochs, probes, held):
+    seen, plugin = Seen(), HDFAPlugin(probes=probes)
+    strategy = naive(mlp(), plugin, seen, train_epochs=epochs)
+    strategy.train(classic().train_stream[0])
+    assert (len(seen.rows), len(set(seen.rows))) == (144 * epochs, 144 - held)
+    assert plugin._state.trainer.statistics.count.tolist() == [24] * 6
+    assert "make_train_dataloader" not in vars(strategy)
+
+
+def test_carried_classes_have_the_covariance_that_the_map_and_its_errors_give():
+    torch.manual_seed(0)
+    x, mix = torch.randn(6000, 12), torch.randn(12, 12) / 3
+    moved = x @ mix + torch.randn(6000, 2) @ torch.randn(2, 12)
+    old, fresh = ClassStatistics(12, 6), ClassStatistics(12, 6)
+    old.add([Block(0, x[:3000])])
+    fresh.add([Block(0, moved[:3000])])
+    new = drift.carry_with_doubt(old, x[3000:], moved[3000:], torch.ones(3000).long(), old.empty())
+    assert (new.pooled() - fresh.pooled()).norm() < 0.1 * fresh.pooled().norm()
+    # The errors are most of the variance, so the class's own factor must have them.
+    assert new.factor[0, 0].norm() == pytest.approx(float(fresh.factor[0, 0].norm()), rel=0.15)
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_training_returns_the_score_of_an_evaluation_straight_after(epochs):
+    data = TensorDataset(X[:400], Y[:400])
+    benchmark = nc_benchmark(data, TensorDataset(X[400:], Y[400:]), 2, False, shuffle=False)
+    strategy = naive(network(), HDFAPlugin(), eval_every=1, train_epochs=epochs)
+    for experience in benchmark.train_stream:
+        during = dict(strategy.train(experience, eval_streams=[benchmark.test_stream]))
+        after = strategy.eval(benchmark.test_stream)
+        (key,) = (key for key in after if "Acc_Stream/eval_phase/test" in key)
+        assert during[key] == after[key] > 0.4
+
+
+def test_an_experience_without_an_optimiser_step_is_learned():
+    strategy = naive(mlp(), quick())
+    strategy.optimizer_step = strategy._after_update = lambda **_: None
+    assert run(strategy, classic()) > 0.9
+
+
+def test_a_predictor_loads_the_state_of_one_from_before_or_after_the_network_moved():
+    plugin, (first, second, _) = quick(), classic().train_stream
+    strategy, x = naive(mlp(), plugin), blobs().tensors[0]
+    strategy.train(first)
+    early = plugin.predictor()
+    strategy.train(second)
+    late = plugin.predictor()
+    assert early.anchor is None and late.anchor is not None
+    for one, other in ((early, late), (late, early)):
+        (loaded := copy.deepcopy(one)).load_state_dict(other.state_dict())
+        assert torch.equal(loaded(x), other(x))
+        assert torch.equal(loaded.is_unknown(x, 0.3), other.is_unknown(x, 0.3))

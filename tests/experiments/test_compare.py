@@ -1,0 +1,106 @@
+"""`compare_incremental`, on a user's own model, benchmark and strategy."""
+
+import numpy as np
+import pytest
+import torch
+from avalanche.models import IncrementalClassifier
+from avalanche.training import Replay
+from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
+
+from hdfa_plugins.compare import compare_incremental
+from hdfa_plugins.experiments.incremental_methods import METHODS
+from hdfa_plugins.experiments.incremental_scores import incremental_scores
+from hdfa_plugins.experiments.variants import LADDER
+from tests.avalanche.support import DIM, classic, from_groups, mlp, modern
+
+pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.body = nn.Linear(16, 10), nn.Linear(DIM, 16)
+
+    def forward(self, x):
+        return self.fc(self.body(x).tanh())
+
+
+def my_replay(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"train_mb_size": 24, "train_epochs": 8, "evaluator": EvaluationPlugin()}
+    return Replay(
+        model=model, optimizer=optimizer, criterion=nn.CrossEntropyLoss(), mem_size=50, **options
+    )
+
+
+def test_every_method_runs_on_a_users_model_beside_the_users_own():
+    names = [name for name in METHODS if name not in LADDER[:-1]]
+    benchmark = classic(shuffle=True)
+    state = torch.get_rng_state()
+    table = compare_incremental(Net, benchmark, [*names, my_replay], epochs=8, lr=0.1)
+    assert list(table.index) == [*names, "my_replay"] and torch.equal(state, torch.get_rng_state())
+    assert table["final_accuracy"].drop("naive").min() > 85
+    assert table.loc["naive", "forgetting"] > table.loc["replay", "forgetting"]
+    assert table.loc["my_replay", "bytes_per_class"] == 50 * DIM * 4 // 10
+    assert table.loc["replay", "bytes_per_class"] == 20 * DIM * 4 + 17 * 4
+    assert (
+        table["ece"].isna().to_dict().items() >= {"ncm": True, "icarl": True, "hdfa": False}.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "benchmark"),
+    [
+        (mlp, modern),
+        (lambda: mlp(IncrementalClassifier(16)), classic),
+        (lambda: mlp(nn.Linear(16, 50)), lambda: from_groups([7, 2], [40], [2, 5])),
+    ],
+)
+def test_other_benchmarks_and_heads(make, benchmark):
+    table = compare_incremental(make, benchmark(), ["hdfa", "ncm", "fecam"], seeds=2, epochs=1)
+    assert (table["final_accuracy"] > 90).all() and table["final_accuracy_sd"].notna().all()
+    assert [len(row) for row in table.loc["hdfa", "matrix"]] == [1, 2, 3]
+
+
+def test_with_few_shots_a_baseline_takes_enough_steps_to_learn_them():
+    def new_accuracy(**options):
+        table = compare_incremental(mlp, classic(), {"mine": "replay"}, shots=2, lr=0.01, **options)
+        return table.loc["mine", "new_accuracy"]
+
+    assert new_accuracy() > 90 > 60 > new_accuracy(epochs=5)
+
+
+def test_the_scores_of_a_known_run():
+    first = np.array([[4, 4, 9, 9], [1, 1, 1, 0], [0.75] * 4])
+    second = np.array([[4, 4, 9, 9, 0, 0], [1, 0, 0, 0, 1, 1], [0.9] * 6])
+    scores = incremental_scores([first, second], [[4, 9], [0]], probabilities=True)
+    assert scores.pop("matrix") == [[75], [25, 100]] and scores.pop("accuracies") == [75, 50]
+    expected = {"final_accuracy": 50, "average_accuracy": 62.5, "forgetting": 50, "ece": 40}
+    assert scores == pytest.approx(
+        expected | {"base_accuracy": 25, "new_accuracy": 100, "harmonic": 40}
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"make_model": mlp()}, "new model at each call"),
+        ({"benchmark": [1, 2]}, "train_stream"),
+        ({"methods": ["hdfa", "repaly"]}, "Unknown method repaly"),
+        ({"methods": [lambda m: m, lambda m: m]}, "one name"),
+        ({"methods": [lambda m: m]}, "must return an Avalanche strategy"),
+        ({"methods": ["icarl"], "benchmark": modern()}, "nc_benchmark"),
+        ({"seeds": 0}, "seeds must be"),
+        ({"whiten": True}, "no use for the setting whiten"),
+    ],
+)
+def test_bad_input_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        compare_incremental(**{"make_model": mlp, "benchmark": classic()} | changes)
+
+
+def test_a_failing_method_loses_no_other_result():
+    with pytest.warns(UserWarning, match="broken failed .ZeroDivisionError"):
+        table = compare_incremental(mlp, classic(), {"broken": lambda _: 1 / 0, "means": "ncm"})
+    assert list(table.index) == ["means"]
