@@ -33,7 +33,7 @@ def paired(gains: np.ndarray) -> str:
     return f"{gains.mean():+.2f} ± {half:.2f}"
 
 
-def write_page(path: Path, title: str, *paragraphs: str) -> None:
+def write_page(path: Path | None, title: str, *paragraphs: str) -> None:
     """Print the page and write it, with the command that is running and the hardware."""
     script = Path(sys.argv[0])
     module = f"{script.parent.name}.{script.stem}".removesuffix(".__main__")
@@ -45,5 +45,6 @@ def write_page(path: Path, title: str, *paragraphs: str) -> None:
     )
     page = "\n\n".join([f"# {title}", f"    {command}", machine, *paragraphs]) + "\n"
     print(page)
-    with atomic_path(path) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+    if path is not None:
+        with atomic_path(path) as scratch:
+            scratch.write_text(page, encoding="utf-8")

@@ -113,9 +113,8 @@ def step_rows() -> list[list[str]]:
             name,
             f"{1000 * median(own[1:]):.0f}",
             f"{median(a / b for a, b in zip(ours, own[1:], strict=True)):.2f}",
-            target,
         ]
-        for (name, own), target in zip(times.items(), ("", "≤ 1", ""), strict=True)
+        for name, own in times.items()
     ]
 
 
@@ -148,10 +147,9 @@ def main() -> None:
         f"One step on {DEVICE.type}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 "
         f"classes. Medians of {ROUNDS} alternating rounds. Distillation there is the squared "
         "distance to the previous network's features.",
-        markdown(["Step", "Milliseconds", "The plugin's step, as a multiple", "Target"], steps),
+        markdown(["Step", "Milliseconds", "The plugin's step, as a multiple"], steps),
         "1,000 synthetic classes in two experiences, on frozen features, one epoch in batches of "
-        "1,000. Peak memory is the process's, up to and including that row. The target is 1,000 MB "
-        "of state and exemplars at 2,048 dimensions.",
+        "1,000. Peak memory is the process's, up to and including that row.",
         markdown(
             ["Dimensions", "Samples", "State, MB", "Exemplars, MB", "Peak, MB", "Seconds"], scale
         ),

@@ -1,4 +1,4 @@
-"""Choosing the settings of the baselines `ranpac`, `acil` and `teen`, on held-out training data."""
+"""Choosing the settings of the baselines that read frozen features, on held-out training data."""
 
 import argparse
 import copy
@@ -9,13 +9,29 @@ from typing import Any
 
 import numpy as np
 import torch
+from avalanche.models.fecam import compute_covariance, compute_means
 
 from benchmarks.classifier import scarce
 from benchmarks.pages import RESULTS, markdown, write_page
-from hdfa_plugins.experiments.incremental_baselines import CalibratedMeans, RandomRidge
+from hdfa_plugins.experiments.incremental_baselines import (
+    CalibratedMeans,
+    GaussianClassifier,
+    RandomRidge,
+    RowwiseFeCAM,
+)
 
 SHOTS, MOST, WIDTH = (1, 5, 10**6), 150, 2048
 BALANCES, RIDGES = (0.0, 0.5, 1.0), (0.1, 1.0, 10.0)
+
+
+class Fecam(RowwiseFeCAM):
+    """Outside a strategy, whose plugin would give it the classes."""
+
+    def learn(self, features: torch.Tensor, labels: torch.Tensor) -> None:
+        features = self.apply_transforms(features)
+        self.class_means_dict |= compute_means(features, labels)
+        self.class_cov_dict |= self.apply_cov_transforms(compute_covariance(features, labels))
+        self.max_class = max(self.class_means_dict)
 
 
 def main() -> None:
@@ -34,6 +50,10 @@ def main() -> None:
             heads[f"teen, own {own}, sharpness {sharpness}"] = CalibratedMeans(
                 *shape, own, sharpness
             )
+        for own in (0.0, 0.01, 0.05, 0.2):
+            heads[f"gaussian, own {own:g}"] = GaussianClassifier(len(train), own)
+        for shrink in (1, 10, 100):
+            heads[f"fecam, shrinkage {shrink}"] = Fecam(bool(x.min() >= 0), shrink=shrink)
         for title, base in heads.items():
             base.learn(*map(torch.as_tensor, scarce.flat(train[:count])))
             for shots in SHOTS:
@@ -57,7 +77,8 @@ def main() -> None:
         "Accuracy on a held-out tenth of the training data, as the mean of CIFAR-100, Banking77 "
         f"and CLINC150, with at most {MOST} samples a class and {WIDTH:,} random features. `acil` "
         "and `teen` take the best row of their kind. `ranpac` takes the same balance, and chooses "
-        "its ridge in each run, as its paper does.",
+        "its ridge in each run, as its paper does. `gaussian` and `fecam` take their setting from "
+        "the samples that a new class has.",
         markdown(["Settings", "New classes of 1", "Of 5", "Full", "Mean"], rows),
     )
 

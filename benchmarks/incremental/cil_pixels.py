@@ -13,7 +13,6 @@ from hdfa_plugins.experiments.streams import open_stream
 from hdfa_plugins.experiments.training import fingerprint
 
 RECIPE, CACHE, SEED = RECIPES["small"], Path(".cache/runs"), 0
-MARGINS = {"gaussian": 0, "replay": 8, "icarl": 4, "fecam": 1}
 RATES = {"hdfa": (0.005, 0.02), "replay": (0.005, 0.02), "icarl": (0.1, 1.0)}
 EPOCHS = {"hdfa": (2, 4), "replay": (2, 6), "icarl": (0, 2, 6)}
 TUNING_EXPERIENCES = 3
@@ -33,19 +32,6 @@ def tune(study: Study) -> dict[str, Choice]:
         rate = study.best(Choice(method, lr, {"epochs": 2}) for lr in rates)
         chosen[method] = study.best(rate.but(method, epochs=n) for n in EPOCHS[method])
     return chosen
-
-
-def targets(scores: dict[str, dict[str, float]]) -> list[list[str]]:
-    ours, minutes = scores["hdfa"]["final_accuracy"], scores["hdfa"]["seconds"] / 60
-    floors = [("Final accuracy", ours, 63)]
-    floors += [
-        (f"Over {name}", ours - own["final_accuracy"], MARGINS[name])
-        for name, own in scores.items()
-        if name in MARGINS
-    ]
-    rows = [(name, f"≥ {goal}", value, value >= goal) for name, value, goal in floors]
-    rows.append(("Minutes", "< 45", minutes, minutes < 45))
-    return [[name, goal, f"{value:.2f}", "yes" if met else "no"] for name, goal, value, met in rows]
 
 
 def main() -> None:
@@ -91,7 +77,6 @@ def main() -> None:
         "training images. Without `--tune`, the baselines' are those chosen for a base network of "
         "half as many epochs.",
         markdown(["Method", "A step", "Final", "Average", "Bytes per class", "Minutes"], rows),
-        markdown(["hdfa", "Target", "Measured", "Met"], targets(scores)),
         study.settings_tried(),
     )
 

@@ -1,40 +1,32 @@
 """Does training the network pay? Fifty CIFAR-100 classes at 16 px, in five experiences."""
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import product
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.incremental import moving_run
 from benchmarks.pages import RESULTS, markdown, spread, write_page
-from benchmarks.published.finished import DIGEST
+from benchmarks.parallel import in_parallel
+from benchmarks.published.finished import once
 from hdfa_plugins.data import read_images
+from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.method.statistics.moments import by_label
 
-RELEASE, CACHE, SIZE, IMAGES = "aecee81", Path(".cache/moving"), 16, 300
+CACHE, SIZE, IMAGES = Path(".cache/moving"), 16, 300
 # A name, its method, its exemplars, and which of that run's scores it shows.
 ROWS = (
     ("Replay, 1,000 exemplars in all", "replay", 20, "final"),
     ("The network frozen after the first experience", "hdfa", 0, "frozen"),
-    (f"The plugin of {RELEASE}, 20 exemplars", "released", 20, "final"),
-    (f"The plugin of {RELEASE}, no exemplars", "released", 0, "final"),
     ("**The plugin, 20 exemplars**", "hdfa", 20, "final"),
     ("**The plugin, no exemplars**", "hdfa", 0, "final"),
     ("Its last network alone, with statistics taken afresh from all data", "hdfa", 0, "afresh"),
     ("All classes trained together", "joint", 20, "final"),
 )
 SETUPS = {"plain": "Five convolutions, even classes", "residual": "Residual network, odd classes"}
-SEEDS = 3
-
-Job = tuple[str, str, int, int]  # the set-up, the method, the exemplars and the seed
 
 
 def prepare(folder: Path) -> None:
@@ -58,79 +50,41 @@ def prepare(folder: Path) -> None:
         save_file(tensors, CACHE / f"{name}.safetensors")
 
 
-def record(job: Job) -> Path:
-    return CACHE / ("-".join(map(str, (*job, DIGEST))) + ".json")
+def measure(kind: str, method: str, exemplars: int, seed: int, device: str) -> dict[str, float]:
+    def run() -> Result:
+        data, changes = f"{CACHE / kind}.safetensors", {"exemplars": exemplars}
+        with without_avalanche_warnings():
+            return Result(method, 0, moving_run.run(data, kind, method, seed, device, changes))
 
-
-def measure(job: Job, device: str) -> None:
-    """Run it in a process of its own, with the released package if it is that row's."""
-    kind, method, exemplars, seed = job
-    given = {"kind": kind, "method": method, "seed": seed, "changes": {"exemplars": exemplars}}
-    given |= {"data": f"{CACHE / kind}.safetensors", "device": device}
-    source = CACHE / RELEASE if method == "released" else Path()
-    paths = os.pathsep.join([str(source.absolute()), os.environ.get("PYTHONPATH", "")])
-    script = Path(__file__).with_name("moving_run.py")
-    command = [sys.executable, "-P", str(script), json.dumps(given)]
-    output = subprocess.check_output(
-        command, env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    )
-    record(job).write_bytes(output.splitlines()[-1])
-    print(job, record(job).read_text(), flush=True)
-
-
-def scores(kind: str, method: str, exemplars: int, key: str, seeds: int) -> np.ndarray:
-    """Of the seeds that have been run, in this command or an earlier one."""
-    paths = (record((kind, method, exemplars, seed)) for seed in range(seeds))
-    return np.array([json.loads(p.read_text())[key] if p.exists() else np.nan for p in paths])
-
-
-def cell(values: np.ndarray) -> str:
-    done = values[np.isfinite(values)]
-    return f"{spread(done)} ({len(done)})" if len(done) else "not run"
+    scores = once(CACHE, job := (kind, method, exemplars, seed, device), run)
+    print(job, scores, flush=True)
+    return scores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    methods = list(dict.fromkeys(method for _, method, _, _ in ROWS))
     parser.add_argument("data", type=Path, help="CIFAR-100's folder that holds train/ and test/")
-    parser.add_argument("--setups", nargs="*", choices=SETUPS, default=list(SETUPS))
-    parser.add_argument("--methods", nargs="*", choices=methods, default=methods)
-    parser.add_argument("--seeds", type=int, default=SEEDS)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    if not (CACHE / RELEASE).exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE, "hdfa_plugins"])
-        (CACHE / RELEASE).mkdir(parents=True)
-        subprocess.run(["tar", "x", "-C", CACHE / RELEASE], input=archive, check=True)
     prepare(args.data)
-    runs = product(range(args.seeds), args.setups, ROWS)
-    jobs = dict.fromkeys((k, m, n, seed) for seed, k, (_, m, n, _) in runs if m in args.methods)
-    with ThreadPoolExecutor(args.jobs) as pool:
-        list(
-            pool.map(
-                partial(measure, device=args.device), [j for j in jobs if not record(j).exists()]
-            )
-        )
-
-    found = np.array(
-        [[scores(kind, *row[1:], max(SEEDS, args.seeds)) for kind in SETUPS] for row in ROWS]
-    )
-    rows = [[name, *map(cell, own)] for (name, *_), own in zip(ROWS, found, strict=True)]
-    gains = [
-        [name, *map(cell, found[ours] - found[ours - 2])]
-        for name, ours in (("20 exemplars", 4), ("No exemplars", 5))
+    seeds, runs = range(args.seeds), dict.fromkeys(row[1:3] for row in ROWS)
+    jobs = [(kind, *run, seed, args.device) for seed, kind, run in product(seeds, SETUPS, runs)]
+    found = dict(zip(jobs, in_parallel(measure, jobs, args.jobs), strict=True))
+    rows = [
+        [name, *(spread(found[k, *run, seed, args.device][key] for seed in seeds) for k in SETUPS)]
+        for name, *run, key in ROWS
     ]
     write_page(
         RESULTS / "moving_network.md",
         "A network that keeps training",
         f"Fifty CIFAR-100 classes arrive ten at a time, with {IMAGES} images each at {SIZE} px. "
-        "Cells are the final test accuracy, with the number of seeds in brackets. Each seed has "
-        "its own class order. With 5,000 test images, one run's 95% interval is about ± 1.3. The "
-        "plugin's constants were chosen on held-out training images of the first set-up. The "
-        "second played no part in that.",
+        "Cells are the final test accuracy, and ± is the standard deviation of "
+        f"{args.seeds} seeds. Each seed has its own class order. With 5,000 test images, one run's "
+        "95% interval is about ± 1.3. The plugin's constants were chosen on held-out training "
+        "images of the first set-up. The second played no part in that.",
         markdown(["", *SETUPS.values()], rows),
-        markdown([f"Gain over {RELEASE}", *SETUPS.values()], [*gains, ["Target", "4", "2"]]),
     )
 
 

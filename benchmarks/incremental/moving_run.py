@@ -1,11 +1,5 @@
-"""One run of the quick benchmark for a network that keeps training.
+"""One run of the quick benchmark for a network that keeps training."""
 
-It uses only names that the first release had too, so that it can measure that release.
-"""
-
-import json
-import sys
-import warnings
 from typing import Any
 
 import torch
@@ -117,8 +111,3 @@ def run(
     final = plugin.predictor() if plugin in added else model
     scores["final"] = accuracy(outputs(final, test).argmax(1))
     return scores | ({"afresh": afresh()} if method in ("hdfa", "joint") else {})
-
-
-if __name__ == "__main__":
-    with warnings.catch_warnings(record=True):
-        print(json.dumps(run(**json.loads(sys.argv[1]))))

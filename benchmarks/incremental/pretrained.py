@@ -67,9 +67,8 @@ def main() -> None:
             f"{frozen:.1f}",
             spread(adapted),
             spread(np.array(adapted) - frozen),
-            target,
         ]
-        for name, (frozen, *adapted), target in zip(SETS, scores, ("1", "0"), strict=True)
+        for name, (frozen, *adapted) in zip(SETS, scores, strict=True)
     ]
     write_page(
         RESULTS / "pretrained.md",
@@ -80,7 +79,7 @@ def main() -> None:
         "seeds. Each class's images are divided here into training and test ones. The plugin keeps "
         "its usual 20 exemplars a class, which is all of Omniglot's. The recipe was chosen on "
         "other Omniglot alphabets and other CIFAR-100 images.",
-        markdown(["Data", "Frozen", "Adapted", "Gain", "Target"], rows),
+        markdown(["Data", "Frozen", "Adapted", "Gain"], rows),
     )
 
 

@@ -9,10 +9,10 @@ import torch
 import typer
 from typer import Option
 
+from benchmarks.pages import write_page
 from benchmarks.published.comparison import compare, markdown
 from benchmarks.published.runs import Plan
 from benchmarks.published.tables import TABLES
-from hdfa_plugins._support.atomic import atomic_path
 
 TableName = StrEnum("TableName", list(TABLES))  # type: ignore[misc]
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -46,11 +46,9 @@ def main(
     plan = Plan(recipe.value, data.expanduser(), cache.expanduser(), seed, device, download, trial)
     try:
         rows = compare(table.value, plan, _words(only), _words(methods))
-        text = markdown(f"{table.value}: {recipe.value} recipe, seed {seed}, {device}", rows)
-        print(text)
-        if out:
-            with atomic_path(out) as scratch:
-                scratch.write_text(text, encoding="utf-8")
+        write_page(
+            out, f"{table.value}: {recipe.value} recipe, seed {seed}, {device}", markdown(rows)
+        )
     except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(1) from error

@@ -66,7 +66,7 @@ def _rows(table: str, plan: runs.Plan, cell: Cell, methods: Sequence[str]) -> It
     if table != "cost":
         for method in methods:
             scores = _scores(plan, cell, method, timed=False)
-            for metric in tables.METRICS[cell.task]:
+            for metric in (m for m in tables.METRICS[cell.task] if scores[m] is not None):
                 ci95 = scores.get("ci95") if metric == "accuracy" else None
                 yield row(method, metric, scores[metric], ci95, published(method, metric))
         return
@@ -94,14 +94,15 @@ def _scores(plan: runs.Plan, cell: Cell, method: str, timed: bool) -> dict[str, 
     return once(plan.cache, (*what, *how), work)
 
 
-def markdown(title: str, rows: Sequence[Row]) -> str:
+def markdown(rows: Sequence[Row]) -> str:
     """The table, and under it a numbered note for each way in which the protocols differ."""
     notes = list(dict.fromkeys(note for row in rows for note in row.differences))
     lines = [("Cell", "Method", "Metric", "Ours", "Published", "Protocol")]
     for row in rows:
         ours = _number(row.ours) + (f" ± {row.ci95:.2f}" if row.ci95 is not None else "")
         marks = ", ".join(str(n) for n, note in enumerate(notes, 1) if note in row.differences)
-        name, metric = " ".join(filter(None, row.cell[:3])), row.metric.replace("_", " ")
+        name = " ".join(filter(None, row.cell[:3]))
+        metric = tables.NAMES.get(row.metric, row.metric.replace("_", " "))
         theirs = "" if row.published is None else f"{_number(row.published)} ({row.cell.backbone})"
         method = tables.NAMES.get(row.method, row.method)
         lines.append((name, method, metric, ours, theirs, f"DIFFERS: {marks}"))
@@ -110,7 +111,7 @@ def markdown(title: str, rows: Sequence[Row]) -> str:
     rule = "|" + "|".join("-" * (width + 2) for width in widths) + "|"
     numbered = [f"{number}. {note}" for number, note in enumerate(notes, 1)]
     ending = ["", "The protocols differ, so these figures do not reproduce the paper's:", ""]
-    return "\n".join([f"# {title}", "", heading, rule, *body, *ending, *numbered, ""])
+    return "\n".join([heading, rule, *body, *ending, *numbered])
 
 
 def _number(value: float) -> str:

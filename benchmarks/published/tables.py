@@ -55,7 +55,7 @@ TABLES = {
     "ablation": Table(_TINY + _IMAGENETS, LADDER),
     "cost": Table([_IMAGENETS[0], _OPEN_SET[2], _CIFAR[2]]),
 }
-# How a table prints a method. The paper's figures stand only beside the paper's methods.
+# How a table prints a method or a metric. The paper's figures stand only beside the paper's methods.
 NAMES = {
     "paper": "HDFA (the paper's method)",
     "hfa": "HFA",
@@ -63,10 +63,12 @@ NAMES = {
     "paper-no-aug": "No augmentation",
     "inf-aug": "Closed form on direct estimates",
     "5-draws": "Flows with five draws",
+    "gaussian": "Gaussians on the frozen network",
+    "ece": "calibration error",
 }
 COST_BASELINES = {"fewshot": "paper-no-aug", "openset": "paper-no-aug", "incremental": "replay"}
 METRICS = {
-    "incremental": ("final_accuracy", "average_accuracy"),
+    "incremental": ("final_accuracy", "average_accuracy", "ece", "bytes_per_class"),
     "fewshot": ("accuracy",),
     "openset": ("accuracy", "auroc"),
     "zeroshot": ("t1", "unseen", "seen", "harmonic"),
@@ -109,7 +111,10 @@ _PAPER = {
     "incremental": [
         "The base network is trained with a linear head, on nine tenths of the base images. "
         "Classes arrive in the order RandomState(1993).permutation, and exemplars are herded; the "
-        "paper states neither."
+        "paper states neither.",
+        "Memory: the paper estimates an old class from five exemplars. Here every method that "
+        "replays keeps 20 a class. Our default also keeps class statistics and the base network, "
+        "and Gaussians keep a full covariance a class. The bytes per class count all of these.",
     ],
     "fewshot": [_EPISODES],
     "openset": [

@@ -31,7 +31,8 @@ class EditedLoader:
         strategy.dataloader = self
 
     def __iter__(self) -> Iterator[Any]:
-        self.withdraw()
+        if self._strategy.dataloader is self:
+            self._strategy.dataloader = self._loader
         return (self._edit(self._strategy, batch) for batch in self._loader)
 
     def __len__(self) -> int:
@@ -41,7 +42,3 @@ class EditedLoader:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
-
-    def withdraw(self) -> None:
-        if self._strategy.dataloader is self:
-            self._strategy.dataloader = self._loader

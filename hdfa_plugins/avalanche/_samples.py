@@ -26,9 +26,9 @@ class Withholding:
     def __init__(self, strategy: Any, settings: Settings) -> None:
         self._whole = self._trained_on = whole = strategy.adapted_dataset
         self._rows: list[int] = []
-        # With one matrix to train, that is the head. One epoch fits no sample more than the others.
+        # With one matrix to train, that is the head.
         matrices = sum(p.requires_grad and p.ndim > 1 for p in strategy.model.parameters())
-        fits = matrices > 1 and strategy.train_epochs > 1 and distributed.world_size() == 1
+        fits = matrices > 1 and strategy.train_epochs and distributed.world_size() == 1
         plain = isinstance(whole, AvalancheDataset) and 0 < len(whole) == len(_original(strategy))
         if fits and plain and settings.refit and (targets := _targets(whole)) is not None:
             with seeded(settings.seed):

@@ -87,7 +87,7 @@ def test_a_pretrained_network_is_kept_as_it_came():
     start = copy.deepcopy(model)
     predictor = trained(model, (6, 4), before=[Wreck()], train_epochs=2)
     assert same_state(predictor.first, start)
-    assert score(predictor) > 0.93
+    assert score(predictor) > 0.93 and predictor.share > 0.9
 
 
 def test_frozen_batch_statistics_stand_and_the_modes_come_back():
@@ -111,10 +111,10 @@ def test_a_frozen_batch_norm_that_is_new_learns_in_the_first_experience_alone():
 def test_rejections_and_probabilities_hold_after_hard_training():
     torch.manual_seed(0)
     y = torch.arange(4000) // 2 % 10
-    x = 0.35 * torch.randn(10, 100)[y] + torch.randn(4000, 100)
+    x = 0.13 * torch.randn(10, 400)[y] + torch.randn(4000, 400)
 
     def errors(**changes):
-        model = network(100)
+        model = network(400)
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         options = {"optimizer": optimizer, "train_epochs": 8, "train_mb_size": 100}
         predictor = trained(model, (10,), x, y, plugin=HDFAPlugin(**changes), **options)
@@ -122,9 +122,12 @@ def test_rejections_and_probabilities_hold_after_hard_training():
         error = calibration_error(confidence.detach().numpy(), (answers == y[1::2]).numpy())
         return 100 * float(predictor.is_unknown(x[1::2]).float().mean()), error
 
-    for rejected, error in (errors(), errors(exemplars=0)):
-        assert 2 < rejected < 9 and error < 5
-    assert errors(probes=0)[1] > 7
+    # One threshold rests on 150 samples, so its rate has a standard error of 1.8.
+    runs = torch.tensor([errors(seed=seed, exemplars=20 * (seed % 2)) for seed in range(4)])
+    rejected, error = runs.mean(0)
+    assert 3 < rejected < 8 and error < 5
+    rejected, error = errors(probes=0)
+    assert rejected > 15 and error > 10
 
 
 class Seen(SupervisedPlugin):
@@ -136,7 +139,7 @@ class Seen(SupervisedPlugin):
         self.rows += strategy.mb_x[:, 0].tolist()
 
 
-@pytest.mark.parametrize(("epochs", "probes", "held"), [(2, 600, 12), (1, 600, 0), (2, 0, 0)])
+@pytest.mark.parametrize(("epochs", "probes", "held"), [(2, 600, 12), (1, 600, 12), (2, 0, 0)])
 def test_held_out_samples_are_learned_but_not_trained_on(epochs, probes, held):
     seen, plugin = Seen(), HDFAPlugin(probes=probes)
     strategy = naive(mlp(), plugin, seen, train_epochs=epochs)
@@ -157,6 +160,14 @@ def test_carried_classes_have_the_covariance_that_the_map_and_its_errors_give():
     assert (new.pooled() - fresh.pooled()).norm() < 0.1 * fresh.pooled().norm()
     # The errors are most of the variance, so the class's own factor must have them.
     assert new.factor[0, 0].norm() == pytest.approx(float(fresh.factor[0, 0].norm()), rel=0.15)
+
+
+def test_a_far_move_seen_through_few_samples_does_not_inflate_the_carried_classes():
+    torch.manual_seed(0)
+    x, moved, old = torch.randn(400, 100), torch.randn(400, 100), ClassStatistics(100, 6)
+    old.add([Block(0, x[:320])])
+    new = drift.carry_with_doubt(old, x[320:], moved[320:], torch.ones(80).long(), old.empty())
+    assert new.pooled().trace() / 320 == pytest.approx(100, rel=0.2)
 
 
 @pytest.mark.parametrize("epochs", [1, 3])

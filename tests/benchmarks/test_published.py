@@ -63,9 +63,9 @@ def test_full_scale_recipes_follow_the_published_protocols(plan, write):
 def test_incremental_on_cifar(plan, write):
     write("cifar100", classes=8, samples=5)
     rows = compare("incremental", plan, ["B50-S5"], ["paper", "hdfa"])
-    assert list(published(rows).values()) == [56.62, 66.74, None, None]
-    lines = markdown("", rows).splitlines()
-    assert "HDFA (the paper's method)" in lines[4] and "Our default" in lines[6]
+    assert list(published(rows).values()) == [56.62, 66.74, *[None] * 6]
+    lines = markdown(rows).splitlines()
+    assert "HDFA (the paper's method)" in lines[2] and "Our default" in lines[6]
 
 
 def test_enlarged_images_get_a_note():

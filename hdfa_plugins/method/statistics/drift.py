@@ -7,7 +7,10 @@ from hdfa_plugins.method.statistics.classes import ClassStatistics, symmetric
 from hdfa_plugins.method.statistics.moments import within_classes
 from hdfa_plugins.method.statistics.scatter import leading_directions
 
-_RIDGE, _FREE_RIDGE = 0.3, 0.015
+_RIDGE = 0.3
+# Ridges, each with the multiple of the identity that it pulls the map toward. The later ones are
+# for a network that has moved far, seen through fewer samples than it has features.
+_FREE_MAPS = ((0.015, 1.0), (0.15, 0.7), (1.0, 0.4), (3.0, 0.2))
 # The network has been trained on a class's exemplars, so they have moved more kindly than its other
 # samples. This many of them would earn half of their say in its mean.
 _EXEMPLAR_DOUBT = 40.0
@@ -45,17 +48,15 @@ def carry_with_doubt(
 
     A ridge regression, after ≈ before · A, gives m′ = m A and Σ′ = AᵀΣA + Cov(error). Without the
     last term, a carried class would have no variance where the old features predict nothing, and
-    would reject its own samples. The errors are leave-one-out ones: residual / (1 − leverage).
+    would reject its own samples.
     """
-    count, dim = before.shape
-    identity = torch.eye(dim).to(before)
-    source, target = before - before.mean(0), after - after.mean(0)
-    gram = source.mT @ source
-    ridge = _FREE_RIDGE * gram.trace() / min(before.shape) + 1e-12
-    solved = torch.linalg.solve(gram + ridge * identity, source.mT)
-    carry = identity + solved @ (target - source)
-    leverage = (source * solved.mT).sum(1, keepdim=True) + 1 / count
-    errors = (target - source @ carry) / (1 - leverage).clamp_min(0.05)
+    count, source, target = len(before), before - before.mean(0), after - after.mean(0)
+    maps = (_regression(source, target, *own) for own in _FREE_MAPS)
+    carry, errors = next(maps)
+    for other in maps:
+        if other[1].norm() >= errors.norm():
+            break
+        carry, errors = other
 
     mean = after.mean(0) + (old.mean - before.mean(0)) @ carry
     known = torch.isin(labels, old.classes)
@@ -67,6 +68,16 @@ def carry_with_doubt(
     _widen(new, errors / count**0.5)
     new.probes[:, 1:] += errors.flip(0)[torch.arange(len(new.probes), device=errors.device) % count]
     return new
+
+
+def _regression(source: Tensor, target: Tensor, ridge: float, kept: float) -> tuple[Tensor, Tensor]:
+    """The map between centred features, and its leave-one-out errors: residual / (1 − leverage)."""
+    gram, identity = source.mT @ source, torch.eye(source.shape[1]).to(source)
+    pull = ridge * gram.trace() / min(source.shape) + 1e-12
+    solved = torch.linalg.solve(gram + pull * identity, source.mT)
+    carry = kept * identity + solved @ (target - kept * source)
+    leverage = (source * solved.mT).sum(1, keepdim=True) + 1 / len(source)
+    return carry, (target - source @ carry) / (1 - leverage).clamp_min(0.05)
 
 
 def _widen(statistics: ClassStatistics, doubt: Tensor) -> None:

@@ -32,13 +32,13 @@ def calibrated(now: Snapshot, features: Any, labels: Any) -> Snapshot:
 
     readout, columns = classifier.fitted(classifier.readout), classifier.columns_by_id()
     parts = [readout.logits(classifier.inputs(part)) for part in x.split(classifier.chunk())]
-    temperature = best_temperature(torch.cat(parts)[:, columns], ids, classifier.log_priors)
+    temperature = _best_temperature(torch.cat(parts)[:, columns], ids, classifier.log_priors)
     new = now.with_statistics(statistics)
     new.model.classifier.temperature = classifier.temperature.new_tensor(temperature)
     return new
 
 
-def best_temperature(logits: Tensor, ids: Tensor, log_priors: Tensor, pull: float = _PULL) -> float:
+def _best_temperature(logits: Tensor, ids: Tensor, log_priors: Tensor) -> float:
     """The one of least cross-entropy. With equal priors, every class counts alike in that."""
     weights = torch.ones_like(logits[:, 0]) if len(log_priors) else 1 / ids.bincount()[ids]
     weights, offset = weights / weights.mean(), log_priors if len(log_priors) else 0
@@ -47,6 +47,6 @@ def best_temperature(logits: Tensor, ids: Tensor, log_priors: Tensor, pull: floa
         entropy = nn.functional.cross_entropy(
             logits / math.exp(log) + offset, ids, reduction="none"
         )
-        return float((weights * entropy).sum()) + pull * log**2
+        return float((weights * entropy).sum()) + _PULL * log**2
 
     return math.exp(minimize_scalar(loss, bounds=(-_WIDEST, _WIDEST), method="bounded").x)

@@ -21,7 +21,7 @@ from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.tasks.incremental import body
 from hdfa_plugins.tasks.incremental.consolidation import follow_drift, gather, settle
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars
-from hdfa_plugins.tasks.incremental.held_out import check_and_learn
+from hdfa_plugins.tasks.incremental.held_out import check_and_learn, dilute_temperature
 from hdfa_plugins.tasks.incremental.known import Anchor, Known
 from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 from hdfa_plugins.tasks.incremental.samples import NO_SAMPLES, Feed, Samples, read_all, spread_over
@@ -36,9 +36,8 @@ _MOST_EXEMPLARS = 100  # a class, on average, that are read from a strategy's bu
 class Experience(NamedTuple):
     data: Samples
     held_out: Sequence[int] = ()  # the rows that the network has not trained on
-    trained: bool = (
-        True  # If no step has trained its classes' weights, they are fitted in any case.
-    )
+    # If no step has trained its classes' weights, they are fitted in any case.
+    trained: bool = True
 
 
 class Continual:
@@ -182,9 +181,11 @@ class Continual:
                 gather(part, feed, reader, fitted, own if part is model else None, meta=final)
                 part.refit(None if self.settings.refit else untrained)
             if held_out:
-                check_and_learn(known, feed, network, data.subset(held_out))
+                known = check_and_learn(known, feed, network, data.subset(held_out))
                 for part in known.models:
                     part.refit()
+            else:
+                dilute_temperature(known, data.labels.to(feed.device))
             if self.own is not None and not self.settings.exemplars:
                 _forget_samples(known)
         return known

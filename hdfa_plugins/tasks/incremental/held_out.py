@@ -1,21 +1,20 @@
 """Samples that the network does not train on, since it is too sure of those that it has fitted."""
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor, nn
 
+from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.statistics.classes import Block
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.method.statistics.probes import put_probes
-from hdfa_plugins.tasks.incremental.calibration import best_temperature
 from hdfa_plugins.tasks.incremental.known import Known
 from hdfa_plugins.tasks.incremental.samples import Feed, Samples, read_all
 
 _AT_MOST = 10  # one sample in so many, of a class
-_EXPERIENCES, _CLASSES = (
-    4,
-    100,
-)  # `probes` is shared out as if among so many of the one or the other.
-_INERTIA = 0.5  # of the temperature, in nats per squared log, for each class that is known already
+# `probes` is shared out as if among so many of the one or the other.
+_EXPERIENCES, _CLASSES = 4, 100
+_HOTTEST = 100.0
 
 
 def stand_ins(labels: Tensor, probes: int) -> dict[int, int]:
@@ -28,17 +27,52 @@ def stand_ins(labels: Tensor, probes: int) -> dict[int, int]:
     return found
 
 
-def check_and_learn(known: Known, feed: Feed, network: nn.Module, held: Samples) -> None:
-    """Set the fitted models' temperature by the samples, which then join them, as their probes."""
-    networks = known.networks(network)
+@torch.no_grad()
+def check_and_learn(known: Known, feed: Feed, network: nn.Module, held: Samples) -> Known:
+    """Weigh and temper the fitted models by the samples, which then join them, as their probes."""
+    networks, (model, anchor) = known.networks(network), known
     both, labels = read_all(feed, networks, held, range(len(held)))
-    features, classifier = list(both.chunk(len(networks), 1)), known.model.classifier
-    earlier = int((~torch.isin(known.model.statistics.classes, labels)).sum())
-    pull = 1 + _INERTIA * earlier
-    change = best_temperature(known.scores(features), labels, classifier.log_priors, pull)
-    temperature = classifier.temperature * change
-    for model, x in zip(known.models, features, strict=True):
-        model.classifier.temperature, x = temperature.clone(), model.embed(x)
-        model.statistics.add(Block(k, x[rows]) for k, rows in by_label(labels).items())
-        if model is known.model:  # The first network has not trained on this experience at all.
-            put_probes(model.statistics, labels, x)
+    features, earlier = list(both.chunk(len(networks), 1)), model.classifier.temperature
+    for part in known.models:
+        part.classifier.temperature = torch.ones_like(earlier)
+    if anchor is not None:
+        scores = model.classifier.scores(features[0]), anchor.model.classifier.scores(features[1])
+        known = Known(model, anchor.after_contest(*scores, labels))
+    # The samples speak for their own classes.
+    share = _share_of(model, labels)
+    temperature = (
+        earlier ** (1 - share) * _modest_temperature(known.scores(features), labels) ** share
+    )
+    for part, x in zip(known.models, features, strict=True):
+        part.classifier.temperature, x = temperature.clone(), part.embed(x)
+        part.statistics.add(Block(k, x[rows]) for k, rows in by_label(labels).items())
+        if part is model:  # The first network has not trained on this experience at all.
+            put_probes(part.statistics, labels, x)
+    return known
+
+
+def dilute_temperature(known: Known, labels: Tensor) -> None:
+    """Classes that arrive without held-out samples count for a temperature of 1."""
+    for part in known.models:
+        part.classifier.temperature = part.classifier.temperature ** (1 - _share_of(part, labels))
+
+
+def _share_of(model: Model, labels: Tensor) -> float:
+    return float(torch.isin(model.statistics.classes, labels).float().mean())
+
+
+def _modest_temperature(scores: Tensor, labels: Tensor) -> float:
+    """The least, from 1 up, at which the confidence is within a standard error of the accuracy.
+
+    The newest classes are answered better than the others, so they cannot justify more confidence.
+    Least cross-entropy would let one or two confident errors decide.
+    """
+    accuracy = (int((scores.argmax(1) == labels).sum()) + 0.5) / (len(labels) + 1)
+    allowed = accuracy + (accuracy * (1 - accuracy) / len(labels)) ** 0.5
+
+    def excess(temperature: float) -> float:
+        return float((scores / temperature).softmax(1).amax(1).mean()) - allowed
+
+    if excess(1) <= 0 or excess(_HOTTEST) >= 0:
+        return 1.0
+    return float(brentq(excess, 1, _HOTTEST))

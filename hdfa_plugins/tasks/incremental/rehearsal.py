@@ -16,6 +16,7 @@ from hdfa_plugins.method.model import Model
 _RANK = 16
 _CLASSES = 48
 _LEARNING_RATE = 3e-3
+_MAPPED = 0.3  # the unit of distillation through a map. The first network guards what that loses.
 _SPREAD = 8.0  # About that of a batch-normalised network's features.
 
 
@@ -140,4 +141,4 @@ class Rehearsal:
             x, target = embed(features), embed(previous)
             if self.projector is None:
                 return distance(x, target, -self.classifier.geometry[0]).mean()
-            return (x + x @ self.projector - target).square().sum(-1).mean()
+            return _MAPPED * (x + x @ self.projector - target).square().sum(-1).mean()
