@@ -55,7 +55,7 @@ TABLES = {
     "ablation": Table(_TINY + _IMAGENETS, LADDER),
     "cost": Table([_IMAGENETS[0], _OPEN_SET[2], _CIFAR[2]]),
 }
-# How a table prints a method or a metric. The paper's figures stand only beside the paper's methods.
+# How a table prints a method or a metric.
 NAMES = {
     "paper": "HDFA (the paper's method)",
     "hfa": "HFA",
