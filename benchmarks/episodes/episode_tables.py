@@ -16,7 +16,7 @@ _COLUMNS = {
     "Accuracy": ("accuracy", "ci95"),
     "T1": ("t1", ""),
     "Δ": ("difference", "difference_ci95"),
-    "AUROC": ("auroc", ""),
+    "AUROC": ("auroc", "auroc_ci95"),
     "Δ AUROC": ("auroc_difference", "auroc_difference_ci95"),
     "Known rejected": ("false_rejection", ""),
     "Unknown rejected": ("detection", ""),

@@ -19,9 +19,11 @@ from torch.utils.data import TensorDataset
 from benchmarks.pages import RESULTS, markdown, spread, write_page
 from benchmarks.published.finished import once
 from hdfa_plugins._support.progress import progress
+from hdfa_plugins.experiments.episode_baselines import BASELINES
 from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import Episode, FewShotLearner, FewShotTasks
+from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.method.presets import FINE_TUNING_STEPS
 from hdfa_plugins.method.settings import Settings
 
@@ -89,7 +91,7 @@ def compare(archive: Path, episodes: int, seed: int) -> Result:
         else:
             if tuned:
                 train_protonet(backbone, (tasks.train[i] for i in range(TUNING)), TUNING_RATE)
-            evaluation = run_baseline(method, tasks, backbone=backbone)
+            evaluation = run_baseline(BASELINES[method], tasks, Encoder(backbone))
         scores[name] = evaluation.accuracy
     print(seed, scores, flush=True)
     return Result("omniglot", time.perf_counter() - start, scores)

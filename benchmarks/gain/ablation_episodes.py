@@ -5,9 +5,11 @@ from typing import Any
 
 from benchmarks.episodes.episode_tables import cifar, options, section, write_page
 from hdfa_plugins.experiments import variants
+from hdfa_plugins.experiments.episode_baselines import BASELINES
 from hdfa_plugins.experiments.episodes import run_baseline, scores_of, split_tasks
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import FewShotLearner
+from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.method.settings import Settings
 
 TASKS = [("FC100", 5, False), ("CIFAR-FS", 1, True)]
@@ -31,7 +33,7 @@ def main() -> None:
         for variant in ("whitened", *VARIANTS):
             start = time.perf_counter()
             if variant == "whitened":
-                evaluation = run_baseline(variant, tasks)
+                evaluation = run_baseline(BASELINES[variant], tasks, Encoder())
             else:
                 settings = Settings.episodic(seed=args.seed, **VARIANTS[variant])
                 learner = FewShotLearner(settings=settings)

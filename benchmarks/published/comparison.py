@@ -67,7 +67,7 @@ def _rows(table: str, plan: runs.Plan, cell: Cell, methods: Sequence[str]) -> It
         for method in methods:
             scores = _scores(plan, cell, method, timed=False)
             for metric in (m for m in tables.METRICS[cell.task] if scores[m] is not None):
-                ci95 = scores.get("ci95") if metric == "accuracy" else None
+                ci95 = scores.get("ci95" if metric == "accuracy" else f"{metric}_ci95")
                 yield row(method, metric, scores[metric], ci95, published(method, metric))
         return
     baseline, seconds = tables.COST_BASELINES[cell.task], "iteration_seconds"

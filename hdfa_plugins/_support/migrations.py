@@ -33,6 +33,10 @@ def learner_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     metadata["settings"] |= {"estimator": "local"}
 
 
+def learner_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
+    """Version 2 had one threshold, and no law for those of other supports. See `absent_hook`."""
+
+
 def classifier_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     learner_1_to_2(tensors, metadata)
     for key in list(tensors):
@@ -161,6 +165,15 @@ def detector_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
     if not any(key.startswith(prefix) for key in state):
         state.update(type(module)(module.stand_in.in_features).state_dict(prefix=prefix))
         module.held_out, module.shares = module.held_out[:0].clone(), module.shares[:0].clone()
+
+
+def absent_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
+    """A module that earlier versions lacked is left as it is made."""
+    if not any(key.startswith(prefix) for key in state):
+        state.update(fresh := type(module)().state_dict(prefix=prefix))
+        for key, tensor in fresh.items():
+            name = key.removeprefix(prefix)
+            setattr(module, name, tensor.to(getattr(module, name)))
 
 
 def head_changes(state: Tensors, prefix: str, pairs: int) -> dict[str, Any]:

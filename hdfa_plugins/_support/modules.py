@@ -79,8 +79,20 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             if users := _evaluated.pop(id(module))[0] - 1:
                 _evaluated[id(module)] = users, modes
             else:
-                for part, training in modes:
-                    part.training = training
+                for part, mode in modes:
+                    part.training = mode
+
+
+@contextmanager
+def training(module: nn.Module) -> Iterator[None]:
+    """Train mode inside the block; each submodule gets its own mode back."""
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        module.train()
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
 
 
 @contextmanager

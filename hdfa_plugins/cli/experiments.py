@@ -82,6 +82,12 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         false_rejection: Annotated[
             float, Option(help="The share of known queries to reject.")
         ] = 0.05,
+        transductive: Annotated[
+            bool, Option("--transductive", help="Add rows in which the queries inform each other.")
+        ] = False,
+        skew: Annotated[
+            float | None, Option(min=0.01, help="Share the queries out unevenly. 2 is usual.")
+        ] = None,
         methods: o.Methods = None,
         recipe: o.Recipe = "small",
         size: o.Size = None,
@@ -109,6 +115,8 @@ def _episode_command(open_set: bool, summary: str) -> Any:
             shots=shots,
             queries=queries,
             episodes=episodes,
+            transductive=transductive,
+            skew=skew,
             seed=seed,
             false_rejection=false_rejection,
             device=target,
@@ -117,6 +125,7 @@ def _episode_command(open_set: bool, summary: str) -> Any:
             cache=cache / "runs",
         )
         title = f"{Path(data).name}: {ways}-way {shots}-shot, {episodes:,} episodes"
+        title += f", skew {skew:g}" if skew else ""
         _report(context, title, run, {"device": target})
 
     command.__name__, command.__doc__ = "openset" if open_set else "fewshot", summary

@@ -1,6 +1,7 @@
 """The few-shot methods that HDFA is compared with. Each rejects by its nearest class."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.method.statistics.metric import BaseMetric
 from hdfa_plugins.tasks.episodic.learner import Batch, Method, Scores, choose_metric, nearest_mean
+from hdfa_plugins.tasks.episodic.transduction import transduce
+
+_SCALE = 10.0  # from cosines to logits
 
 
 class ProtoNet:
@@ -43,7 +47,42 @@ class Whitened:
         return nearest_mean(self.metric, support, query)
 
 
+class WhitenedTogether(Whitened):
+    """The same, and then the queries inform each other as they do in HDFA."""
+
+    def __call__(self, support: Tensor, query: Tensor) -> Scores:
+        cosines, unknown = super().__call__(support, query)
+        return Scores(
+            transduce(_SCALE * cosines, self.metric(support), self.metric(query)), unknown
+        )
+
+
+class Own(NamedTuple):
+    """A user's method, which answers one episode: (support, labels, query) to logits."""
+
+    answer: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+    def __call__(self, support: Tensor, query: Tensor) -> Scores:
+        ways, shots = support.shape[-3:-1]
+        labels = torch.arange(ways, device=support.device).repeat_interleave(shots)
+        found = []
+        for known, asked in zip(support.flatten(1, 2), query, strict=True):
+            with (
+                torch.enable_grad()
+            ):  # It may fit itself to the support. Other methods share these.
+                answer = self.answer(known.clone(), labels.clone(), asked.clone())
+            found.append(torch.as_tensor(answer).detach().to(query))
+            if found[-1].shape != (len(asked), ways):
+                raise ValueError(
+                    f"Your method must return logits of shape {(len(asked), ways)}, one row a "
+                    f"query, but gave {tuple(found[-1].shape)}."
+                )
+        logits = torch.stack(found)
+        return Scores(logits, -logits.amax(-1))
+
+
 # Each is made from the base classes' features (N, d) and class rows (N,), and validation episodes.
-BASELINES = Table[Callable[[Tensor, Tensor, Sequence[Batch]], Method]](
+Baseline = Callable[[Tensor, Tensor, Sequence[Batch]], Method]
+BASELINES = Table[Baseline](
     "baseline", {"protonet": ProtoNet, "simpleshot": SimpleShot, "whitened": Whitened}
 )

@@ -1,16 +1,19 @@
-"""Few-shot and open-set comparisons on cached features."""
+"""Few-shot and open-set comparisons: every method on the same episodes of the same features."""
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.data import ClassSplit, FeatureSet
-from hdfa_plugins.experiments.episode_baselines import BASELINES
+from hdfa_plugins.experiments.episode_baselines import BASELINES, Baseline, Own, WhitenedTogether
 from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.tasksets import make_taskset
 from hdfa_plugins.experiments.training import code_digest, fingerprint
@@ -20,8 +23,8 @@ from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
 from hdfa_plugins.learn2learn._learner import refuse_overlap
-from hdfa_plugins.learn2learn._tasks import check_counts
-from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Fitted
+from hdfa_plugins.learn2learn._tasks import Tasks, check_counts
+from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, Fitted
 from hdfa_plugins.tasks.episodic.rejection import check_rate
 
 METHODS = (*VARIANTS, *BASELINES)
@@ -35,6 +38,97 @@ class SplitTasks(NamedTuple):
     test: FewShotTasks
 
 
+@dataclass(frozen=True)
+class Comparison:
+    tasks: SplitTasks
+    backbone: nn.Module | None = None
+    seed: int = 0
+    false_rejection: float = 0.05
+    device: torch.device | str | None = None
+    changes: Mapping[str, Any] = field(default_factory=dict)  # to HDFA's settings
+    transductive: bool = False  # whether HDFA and `whitened` each get a second row, so answered
+    brief: bool = True  # as in `Variant.settings`
+    checkpoints: Path | None = None  # Long meta-training goes on from its last check, given a name.
+
+    def results(self, methods: Mapping[str, str | Own]) -> list[Result]:
+        """Differences are to `whitened`, if it is among the methods."""
+        check_rate(self.false_rejection)
+        rows = {name: (method, False) for name, method in methods.items()}
+        if self.transductive or self.changes.get("transductive"):
+            able = {n: m for n, m in methods.items() if m == REFERENCE or m in list(VARIANTS)}
+            if not able:
+                raise ValueError(
+                    f"Only HDFA and {REFERENCE} can be transductive. Name one of them."
+                )
+            rows |= {f"{name}-transductive": (method, True) for name, method in able.items()}
+        encoder, evaluations = _Once(self.backbone, self.device), {}
+        fitted = cache(partial(self._learner, encoder))
+
+        def run(name: str) -> Result:
+            (method, together), start, extras = rows[name], time.perf_counter(), {}
+            if isinstance(method, Own):
+                evaluation = run_baseline(
+                    lambda *_: method, self.tasks, encoder, self.false_rejection
+                )
+            elif method in BASELINES:
+                make = WhitenedTogether if together else BASELINES[method]
+                evaluation = run_baseline(make, self.tasks, encoder, self.false_rejection)
+            else:
+                learner = fitted(method)
+                learner._core.settings = replace(learner.settings, transductive=together)
+                evaluation = learner.evaluate(self.tasks.test)
+                extras = {} if together else _inner_workings(learner, self.tasks.test)
+            if self.tasks.test.unknown:
+                extras["unknown_scores"] = evaluation.unknown_scores.numpy()
+                extras["is_unknown"] = evaluation.is_unknown.numpy()
+            evaluations[name] = evaluation
+            return Result(name, time.perf_counter() - start, {}, extras)
+
+        with comparing(list(rows), run) as results:
+            reference = next(
+                (e for n, e in evaluations.items() if rows[n] == (REFERENCE, False)), None
+            )
+            for result in results:
+                result.scores.update(scores_of(evaluations[result.method], reference))
+        return results
+
+    def _learner(self, encoder: Encoder, method: str) -> FewShotLearner:
+        task = "openset" if self.tasks.test.unknown else "fewshot"
+        settings = VARIANTS[method].settings(task, self.seed, self.changes, self.brief)
+        learner = FewShotLearner(settings=settings, transductive=False)
+        learner._encoder = encoder
+        if self.checkpoints and settings.meta_steps >= _LONG:
+            name = f"{self.checkpoints.name}-{fingerprint(settings)}.safetensors"
+            learner._checkpoint = self.checkpoints.with_name(name)
+        return learner.fit(self.tasks.train, self.tasks.val, false_rejection=self.false_rejection)
+
+
+class _Once(Encoder):
+    """Runs a frozen backbone once for all methods."""
+
+    def __init__(self, backbone: nn.Module | None, device: torch.device | str | None) -> None:
+        super().__init__(backbone, device)
+        self._kept: dict[tuple[Any, ...], Any] | None = None if backbone is None else {}
+
+    def classes(self, tasks: Tasks, everything: bool = False, most: int | None = None) -> Any:
+        return self._once(super().classes, tasks, everything, most)
+
+    def batches(self, tasks: FewShotTasks, count: int, title: str = "") -> Iterator[Batch]:
+        read = partial(super().batches, title=title)
+        return (
+            read(tasks, count)
+            if self._kept is None
+            else iter(self._once(lambda *own: list(read(*own)), tasks, count))
+        )
+
+    def _once(self, read: Callable[..., Any], *key: Any) -> Any:
+        if self._kept is None:
+            return read(*key)
+        if key not in self._kept:
+            self._kept[key] = read(*key)
+        return self._kept[key]
+
+
 def run_episodes(
     data: FeatureSet,
     split: ClassSplit,
@@ -45,48 +139,22 @@ def run_episodes(
     shots: int = 1,
     queries: int = 15,
     episodes: int = 2000,
+    skew: float | None = None,
     seed: int = 0,
-    false_rejection: float = 0.05,
-    device: torch.device | str = "cpu",
-    changes: Mapping[str, Any] | None = None,
     cache: Path | None = None,
-    brief: bool = True,
+    **options: Any,
 ) -> list[Result]:
-    """Run each method on the same episodes. Differences are to `whitened`, if it is among them.
-
-    With a `cache`, long meta-training goes on from its last check. `Variant.settings` explains
-    `brief`.
-    """
+    """A `Comparison` on cached features, which takes the other `options`."""
     check_methods(methods, METHODS)
-    check_rate(false_rejection)
-    task = "openset" if open_set else "fewshot"
-    settings = {name: own.settings(task, seed, changes, brief) for name, own in VARIANTS.items()}
-    tasks = split_tasks(data, split, open_set, ways, shots, queries, episodes, seed)
-    evaluations = {}
-
-    def run(method: str) -> Result:
-        start, extras = time.perf_counter(), {}
-        if method in BASELINES:
-            evaluation = run_baseline(method, tasks, false_rejection, device)
-        else:
-            learner = FewShotLearner(settings=settings[method], device=device)
-            if cache and learner.settings.meta_steps >= _LONG:
-                shape = (open_set, ways, shots, queries, seed)
-                what = (data.features, data.labels, split, shape, learner.settings)
-                name = fingerprint(*what, code_digest())
-                learner._checkpoint = cache / f"running-{name}.safetensors"
-            learner.fit(tasks.train, tasks.val, false_rejection=false_rejection)
-            evaluation, extras = learner.evaluate(tasks.test), _inner_workings(learner, tasks.test)
-        if open_set:
-            extras["unknown_scores"] = evaluation.unknown_scores.numpy()
-            extras["is_unknown"] = evaluation.is_unknown.numpy()
-        evaluations[method] = evaluation
-        return Result(method, time.perf_counter() - start, {}, extras)
-
-    with comparing(methods, run) as results:
-        for result in results:
-            result.scores.update(scores_of(evaluations[result.method], evaluations.get(REFERENCE)))
-    return results
+    shape = open_set, ways, shots, queries
+    tasks, checkpoints = split_tasks(data, split, *shape, episodes, seed, skew), None
+    if cache:
+        checkpoints = (
+            cache
+            / f"running-{fingerprint(data.features, data.labels, split, shape, code_digest())}"
+        )
+    comparison = Comparison(tasks, seed=seed, checkpoints=checkpoints, **options)
+    return comparison.results({name: name for name in methods})
 
 
 def split_tasks(
@@ -98,6 +166,7 @@ def split_tasks(
     queries: int = 15,
     episodes: int = 2000,
     seed: int = 0,
+    skew: float | None = None,
 ) -> SplitTasks:
     check_counts(2, ways=ways)
     check_counts(1, shots=shots, queries=queries, episodes=episodes)
@@ -105,17 +174,27 @@ def split_tasks(
     for first, second in ((0, 1), (0, 2), (1, 2)):
         parts = f"{split._fields[first]} and {split._fields[second]}"
         refuse_overlap(names[first], names[second], parts)
+    rows = (torch.isin(data.labels, torch.tensor(part)).nonzero()[:, 0] for part in split)
+    samples = data.features, data.labels, data.class_names
+    sources = [make_taskset(*samples, own, ways, shots + queries) for own in rows]
+    return wrap(sources, open_set, shots, seed, episodes, skew, ways=ways, queries=queries)
+
+
+def wrap(
+    sources: Sequence[Any],
+    open_set: bool,
+    shots: int,
+    seed: int,
+    episodes: int | None,
+    skew: float | None,
+    **options: Any,
+) -> SplitTasks:
+    """From three Tasksets or data sets. `episodes` and `skew` are of the test classes alone."""
     wrapper, tasks = OpenSetTasks if open_set else FewShotTasks, []
-    for index, (part, classes) in enumerate(split._asdict().items()):
-        rows = torch.isin(data.labels, torch.tensor(classes)).nonzero()[:, 0]
-        taskset = make_taskset(
-            data.features, data.labels, data.class_names, rows, ways, shots + queries
-        )
-        options = {"ways": ways, "queries": queries, "seed": 3 * seed + index}
+    for index, (part, source) in enumerate(zip(SplitTasks._fields, sources, strict=True)):
+        own: Any = {"episodes": episodes, "skew": skew} if part == "test" else {}
         try:
-            tasks.append(
-                wrapper(taskset, shots, episodes=episodes if part == "test" else None, **options)
-            )
+            tasks.append(wrapper(source, shots, seed=3 * seed + index, **options, **own))
         except ValueError as error:
             raise ValueError(f"In the {part} classes: {error}") from error
     return SplitTasks(*tasks)
@@ -123,17 +202,12 @@ def split_tasks(
 
 @torch.no_grad()
 def run_baseline(
-    name: str,
-    tasks: SplitTasks,
-    false_rejection: float = 0.05,
-    device: torch.device | str | None = None,
-    backbone: torch.nn.Module | None = None,
+    make: Baseline, tasks: SplitTasks, encoder: Encoder, false_rejection: float = 0.05
 ) -> Evaluation:
     """A baseline gets the base features and the validation episodes that HDFA gets."""
-    encoder = Encoder(backbone, device)
-    with encoder.autocast_backbone_only():
+    with encoder.autocast_backbone_only(), seeded(tasks.test.seed, encoder.device):
         validation = list(encoder.batches(tasks.val, min(len(tasks.val), VALIDATION_EPISODES)))
-        method, threshold = BASELINES[name](*encoder.classes(tasks.train), validation), math.inf
+        method, threshold = make(*encoder.classes(tasks.train), validation), math.inf
         if tasks.val.unknown:
             known = [method(b.support, b.query).unknown[b.labels != UNKNOWN] for b in validation]
             threshold = float(torch.cat(known).cpu().quantile(1 - false_rejection))
@@ -145,7 +219,7 @@ def scores_of(evaluation: Evaluation, reference: Evaluation | None) -> dict[str,
     if reference is not None:
         scores["difference"], scores["difference_ci95"] = evaluation.difference(reference)
     if evaluation.auroc is not None:
-        scores["auroc"] = evaluation.auroc
+        scores |= {key: getattr(evaluation, key) for key in ("auroc", "auroc_ci95")}
         if reference is not None:
             gain = evaluation.difference(reference, "auroc")
             scores["auroc_difference"], scores["auroc_difference_ci95"] = gain

@@ -107,7 +107,9 @@ def legend(results: Sequence[Result]) -> str:
         "ece": "The ece is the calibration error, for the methods that give probabilities.",
     }
     said = (text for part, text in parts.items() if any(key.endswith(part) for key in keys))
-    return " ".join(["Scores are percent.", *said])
+    together = any(result.method.endswith("-transductive") for result in results)
+    apart = ["Transductive methods see all queries at once, so compare them only with each other."]
+    return " ".join(["Scores are percent.", *said, *apart * together])
 
 
 def _number(result: Result, key: str) -> str:

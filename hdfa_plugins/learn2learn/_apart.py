@@ -50,7 +50,7 @@ class QuerySet:
 
     def draw(self, label: Hashable, support: list[Any], limit: int | None) -> list[Any]:
         taken = {self.source.origin(sample.index) for sample in support} if self.is_view else ()
-        drawn = self.sampler.describe(label, limit and limit + len(support))
+        drawn = self.sampler.describe(label, None if limit is None else limit + len(support))
         drawn = [sample for sample in drawn if self.sampler.origin(sample.index) not in taken]
         if not self.is_view:  # It may still hold the same samples, in another order.
             copies = {_content(self.source.dataset[sample.index][0]) for sample in support}

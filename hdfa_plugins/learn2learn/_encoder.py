@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from hdfa_plugins._support import distributed
-from hdfa_plugins._support.modules import check_finite, evaluating
+from hdfa_plugins._support.modules import check_finite, evaluating, training
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.learn2learn._episodes import Episode
@@ -21,7 +21,7 @@ from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
 from hdfa_plugins.tasks.episodic.learner import Batch
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_CHUNK = 256
+_CHUNK, _WHOLE = 256, 2**30
 _EPISODES_AT_ONCE = 40
 _BASE_SAMPLES = 50_000
 
@@ -49,7 +49,8 @@ class Encoder:
         if device is not None:
             self.backbone.to(device)
         self._device, self._read = torch.empty(0, device=device).device, Reader(self.backbone)
-        self.workers, self.show_progress, self.tuning = workers, show_progress, False
+        self.workers, self.show_progress = workers, show_progress
+        self.tuning = self._train_mode = False
         self._autocast: Callable[[], AbstractContextManager[object]] = nullcontext
 
     @property
@@ -76,16 +77,16 @@ class Encoder:
 
     def __call__(self, samples: Any) -> Tensor:
         through = self.tuning and torch.is_grad_enabled()
-        # Eval mode even when fine-tuning: batch statistics would differ from those of the base.
-        with evaluating(self.backbone), torch.set_grad_enabled(through), self._autocast():
-            parts = [self._read(chunk) for chunk in in_chunks(samples, _CHUNK, self.device)]
+        mode, size = (training, _WHOLE) if through and self._train_mode else (evaluating, _CHUNK)
+        with mode(self.backbone), torch.set_grad_enabled(through), self._autocast():
+            parts = [self._read(chunk) for chunk in in_chunks(samples, size, self.device)]
         features = (torch.cat(parts) if parts[1:] else parts[0]).float()
         if not features.detach().sum().isfinite():
             check_finite(features, "The features", "Check the data and the backbone.")
         return features
 
     @contextmanager
-    def fine_tuning(self, rate: float) -> Iterator[None]:
+    def fine_tuning(self, rate: float, train_mode: bool) -> Iterator[None]:
         if not (math.isfinite(rate) and rate >= 0):
             raise ValueError(f"backbone_lr must be zero or more, but it is {rate}.")
         if rate and not any(p.requires_grad for p in self.backbone.parameters()):
@@ -93,17 +94,21 @@ class Encoder:
                 "backbone_lr is set, but there is no backbone with trainable parameters. Pass "
                 "one, or leave backbone_lr at 0."
             )
-        self.tuning = rate > 0
+        if train_mode and not rate:
+            raise ValueError("train_mode is for a backbone that trains. Set backbone_lr too.")
+        self.tuning, self._train_mode = rate > 0, train_mode
         try:
             yield
         finally:
             self.tuning = False
 
     @torch.no_grad()
-    def classes(self, tasks: Tasks, everything: bool = False) -> tuple[Tensor, Tensor]:
+    def classes(
+        self, tasks: Tasks, everything: bool = False, most: int | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Features of every class, and each one's row in `tasks.classes`. Ranks share the work."""
         count, ranks = len(tasks.classes), distributed.world_size()
-        limit = None if everything else max(20, _BASE_SAMPLES // count)
+        limit = None if everything else most or max(20, _BASE_SAMPLES // count)
         rows = range(distributed.rank(), count, ranks)
         mine = [
             torch.cat([self(part) for part in tasks._samples(row, limit, _CHUNK)]).cpu()
@@ -140,8 +145,18 @@ class Encoder:
             yield from stack(some)
 
     def encode(self, episode: Episode) -> Batch:
-        support = self(episode.support).unflatten(0, (len(episode.classes), -1))
-        return Batch(support, self(episode.query), episode.query_labels.to(self.device))
+        parts = episode.support, episode.query
+        if self.tuning and self._train_mode and torch.is_grad_enabled() and _join(*parts):
+            # One pass, so that both are normalised by the same batch.
+            support, query = self(torch.cat(parts)).tensor_split([len(episode.support)])
+        else:
+            support, query = map(self, parts)
+        support = support.unflatten(0, (len(episode.classes), -1))
+        return Batch(support, query, episode.query_labels.to(self.device))
+
+
+def _join(first: Any, second: Any) -> bool:
+    return isinstance(first, Tensor) and first.shape[1:] == second.shape[1:]
 
 
 def stack(episodes: list[Batch]) -> Iterator[Batch]:

@@ -12,8 +12,10 @@ from hdfa_plugins._support.structures import leaves
 from hdfa_plugins._support.torch_internals import teach_default_collate
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Stackable:
+    """Not frozen, since Lightning moves a batch to its device by setting the fields."""
+
     @classmethod
     def stack(cls, episodes: Sequence[Self]) -> Self:
         """Give every field a leading batch dimension. DataLoader does this by itself."""
@@ -32,7 +34,7 @@ class _Stackable:
         return cls(*parts)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Episode(_Stackable):
     """A few-shot or open-set episode. `classes[label]` is a label's original id."""
 
@@ -48,7 +50,7 @@ class Episode(_Stackable):
         return self.query_labels < 0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ZeroShotEpisode(_Stackable):
     """Attributes in place of a support set. `classes[label]` is a label's original id."""
 

@@ -37,7 +37,7 @@ class Evaluation:
     per_episode: Tensor = field(repr=False)  # (episodes, 2): accuracy and AUROC, from 0 to 1
     unknown_scores: Tensor = field(repr=False)  # of every query
     is_unknown: Tensor = field(repr=False)
-    _episodes: tuple = field(repr=False)  # what decides which episodes were drawn
+    _episodes: tuple = field(repr=False)  # tells these episodes from others
 
     def difference(self, other: "Evaluation", score: str = "accuracy") -> Interval:
         """The paired gain in "accuracy" or "auroc" over `other`, from the same episodes."""
@@ -69,7 +69,7 @@ def evaluate(method: Method, encoder: Encoder, tasks: FewShotTasks, threshold: f
         per_episode,
         score,
         unknown,
-        (tasks.seed, tasks.classes, tasks.ways, tasks.unknown, len(tasks)),
+        (tasks._identity(), len(tasks)),
     )
 
 
@@ -83,21 +83,25 @@ class ZeroShotEvaluation:
     seen: float | None
     harmonic: float | None
     per_class: ZeroShotScores = field(repr=False)
+    _tasks: tuple = field(default=(), repr=False)  # tells the unseen and the seen tasks from others
 
     @classmethod
-    def of(cls, scores: ZeroShotScores) -> Self:
+    def of(cls, scores: ZeroShotScores, tasks: tuple = ()) -> Self:
         scores = ZeroShotScores(*(part.cpu() for part in scores))
         t1, ci95 = Interval.of(scores.t1)
         if scores.seen.isnan().all():
-            return cls(t1, ci95, None, None, None, scores)
+            return cls(t1, ci95, None, None, None, scores, tasks)
         unseen, seen, harmonic = (
             100 * float(part.nanmean()) for part in (scores.unseen, scores.seen, scores.harmonic())
         )
-        return cls(t1, ci95, unseen, seen, harmonic, scores)
+        return cls(t1, ci95, unseen, seen, harmonic, scores, tasks)
 
     def difference(self, other: "ZeroShotEvaluation", score: str = "t1") -> Interval:
         """The paired gain in "t1" or "harmonic" over `other`, with classes as the samples."""
-        if ("t1", "harmonic").index(score) == 0:
+        parts = 1 + ("t1", "harmonic").index(score)
+        if self._tasks[:parts] != other._tasks[:parts]:
+            raise ValueError("A paired difference needs two evaluations of the same tasks.")
+        if parts == 1:
             return Interval.of(self.per_class.t1 - other.per_class.t1)
         generator = torch.Generator().manual_seed(0)
         draws = [torch.randint(len(p), (2000, len(p)), generator=generator) for p in self.per_class]

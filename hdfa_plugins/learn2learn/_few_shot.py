@@ -1,11 +1,14 @@
 """Meta-training and evaluation on few-shot and open-set tasks."""
 
+import math
 import warnings
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.formats import FEW_SHOT_LEARNER
@@ -15,10 +18,11 @@ from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
-from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
-from hdfa_plugins.tasks.episodic.fitting import fit_episodic
+from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, check_counts, root_dataset
+from hdfa_plugins.tasks.episodic.fitting import fit_episodic, train_backbone
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.tasks.episodic.rejection import check_rate
+from hdfa_plugins.tasks.episodic.thresholds import SAMPLES
 
 VALIDATION_EPISODES = 240
 
@@ -40,6 +44,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
         device: Where to compute; the backbone's device if left out.
         workers: Processes that load episodes.
         show_progress: Whether to draw progress bars in a terminal.
+        **changes: Single fields of `settings`, such as `transductive=True`.
 
     Example, with three learn2learn Tasksets of different classes:
 
@@ -56,37 +61,54 @@ class FewShotLearner(Learner[EpisodicLearner]):
         validation: FewShotTasks,
         *,
         backbone_lr: float = 0.0,
+        steps: int | None = None,
+        train_mode: bool = False,
         false_rejection: float = 0.05,
         boost: bool = True,
     ) -> Self:
         """Measure the training classes, meta-train on them, and stop early on `validation`.
 
         The first 240 validation episodes also choose the metric, and if they are open-set they
-        calibrate the threshold for `false_rejection`. `backbone_lr` above 0 fine-tunes the
-        backbone in place. `boost=False` keeps the metric to plain whitening.
+        calibrate the threshold for `false_rejection`. `boost=False` keeps the metric to plain
+        whitening.
+
+        `backbone_lr` above 0 first trains the backbone in place, for at most `steps` steps, which
+        are 48 if left out. With `meta_steps`, it trains beside the flows instead. `train_mode` runs
+        its batch normalisation and dropout as in training, which a new backbone needs.
         """
         require(train, FewShotTasks, "train")
         require(validation, FewShotTasks, "validation")
         check_rate(false_rejection)
-        if _share_ids(train, validation):
-            refuse_overlap(train.classes, validation.classes, "training and validation")
-        encoder, settings, base = self._encoder, self._plan(backbone_lr), np.array(train.classes)
+        refuse_shared_classes(train, validation, "training and validation")
+        check_counts(1, steps=steps)
+        if steps and (self.settings.meta_steps or not backbone_lr):
+            raise ValueError(
+                "steps is for a backbone_lr above 0, without meta_steps. Leave it out."
+            )
+        encoder, base = self._encoder, np.array(train.classes)
+        settings, history = self._plan(backbone_lr, steps), None
+        read_validation = partial(self._validation_batches, validation)
 
         def encode(episode: Episode) -> Batch:
             kept = torch.tensor(~np.isin(base, episode.query_classes), device=encoder.device)
             return encoder.encode(episode)._replace(kept=kept)
 
-        steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
-        with self._training(backbone_lr) as training:
-            self._trained, self.history = fit_episodic(
+        drawn = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
+        batches = (list(stack([encode(episode) for episode in step])) for step in drawn)
+        if settings.meta_steps > self.settings.meta_steps:
+            with self._training(settings, backbone_lr, train_mode) as training:
+                history = train_backbone(read_validation, batches, training)
+            backbone_lr, train_mode = 0.0, False
+        with self._training(self.settings, backbone_lr, train_mode) as training:
+            self._trained, own = fit_episodic(
                 lambda: encoder.classes(train),
-                lambda: self._validation_batches(validation),
-                (list(stack([encode(episode) for episode in step])) for step in steps),
+                read_validation,
+                batches,
                 training,
                 boost=boost,
                 open_set=validation.unknown > 0,
             )
-        self._notes = {}
+        self.history, self._notes = history or own, {}
         if isinstance(validation, OpenSetTasks):
             self.calibrate(validation, false_rejection)
         return self
@@ -94,12 +116,14 @@ class FewShotLearner(Learner[EpisodicLearner]):
     def calibrate(self, validation: OpenSetTasks, false_rejection: float = 0.05) -> Self:
         """Fit the unknown score, and a threshold that rejects that share of known queries.
 
-        Both hold for the ways and shots of `validation`, so calibrate again when those change.
+        The threshold follows the support's ways and shots, whatever those of `validation` are.
         """
         require(validation, OpenSetTasks, "validation")
         check_rate(false_rejection)
-        with self._training(0.0):
+        with self._training(self.settings):
             self._core.calibrate_rejection(self._validation_batches(validation), false_rejection)
+            features, rows = self._encoder.classes(validation, most=SAMPLES)
+            self._core.calibrate_shapes(features, rows, false_rejection)
             follow_first_rank(self._core)
         self._notes["calibrated_for"] = [validation.ways, validation.shots]
         return self
@@ -107,26 +131,26 @@ class FewShotLearner(Learner[EpisodicLearner]):
     def evaluate(self, tasks: FewShotTasks) -> Evaluation:
         """Score every episode of `tasks`."""
         require(tasks, FewShotTasks, "tasks")
-        if tasks.unknown:
-            self._check_calibration(tasks.ways, tasks.shots)
+        shots = torch.full((tasks.ways,), tasks.shots)
+        threshold = self._threshold(shots) if tasks.unknown else math.inf
         with seeded(self.settings.seed, self._encoder.device):
-            return evaluate(self._core, self._encoder, tasks, float(self._core.rejector.threshold))
+            return evaluate(self._core, self._encoder, tasks, threshold)
 
     @torch.no_grad()
     def predict(self, support: Any, labels: Any, query: Any) -> Prediction:
         """Classify `query` samples, given `support` samples and their labels, of any kind."""
         core = self._core
         classes, padded, mask = by_class(self._encoder(support), labels)
-        self._check_calibration(*mask.shape)
+        threshold = self._threshold(mask.sum(1))
         with core.estimator.repeatable(padded.device):
             logits, unknown = core.score(core.fit(padded, mask), self._encoder(query))
         best = classes[logits.argmax(-1).cpu().numpy()]
-        return Prediction(best, classes, logits, unknown, unknown > core.rejector.threshold)
+        return Prediction(best, classes, logits, unknown, unknown > threshold)
 
     def head(self) -> HDFAHead:
         """A copy of what was learned, without the backbone, as a head for your own loop."""
         head = HDFAHead()
-        head.core = frozen(self._core)
+        head.core, head.settings = frozen(self._core), self.settings
         return head
 
     def _build(self, dim: int) -> EpisodicLearner:
@@ -137,18 +161,27 @@ class FewShotLearner(Learner[EpisodicLearner]):
         count = min(len(tasks), VALIDATION_EPISODES)
         return list(self._encoder.batches(tasks, count, "Reading validation episodes"))
 
-    def _check_calibration(self, ways: int, shots: int) -> None:
-        calibrated = self._notes.get("calibrated_for", [ways, shots])
-        if calibrated != [ways, shots]:
+    def _threshold(self, shots: Tensor) -> float:
+        """For a support whose classes have these `shots`."""
+        rejector, calibrated = self._core.rejector, self._notes.get("calibrated_for")
+        if calibrated and shots.tolist() != [calibrated[1]] * calibrated[0]:
+            if len(rejector.law.levels):
+                return rejector.law.threshold(shots)
             warnings.warn(
-                f"Rejection was calibrated for {calibrated[0]} ways and {calibrated[1]} shots, so "
-                f"its rate does not hold for {ways} and {shots}. Call calibrate on such tasks.",
+                f"Rejection was calibrated for {calibrated[0]} ways and {calibrated[1]} shots by "
+                "an earlier release, so its rate does not hold for this support. Call calibrate.",
                 stacklevel=3,
             )
+        return float(rejector.threshold)
 
 
-def _share_ids(first: FewShotTasks, second: FewShotTasks) -> bool:
-    """Whether an id means one class in both. Separate data sets each number theirs from 0."""
+def refuse_shared_classes(first: FewShotTasks, second: FewShotTasks, names: str) -> None:
+    """Where an id means one class in both. Separate data sets each number theirs from 0."""
     roots = [root_dataset(tasks._sampler.dataset) for tasks in (first, second)]
-    sources = [getattr(root, "dataset", root) for root in roots]
-    return sources[0] is sources[1] or isinstance(first.classes[0], str)
+    sources = [_whole(getattr(root, "dataset", root)) for root in roots]
+    if sources[0] is sources[1] or isinstance(first.classes[0], str):
+        refuse_overlap(first.classes, second.classes, names)
+
+
+def _whole(dataset: Any) -> Any:
+    return _whole(dataset.dataset) if type(dataset) is Subset else dataset

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hdfa_plugins._support.migrations import head_changes
 from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.method.statistics.moments import centred
 from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted, Scores
 from hdfa_plugins.tasks.labels import index_labels, label_array
@@ -23,7 +23,8 @@ class HDFAHead(nn.Module):
 
     It takes features, and gradients reach both the support's and the queries'. Like the class it
     replaces it has no parameters, so optimisers and MAML see only the backbone's. Built directly,
-    it knows no base classes; `FewShotLearner.head()` gives one that does, which is far better.
+    it knows no base classes; that suits a backbone which is training. For a finished backbone,
+    `FewShotLearner.head()` gives one that knows them, which is better.
 
     Args:
         support: (N, d) features to fit at once.
@@ -31,6 +32,8 @@ class HDFAHead(nn.Module):
         distance: "euclidean" or "cosine". HDFA measures in its own way, so all that remains of
             the difference is that "cosine" implies `normalize`.
         normalize: Whether to scale features to unit length first.
+        settings: `Settings.episodic()` if left out.
+        **changes: Single fields of `settings`, such as `transductive=True`.
 
     Example:
         >>> head = HDFAHead(torch.randn(6, 16), ["cat", "dog", "eel"] * 2)
@@ -44,8 +47,18 @@ class HDFAHead(nn.Module):
         labels: Any = None,
         distance: str = "euclidean",
         normalize: bool = False,
+        *,
+        settings: Settings | None = None,
+        **changes: Any,
     ) -> None:
         super().__init__()
+        self.settings = replace(settings or Settings.episodic(), **changes)
+        refuse_idle(self.settings, "episodes", changes)
+        if self.settings.meta_steps:
+            raise ValueError(
+                "A head cannot meta-train, so it takes no meta_steps. Set it to 0, or fit a "
+                "FewShotLearner with these settings and take its head()."
+            )
         if distance not in ("euclidean", "cosine"):
             raise ValueError(
                 f"HDFAHead has a distance of its own, and cannot use {distance!r}. Pass "
@@ -58,20 +71,30 @@ class HDFAHead(nn.Module):
         self.register_buffer("prototypes", None, persistent=False)
         self.register_load_state_dict_pre_hook(_take_core)
         self._fitted: Fitted | None = None
+        self._batched = False
         if support is not None and labels is not None:
             self.fit_(support, labels)
 
     @outside_inference()
     def fit_(self, support: Tensor, labels: Any) -> Tensor:
-        """Fit (N, d) features with N labels of any kind, and return the class means (ways, d)."""
-        support = self._features(support)
-        if self.core is None:
-            settings = Settings.episodic()
+        """Fit (N, d) features with N labels of any kind, and return the class means (ways, d).
+
+        A batch of episodes is (B, N, d) with labels (B, N). Its queries are then (B, Q, d).
+        """
+        shape = tuple(getattr(labels, "shape", None) or np.shape(labels))
+        self._batched = support.ndim > 2 and shape == support.shape[:2] and shape[1] > 1
+        support, core = self._features(support), self.core
+        if core is None or (len(core.metric.gain) != support.shape[-1] and not _has_learned(core)):
             dtype = torch.promote_types(support.dtype, torch.float32)
-            self.core = frozen(EpisodicLearner(support.shape[1], settings)).to(
-                support.device, dtype
+            core = frozen(EpisodicLearner(support.shape[-1], self.settings))
+            self.core = core.to(support.device, dtype)
+        assert self.core is not None
+        if len(self.core.metric.gain) != support.shape[-1]:
+            raise ValueError(
+                f"Features have {support.shape[-1]} dimensions, but this head was made for "
+                f"{len(self.core.metric.gain)}. Use the backbone that its learner was fitted with."
             )
-        self.classes, padded, mask = by_class(support, labels)
+        self.classes, padded, mask = (_by_episode if self._batched else by_class)(support, labels)
         # Assigned, never updated in place: clone_module's copies share what they start with.
         self._fitted = self.core.fit(padded, mask)
         self.prototypes = centred(padded, mask)[1]
@@ -97,12 +120,22 @@ class HDFAHead(nn.Module):
         return self.core.score(self._fitted, self._features(query))
 
     def _features(self, x: Tensor) -> Tensor:
-        return nn.functional.normalize(x.flatten(1), dim=1) if self.normalize else x.flatten(1)
+        if self._batched and x.ndim < 3:
+            raise ValueError(
+                "The head was fitted to a batch of episodes, so the queries must be "
+                f"(episodes, queries, dimensions), but they are {tuple(x.shape)}."
+            )
+        x = x.flatten(1 + self._batched)
+        return nn.functional.normalize(x, dim=-1) if self.normalize else x
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the fit, but not its graph, which torch cannot copy."""
         own = {name: _each(vars(self)[name], Tensor.detach) for name in ("_fitted", "_buffers")}
         return super().__getstate__() | own
+
+
+def _has_learned(core: EpisodicLearner) -> bool:
+    return bool(len(core.metric.class_means))
 
 
 def _each(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -112,14 +145,14 @@ def _each(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def _take_core(head: HDFAHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A head takes the engine of the state dict that it is given."""
-    settings = Settings.episodic() if head.core is None else head.core.settings
+    settings = head.settings
     gain, changes = (
         state.get(f"{prefix}core.metric.gain"),
         head_changes(state, prefix, settings.pairs),
     )
     if gain is None or (head.core and settings.estimator == changes["estimator"]):
         return
-    settings = replace(settings, **changes)
+    settings = head.settings = replace(settings, **changes)
     place = gain if head.core is None else head.core.metric.gain
     head.core, head._fitted = frozen(EpisodicLearner(len(gain), settings)).to(place), None
 
@@ -154,3 +187,17 @@ def by_class(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor]
     index[mask] = rows.argsort(kind="stable")
     device = features.device
     return classes, features[torch.tensor(index, device=device)], torch.tensor(mask, device=device)
+
+
+def _by_episode(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor]:
+    """The same for (B, N, d) features: each has a leading dimension."""
+    labels = labels.cpu() if isinstance(labels, Tensor) else labels
+    classes, padded, masks = zip(*map(by_class, features, labels), strict=True)
+    if len(ways := sorted({len(own) for own in classes})) > 1:
+        raise ValueError(f"The episodes of a batch need equally many classes, but have {ways}.")
+    shots, pad = max(mask.shape[1] for mask in masks), nn.functional.pad
+    return (
+        np.stack(classes),
+        torch.stack([pad(x, (0, 0, 0, shots - x.shape[1])) for x in padded]),
+        torch.stack([pad(mask, (0, shots - mask.shape[1])) for mask in masks]),
+    )

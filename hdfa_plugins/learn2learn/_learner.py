@@ -34,11 +34,12 @@ class Learner(Generic[Core]):
         device: torch.device | str | None = None,
         workers: int = 0,
         show_progress: bool = True,
+        **changes: Any,
     ) -> None:
         """Without a `backbone`, samples are features. `workers` processes load the episodes."""
-        self.settings = settings or self._defaults()
+        self.settings, self._keywords = replace(settings or self._defaults(), **changes), changes
         # `fit` checks again, when it is known whether a backbone makes it meta-train.
-        refuse_idle(replace(self.settings, meta_steps=1), "episodes")
+        refuse_idle(replace(self.settings, meta_steps=1), "episodes", changes)
         self.history = History()
         self._encoder = Encoder(backbone, device, workers, show_progress)
         self._trained: Core | None = None
@@ -60,8 +61,13 @@ class Learner(Generic[Core]):
     ) -> Self:
         """Read a saved learner. The saved weights go into `backbone`, if it had one."""
         learner = cls(backbone, **options)
+        if fixed := sorted(learner._keywords.keys() - {"transductive"}):
+            raise ValueError(f"A saved learner keeps its own {fixed[0]}. Leave that out.")
         with cls._format.read(path) as (tensors, metadata):
-            learner.settings, learner._notes = Settings(**metadata["settings"]), metadata["notes"]
+            learner.settings, learner._notes = (
+                Settings(**metadata["settings"] | learner._keywords),
+                metadata["notes"],
+            )
             core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
             core.load_state_dict(under("core.", tensors))
         given = {
@@ -87,20 +93,23 @@ class Learner(Generic[Core]):
             self._trained.to(self._encoder.device)
         return self._trained
 
-    def _plan(self, backbone_lr: float) -> Settings:
+    def _plan(self, backbone_lr: float, steps: int | None = None) -> Settings:
         """The settings of a fit. The shipped flows need no steps, but a backbone does."""
-        if backbone_lr > 0 and not self.settings.meta_steps:
-            self.settings = replace(self.settings, meta_steps=FINE_TUNING_STEPS)
+        settings = self.settings
+        if backbone_lr > 0 and not settings.meta_steps:
+            settings = replace(settings, meta_steps=steps or FINE_TUNING_STEPS)
         if self._trained is None:  # A loaded learner has an earlier release's presets.
-            refuse_idle(self.settings, "episodes")
-        return self.settings
+            refuse_idle(settings, "episodes", self._keywords)
+        return settings
 
     @contextmanager
-    def _training(self, backbone_lr: float) -> Iterator[Training]:
-        encoder, settings = self._encoder, self.settings
+    def _training(
+        self, settings: Settings, backbone_lr: float = 0.0, train_mode: bool = False
+    ) -> Iterator[Training]:
+        encoder = self._encoder
         with (
             outside_inference(),
-            encoder.fine_tuning(backbone_lr),
+            encoder.fine_tuning(backbone_lr, train_mode),
             seeded(settings.seed, encoder.device),
         ):
             follow_first_rank(encoder.backbone)

@@ -16,6 +16,7 @@ from hdfa_plugins._support.modules import seeded
 Groups = dict[Hashable, list[Any]]
 
 _DRAWS = 200
+_WAYS, _QUERIES = 5, 15  # where a data set stands for a Taskset
 
 
 def l2l_data() -> ModuleType:
@@ -48,16 +49,43 @@ def seeded_generators(*keys: int) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
+def as_taskset(source: Any, ways: int | None, shots: int, queries: int | None) -> Any:
+    """A Taskset as it is, or one that draws from a data set of (sample, label) pairs."""
+    data = l2l_data()
+    if isinstance(source, data.task_dataset.CythonTaskDataset):
+        return source
+    pairs = hasattr(source, "__len__") and hasattr(source, "__getitem__") and len(source)
+    if not (pairs and isinstance(item := source[0], Sequence) and len(item) > 1):
+        raise ValueError(
+            "Expected a learn2learn Taskset, or a data set of (sample, label) pairs, but got a "
+            f"{type(source).__name__} that is neither."
+        )
+    dataset = source if isinstance(source, data.MetaDataset) else _indexed(source)
+    smallest = min(map(len, dataset.labels_to_indices.values()))
+    samples = shots + (queries or max(1, min(_QUERIES, smallest - shots)))
+    steps = data.transforms
+    draw = steps.FusedNWaysKShots(dataset, ways or _WAYS, samples)
+    return data.Taskset(dataset, [draw, steps.LoadData(dataset)])
+
+
+def _indexed(dataset: Any) -> Any:
+    """A MetaDataset. Where torchvision's `targets` give the labels, no image is loaded for it."""
+    targets = getattr(dataset, "targets", None)
+    if targets is None or getattr(dataset, "target_transform", None):
+        with seeded_generators(0):
+            targets = [dataset[row][1] for row in range(len(dataset))]
+    labels = [label.item() if hasattr(label, "item") else label for label in targets]
+    rows: Groups = {}
+    for row, label in enumerate(labels):
+        rows.setdefault(label, []).append(row)
+    return l2l_data().MetaDataset(dataset, rows, dict(enumerate(labels)))
+
+
 class Sampler:
     """A private copy of a Taskset, which caches nothing and leaves labels as they are."""
 
     def __init__(self, taskset: Any) -> None:
         data = l2l_data()
-        if not isinstance(taskset, data.task_dataset.CythonTaskDataset):
-            raise ValueError(
-                f"Expected a learn2learn Taskset, but got a {type(taskset).__name__}. Build one "
-                "with learn2learn.data.Taskset(dataset, [FusedNWaysKShots(...), LoadData(...)])."
-            )
         t = data.transforms
         listed = isinstance(taskset.task_transforms, Sequence)
         steps = list(taskset.task_transforms) if listed else []

@@ -1,8 +1,10 @@
 """Wrappers that turn a learn2learn Taskset into seeded, typed episodes."""
 
+import hashlib
+import math
 import operator
 from collections.abc import Hashable, Iterator, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,25 +12,33 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from hdfa_plugins._support.structures import leaves
 from hdfa_plugins.learn2learn._apart import QuerySet, divide
 from hdfa_plugins.learn2learn._episodes import Episode, ZeroShotEpisode
-from hdfa_plugins.learn2learn._sampling import Sampler, l2l_data, seeded_generators
+from hdfa_plugins.learn2learn._sampling import Sampler, as_taskset, l2l_data, seeded_generators
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN
 from hdfa_plugins.tasks.labels import label_array
 
 E = TypeVar("E")
 
-_DEFAULT_EPISODES = 2000
+_DEFAULT_EPISODES, _TELLING = 2000, 64
 
 
 class Tasks(Dataset[E]):
     """Episode i depends on the seed and on i alone."""
 
     def __init__(
-        self, taskset: Any, ways: int | None, queries: int | None, episodes: int | None, seed: int
+        self,
+        taskset: Any,
+        shots: int,
+        ways: int | None,
+        queries: int | None,
+        episodes: int | None,
+        seed: int,
     ) -> None:
         check_counts(2, ways=ways)
         check_counts(1, queries=queries, episodes=episodes)
+        taskset = as_taskset(taskset, ways, shots, queries)
         self._sampler, self.queries, self.seed = Sampler(taskset), queries, seed
         self._limit = episodes or max(0, taskset.num_tasks)
         self.classes = tuple(self._sampler.classes)
@@ -50,6 +60,10 @@ class Tasks(Dataset[E]):
 
     def _draw(self) -> E:
         raise NotImplementedError
+
+    def _identity(self) -> tuple[Any, ...]:
+        """The classes and a digest of some samples, which tell this data from other data."""
+        return self.classes, _digest(next(self._samples(0, None, _TELLING)))
 
     def _samples(self, row: int, limit: int | None, chunk: int) -> Iterator[Tensor]:
         """At most `limit` samples of `classes[row]`, loaded `chunk` at a time."""
@@ -84,13 +98,16 @@ class FewShotTasks(Tasks[Episode]):
     """Episodes of `shots` support samples a class; the rest of each task's samples are queries.
 
     Args:
-        taskset: A learn2learn Taskset, which is left as it is.
+        taskset: A learn2learn Taskset, which is left as it is. A data set of (sample, label) pairs
+            may stand for one, of 5 ways and up to 15 queries a class.
         shots: Support samples a class.
         ways: Classes an episode; the Taskset's if left out.
         queries: Queries a class; all that are left if left out.
         episodes: The length: by default the Taskset's `num_tasks`, or 2,000 if that is endless.
         query_set: Any data set of (x, class id) to draw the queries from instead. It may be another
             view of the same samples, in the same order: no support sample is then a query.
+        skew: Share the queries out unevenly among the classes, by a Dirichlet distribution of this
+            concentration. 2 is usual, and less is more uneven.
         seed: Episode i depends on this and on i alone.
 
     Example:
@@ -110,11 +127,14 @@ class FewShotTasks(Tasks[Episode]):
         queries: int | None = None,
         episodes: int | None = None,
         query_set: Any = None,
+        skew: float | None = None,
         seed: int = 0,
     ) -> None:
         check_counts(1, shots=shots)
-        super().__init__(taskset, ways, queries, episodes, seed)
-        self.shots, self._query_set = shots, None
+        if skew is not None and not (isinstance(skew, Real) and 0 < skew < math.inf):
+            raise ValueError(f"skew must be a number above zero, such as 2, but it is {skew!r}.")
+        super().__init__(taskset, shots, ways, queries, episodes, seed)
+        self.shots, self.skew, self._query_set = shots, skew, None
         if query_set is not None:
             self._query_set = QuerySet(query_set, self._sampler, self.classes, shots, queries or 1)
             need = (queries or 1) + shots * self._query_set.is_view
@@ -135,6 +155,13 @@ class FewShotTasks(Tasks[Episode]):
                 "A class has no sample left for a query, as none may be both support and query. "
                 "Let the Taskset draw more different samples, or ask for fewer shots."
             )
+        if self.skew:
+            sizes = _shared_out(list(map(len, queries)), self.ways, self.skew)
+            pairs = zip(groups, divided, strict=True)
+            queries = [
+                self._queries(label, own, n)
+                for (label, (own, _)), n in zip(pairs, sizes, strict=True)
+            ]
         query, rows = _load(source, queries)
         return Episode(
             support=self._sampler.load(support),
@@ -144,6 +171,17 @@ class FewShotTasks(Tasks[Episode]):
             classes=ids[: self.ways],
             query_classes=ids[rows.numpy()],
         )
+
+    def _queries(self, label: Hashable, support: list[Any], count: int) -> list[Any]:
+        """At most `count` from the whole class, which may be more than the Taskset draws."""
+        if self._query_set is not None:
+            return self._query_set.draw(label, support, count)
+        drawn = self._sampler.describe(label, count + len(support))
+        return divide(self._sampler, support + drawn, self.shots)[1][:count]
+
+    def _identity(self) -> tuple[Any, ...]:
+        """Equal seeds over equal data give equal episodes, so the first stands for them all."""
+        return self.seed, self.classes, _digest(self._episode(0))
 
 
 class OpenSetTasks(FewShotTasks):
@@ -176,7 +214,7 @@ class ZeroShotTasks(Tasks[ZeroShotEpisode]):
 
     Args:
         attributes: Maps each class id to a vector. A matrix does too, if the data set's labels are
-            exactly its row numbers. The other arguments are those of `FewShotTasks`.
+            its row numbers. The other arguments are those of `FewShotTasks`.
 
     Example:
 
@@ -194,7 +232,7 @@ class ZeroShotTasks(Tasks[ZeroShotEpisode]):
         episodes: int | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(taskset, ways, queries, episodes, seed)
+        super().__init__(taskset, 0, ways, queries, episodes, seed)
         self._check_sizes(0, queries or 1)
         if not isinstance(attributes, Mapping):
             attributes = _by_row(attributes, self._sampler.dataset)
@@ -237,13 +275,25 @@ def _by_row(matrix: Any, dataset: Any) -> dict[int, Any]:
     root = root_dataset(dataset)
     # learn2learn numbers CUB's classes in an order of its own.
     renumbered = type(getattr(root, "dataset", None)).__name__ == "CUBirds200"
-    if renumbered or set(root.labels) != set(range(len(matrix))):
+    if renumbered or not set(root.labels) <= set(range(len(matrix))):
         raise ValueError(
             f"The attributes have {len(matrix)} rows, and the data set's {len(root.labels)} labels "
             f"(such as {root.labels[-1]!r}) are not their row numbers. Give a dict from class id "
             "to vector."
         )
     return dict(enumerate(matrix))
+
+
+def _shared_out(sizes: list[int], ways: int, skew: float) -> list[int]:
+    """The known classes' queries among those, and the unknown ones' among those."""
+    parts = (part for part in (sizes[:ways], sizes[ways:]) if part)
+    drawn = (np.random.multinomial(sum(p), np.random.dirichlet([skew] * len(p))) for p in parts)
+    return [int(count) for part in drawn for count in part]
+
+
+def _digest(value: Any) -> str:
+    tensors = (x.cpu().double().numpy() for x in leaves(value).values() if isinstance(x, Tensor))
+    return hashlib.sha256(b"".join(x.tobytes() for x in tensors)).hexdigest()
 
 
 def _load(sampler: Sampler, groups: list[list[Any]]) -> tuple[Tensor, Tensor]:

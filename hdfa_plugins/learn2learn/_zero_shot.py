@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hdfa_plugins._support.formats import ZERO_SHOT_LEARNER
 from hdfa_plugins._support.modules import seeded
@@ -30,6 +30,7 @@ class ZeroShotLearner(Learner[AttributeLearner]):
         device: Where to compute; the backbone's device if left out.
         workers: Processes that load episodes.
         show_progress: Whether to draw progress bars in a terminal.
+        **changes: Single fields of `settings`.
 
     Example, with three learn2learn Tasksets and a dictionary from class id to vector:
 
@@ -39,6 +40,15 @@ class ZeroShotLearner(Learner[AttributeLearner]):
     """
 
     _format = ZERO_SHOT_LEARNER
+
+    def __init__(
+        self, backbone: nn.Module | None = None, settings: Settings | None = None, **options: Any
+    ) -> None:
+        super().__init__(backbone, settings, **options)
+        if self.settings.transductive:
+            raise ValueError(
+                "transductive acts only in few-shot and open-set episodes. Leave it out."
+            )
 
     @property
     def seen_classes(self) -> list[Any]:
@@ -61,7 +71,8 @@ class ZeroShotLearner(Learner[AttributeLearner]):
                 f"Holding {train.ways} of the {len(train.classes)} training classes out leaves "
                 "fewer than 2 to learn from. Ask for fewer ways, or add classes."
             )
-        encoder, settings = self._encoder, self._plan(backbone_lr)
+        encoder = self._encoder
+        settings = self.settings = self._plan(backbone_lr)
         row_of = {label: row for row, label in enumerate(train.classes)}
 
         def encode(episode: ZeroShotEpisode) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,7 +81,7 @@ class ZeroShotLearner(Learner[AttributeLearner]):
             return encoder(episode.query), episode.query_labels.to(encoder.device), hidden
 
         steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
-        with self._training(backbone_lr) as training:
+        with self._training(settings, backbone_lr) as training:
             self._trained, self.history = fit_zero_shot(
                 lambda: (samples_of(encoder, train), samples_of(encoder, validation)),
                 ([encode(episode) for episode in step] for step in steps),
@@ -138,7 +149,8 @@ def evaluate(
         known = rows.new_tensor([row_of[label] for label in seen.classes])
         features, rows = torch.cat([features, more]), torch.cat([rows, known[places]])
     logits = model(features, attributes)
-    return ZeroShotEvaluation.of(class_accuracies(logits, rows, len(seen_classes)))
+    scored = tuple(tasks._identity() for tasks in (unseen, seen) if tasks is not None)
+    return ZeroShotEvaluation.of(class_accuracies(logits, rows, len(seen_classes)), scored)
 
 
 def _check_width(attributes: Tensor, trained: Tensor) -> None:

@@ -31,6 +31,7 @@ class Settings:
     loss: o.Augmented[Loss] = "geodesic"
     draws: o.Augmented[o.Sampled[int]] = 5
     readout: ReadoutName = "likelihood"
+    transductive: o.Episodes[bool] = False
     # Geometry and class statistics
     curvature: float = -0.003
     learn_curvature: o.Meta[bool] = True

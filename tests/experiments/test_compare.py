@@ -7,8 +7,9 @@ from avalanche.models import IncrementalClassifier
 from avalanche.training import Replay
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
+from torch.utils.data import TensorDataset
 
-from hdfa_plugins.compare import compare_incremental
+from hdfa_plugins.compare import compare_episodes, compare_incremental
 from hdfa_plugins.experiments.incremental_methods import METHODS
 from hdfa_plugins.experiments.incremental_scores import incremental_scores
 from hdfa_plugins.experiments.variants import LADDER
@@ -104,3 +105,46 @@ def test_a_failing_method_loses_no_other_result():
     with pytest.warns(UserWarning, match="broken failed .ZeroDivisionError"):
         table = compare_incremental(mlp, classic(), {"broken": lambda _: 1 / 0, "means": "ncm"})
     assert list(table.index) == ["means"]
+
+
+def episode_sets():
+    y = torch.arange(40).repeat_interleave(20)
+    x = torch.randn(40, 16)[y] + torch.randn(800, 16)
+    return [TensorDataset(x[rows], y[rows]) for rows in torch.arange(800).split([400, 200, 200])]
+
+
+def test_episodes_with_a_users_backbone_and_method():
+    def prototypes(support, labels, query):
+        return -torch.cdist(query, torch.stack([support[labels == k].mean(0) for k in range(5)]))
+
+    backbone, seen = nn.Linear(16, 16), []
+    backbone.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
+    options = {"shots": 2, "episodes": 30, "queries": 4, "transductive": True, "skew": 2}
+    sets = episode_sets()
+    compare_episodes(backbone, sets, methods=["protonet"], shots=2, episodes=30, queries=4, skew=2)
+    once = sum(seen)
+    table = compare_episodes(
+        backbone, sets, methods=["hdfa", "protonet", prototypes, "whitened"], **options
+    )
+    assert sum(seen) < 2.4 * once
+    assert list(table.index[-2:]) == ["hdfa-transductive", "whitened-transductive"]
+    accuracy = table["accuracy"]
+    assert accuracy["prototypes"] == pytest.approx(accuracy["protonet"], abs=0.2)
+    assert accuracy["hdfa-transductive"] != accuracy["hdfa"] > accuracy["protonet"] > 50
+    assert table["difference"]["hdfa"] == pytest.approx(
+        accuracy["hdfa"] - accuracy["whitened"], abs=1e-3
+    )
+
+
+def test_open_set_episodes_and_mistakes():
+    sets = episode_sets()
+    table = compare_episodes(None, sets, 1, ["simpleshot"], open_set=True, episodes=20, queries=3)
+    assert table["auroc"].item() > 60 and 0 < table["auroc_ci95"].item() < 10
+    with pytest.raises(ValueError, match="must be three"):
+        compare_episodes(None, sets[:2])
+    with pytest.raises(ValueError, match="train and test classes overlap"):
+        compare_episodes(None, [sets[0], sets[1], sets[0]])
+    with pytest.raises(ValueError, match="can be transductive"):
+        compare_episodes(None, sets, methods=["protonet"], transductive=True)
+    with pytest.raises(ValueError, match="logits of shape"):
+        compare_episodes(None, sets, methods=[lambda support, labels, query: query], episodes=2)

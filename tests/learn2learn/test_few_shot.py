@@ -60,11 +60,9 @@ def test_one_learner_serves_other_ways_and_shots(learner):
     one, five = (learner.evaluate(FewShotTasks(other, k, episodes=30)) for k in (1, 5))
     assert five.accuracy > one.accuracy > 60
     assert five.auroc is None
-    with pytest.warns(UserWarning, match="calibrated for 3 ways and 1 shots"):
-        learner.evaluate(OpenSetTasks(other, 5, episodes=2))
+    assert 10 < learner.evaluate(OpenSetTasks(other, 5, episodes=30)).false_rejection < 30
 
 
-@pytest.mark.filterwarnings("ignore:Rejection was calibrated")
 def test_predictions_map_back_to_names_with_unequal_shots(learner):
     data = Blobs(name=lambda row: f"name {-row}")
     support, query = [372, 0, 373, 1, 2, 3, 36, 37], [*range(4, 12), *range(374, 384)]
@@ -205,6 +203,8 @@ def test_maml_differentiates_twice_through_the_head(learner, tasks, trained):
 
 def test_a_file_of_format_version_1_still_loads(tasks):
     stored = Path(__file__).parents[1] / "stored" / "few-shot-learner-v1.safetensors"
-    result = FewShotLearner.load(stored).evaluate(tasks[2])
+    result = (learner := FewShotLearner.load(stored)).evaluate(tasks[2])
+    with pytest.warns(UserWarning, match="calibrated for 3 ways and 1 shots"):
+        learner.evaluate(OpenSetTasks(taskset(classes=TEST), 2, episodes=2))
     assert result.accuracy > 75
     assert result.detection > 2 * result.false_rejection

@@ -1,6 +1,7 @@
 """Fitting an episodic learner to base classes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -34,14 +35,12 @@ def fit_episodic(
     if open_set:
         learner.calibrate_rejection(validation)
 
+    def loss(*parts: Tensor) -> Tensor:
+        return _loss(learner, [Batch(*parts[k : k + 4]) for k in range(0, len(parts), 4)])
+
     # Batches pass as flat tensors, which a CUDA graph can replay.
     def next_inputs() -> list[Tensor]:
         return [part for batch in next(steps) for part in batch if part is not None]
-
-    def loss(*parts: Tensor) -> Tensor:
-        batches = [Batch(*parts[start : start + 4]) for start in range(0, len(parts), 4)]
-        total = torch.stack([learner.loss(batch) * len(batch.query) for batch in batches])
-        return total.sum() / sum(len(batch.query) for batch in batches)
 
     def measure_again() -> None:
         if not learner.uses_prior:  # A backbone is tuned to the prior as it stands.
@@ -52,3 +51,24 @@ def fit_episodic(
         learner, loss, lambda: learner.validate(validation), measure_again, next_inputs
     )
     return learner, history
+
+
+def train_backbone(
+    read_validation: Callable[[], list[Batch]], steps: Iterator[Sequence[Batch]], training: Training
+) -> History:
+    """Train the backbone alone, through a learner that knows no base classes.
+
+    Any measure of those would go stale at the first step, and the backbone would learn to suit it.
+    """
+    settings, support = replace(training.settings, meta_steps=0), read_validation()[0].support
+    learner = EpisodicLearner(support.shape[-1], settings).to(support.device).requires_grad_(False)
+
+    def loss() -> Tensor:
+        return _loss(learner, [batch._replace(kept=None) for batch in next(steps)])
+
+    return training.run(learner, loss, lambda: learner.validate(read_validation()), lambda: None)
+
+
+def _loss(learner: EpisodicLearner, batches: Sequence[Batch]) -> Tensor:
+    total = torch.stack([learner.loss(batch) * len(batch.query) for batch in batches])
+    return total.sum() / sum(len(batch.query) for batch in batches)

@@ -20,6 +20,7 @@ from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.method.statistics.prior import ClassPrior
 from hdfa_plugins.tasks.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
 from hdfa_plugins.tasks.episodic.support import SupportFrame
+from hdfa_plugins.tasks.episodic.transduction import transduce
 
 BOOSTS = (0.0, 0.25, 0.5, 1.0, 1.5, 2.5)
 # Validation classes are few, so a small gain on them says nothing about other classes.
@@ -47,14 +48,17 @@ class Fitted(NamedTuple):
     estimate: Estimate
     frame: SupportFrame | None = None  # in place of the metric, where that is not used
     expected: tuple[Tensor, Tensor] | None = None  # by the prior, where that is used
+    placed: tuple[Tensor, Tensor | None] | None = None  # the support and its mask, if transductive
 
 
 Method = Callable[[Tensor, Tensor], Scores]
 
 
 class EpisodicLearner(GrowingModule):
-    """Base metric, estimator and unknown score. A query's result depends on no other query.
+    """Base metric, estimator and unknown score.
 
+    A query's result depends on no other query, unless the settings are transductive. Its unknown
+    score never does, so that the threshold holds.
     `fitting.fit_episodic` trains one.
     """
 
@@ -92,16 +96,28 @@ class EpisodicLearner(GrowingModule):
                 support = support.to(self.metric.gain.dtype)
                 frame, moments = SupportFrame.of(support, mask, may_normalise=not self.uses_prior)
                 expected = self.prior.expect(support, mask) if self.uses_prior else None
+                fitted = Fitted(*self.estimator(moments, trace), frame, expected)
+            else:
+                samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
+                moments = Moments.from_samples(samples, self.metric.spectrum, mask)
                 fitted = Fitted(*self.estimator(moments, trace))
-                return fitted._replace(frame=frame, expected=expected)
-            samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
-            moments = Moments.from_samples(samples, self.metric.spectrum, mask)
-            return Fitted(*self.estimator(moments, trace))
+            if not self.settings.transductive:
+                return fitted
+            placed = self._place(fitted, support.flatten(-3, -2), kept).view(support.shape)
+            return fitted._replace(placed=(placed, mask))
 
     def score(self, fitted: Fitted, query: Tensor) -> Scores:
         logits, cues = self._read(fitted, query)
         with full_precision(query.device):
-            return Scores(logits[..., : fitted.readout.real], self.rejector(cues))
+            logits = logits[..., : fitted.readout.real]
+            if fitted.placed is not None and query.shape[-2]:
+                support, mask = fitted.placed
+                logits = transduce(logits, support, self._place(fitted, query), mask)
+            return Scores(logits, self.rejector(cues))
+
+    def alone(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
+        """Each query by itself, whatever the settings."""
+        return self.score(self.fit(support, mask)._replace(placed=None), query)
 
     def loss(self, batch: Batch) -> Tensor:
         """Cross-entropy over real and synthetic classes + β R + a ranking loss for unknowns."""
@@ -111,7 +127,7 @@ class EpisodicLearner(GrowingModule):
         return outer_loss(logits, batch.labels, fitted.estimate.penalty, self.settings) + ranking
 
     def validate(self, batches: Sequence[Batch]) -> float:
-        return merit(self, map(_thinned, batches))
+        return merit(self.alone, map(_thinned, batches))
 
     @torch.no_grad()
     def choose_metric(self, batches: Sequence[Batch], boosts: Sequence[float] = BOOSTS) -> None:
@@ -138,14 +154,24 @@ class EpisodicLearner(GrowingModule):
         cues = [self._read(self.fit(b.support), b.query)[1] for b in batches]
         self.rejector.fit(cues, [b.labels == UNKNOWN for b in batches], false_rejection)
 
+    def calibrate_shapes(self, features: Tensor, rows: Tensor, false_rejection: float) -> None:
+        """Find the threshold for any ways and shots, from (N, d) validation features."""
+
+        def score(support: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+            return self.alone(support, query, mask).unknown
+
+        self.rejector.law.fit(score, features, rows, false_rejection)
+
+    def _place(self, fitted: Fitted, features: Tensor, kept: Tensor | None = None) -> Tensor:
+        return self.metric(features, kept) if fitted.frame is None else fitted.frame(features)
+
     def _read(
         self, fitted: Fitted, query: Tensor, kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Logits over real and synthetic classes, and the cues of the unknown score."""
         readout, means = fitted.readout, fitted.estimate.real.prototype
         with full_precision(query.device):
-            plain = query
-            query = self.metric(query, kept) if fitted.frame is None else fitted.frame(query)
+            plain, query = query, self._place(fitted, query, kept)
             if self.reads_unknown:
                 logits, unknown = readout.logits_and_unknown(query)
                 closeness = -readout.distances(query)[..., : readout.real]

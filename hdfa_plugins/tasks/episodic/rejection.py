@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import like
+from hdfa_plugins.tasks.episodic.thresholds import ScoreLaw
 
 _CUES = 5
 _SHARPNESS = 20.0  # Cues are cosines and distances near 1, whose differences are about 0.05.
@@ -69,7 +70,7 @@ class Rejector(nn.Module):
     """A weighted sum of the cues. It starts as the readout's score, or the least distance."""
 
     weights: Tensor
-    threshold: Tensor
+    threshold: Tensor  # for the ways and shots that it was fitted on. `law` has those of others.
 
     def __init__(self, reads_unknown: bool = False) -> None:
         super().__init__()
@@ -77,6 +78,7 @@ class Rejector(nn.Module):
             "weights", torch.tensor([-1.0, 0, 0, 0, 0, 1]) if reads_unknown else torch.zeros(_CUES)
         )
         self.register_buffer("threshold", torch.tensor(torch.inf))
+        self.law = ScoreLaw()
 
     def forward(self, cues: Tensor) -> Tensor:
         return -cues[..., 0] - cues @ self.weights
