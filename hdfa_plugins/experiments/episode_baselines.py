@@ -1,7 +1,7 @@
 """The few-shot methods that HDFA is compared with. Each rejects by its nearest class."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -57,7 +57,8 @@ class WhitenedTogether(Whitened):
         )
 
 
-class Own(NamedTuple):
+@dataclass(frozen=True)
+class Own:
     """A user's method, which answers one episode: (support, labels, query) to logits."""
 
     answer: Callable[[Tensor, Tensor, Tensor], Tensor]

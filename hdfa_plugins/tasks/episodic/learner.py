@@ -96,7 +96,8 @@ class EpisodicLearner(GrowingModule):
                 support = support.to(self.metric.gain.dtype)
                 frame, moments = SupportFrame.of(support, mask, may_normalise=not self.uses_prior)
                 expected = self.prior.expect(support, mask) if self.uses_prior else None
-                fitted = Fitted(*self.estimator(moments, trace), frame, expected)
+                fitted = Fitted(*self.estimator(moments, trace))
+                fitted = fitted._replace(frame=frame, expected=expected)
             else:
                 samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
                 moments = Moments.from_samples(samples, self.metric.spectrum, mask)
