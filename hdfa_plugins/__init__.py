@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from hdfa_plugins.method.settings import Settings
     from hdfa_plugins.tasks.classification import HDFALoss
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
+    from hdfa_plugins.tasks.incremental.predictor import Predictor
 
-__all__ = ["HDFA", "HDFALoss", "HyperbolicClassifier", "Settings", "WrappedNormal"]
+__all__ = ["HDFA", "HDFALoss", "HyperbolicClassifier", "Predictor", "Settings", "WrappedNormal"]
 
 _HOMES = {
     "HDFA": "tasks.incremental.hdfa",
     "HDFALoss": "tasks.classification",
     "HyperbolicClassifier": "method.classifier",
+    "Predictor": "tasks.incremental.predictor",
     "Settings": "method.settings",
     "WrappedNormal": "method.ball.distributions",
 }

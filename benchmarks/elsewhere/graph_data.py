@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.data.checks import StrPath, reading
-from hdfa_plugins.data.tables import read_table
+from hdfa_plugins.data.tables import read_table, rows_of
 
 # The file by which each graph's folder is recognised.
 GRAPHS = {
@@ -74,7 +74,7 @@ def _disease(folder: Path) -> Graph:
             "one label, 0 or 1, and use both."
         )
     edges = []
-    for line, cells in read_table(folder / GRAPHS["disease"]).items():
+    for line, cells in rows_of(read_table(folder / GRAPHS["disease"])).items():
         ends = [int(cell) for cell in cells if cell.isdecimal() and int(cell) < len(labels)]
         if len(ends) != 2 or any(cells[2:]):
             raise ValueError(

@@ -5,7 +5,8 @@ import torch
 
 from benchmarks import pages
 from benchmarks.episodes.episode_tables import cifar, options
-from hdfa_plugins.data import FeatureSet, random_split, read_features
+from hdfa_plugins.data import FeatureSet, read_features
+from hdfa_plugins.experiments.dividing import random_split
 from hdfa_plugins.experiments.episodes import split_tasks
 from hdfa_plugins.learn2learn import FewShotLearner
 from hdfa_plugins.method.statistics.moments import by_label
@@ -48,8 +49,8 @@ def main() -> None:
     pages.write_page(
         pages.RESULTS / "any_support.md",
         "Rejection with any support",
-        "The percent of known queries that are rejected where 5 are asked for, on the test classes. "
-        "A column is a support, as ways × shots or as each class's shots. A cell has "
+        "The percent of known queries that are rejected where 5 are asked for, on the test "
+        "classes. A column is a support, as ways × shots or as each class's shots. A cell has "
         f"{QUERIES * CLASSES_DRAWN:,} queries, and a standard error of about 0.6.",
         pages.markdown(["Calibrated on", *SUPPORTS], rows),
     )

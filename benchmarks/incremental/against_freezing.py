@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--validate", action="store_true", help="for choosing settings")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
+    cells: list[tuple[str, int, int | None]]
     cells = [(name, step, count) for name in SETUPS for step, count in product(STEPS, EXEMPLARS)]
     cells += [(name, STEPS[-1], None) for name in SETUPS]
     cells += [

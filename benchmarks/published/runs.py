@@ -12,8 +12,8 @@ from benchmarks.elsewhere import classification_run
 from benchmarks.published import datasets
 from benchmarks.published.tables import SIZES, Cell
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
-from hdfa_plugins.data.splits import train_test_mask
 from hdfa_plugins.experiments import incremental_recipes, pretraining
+from hdfa_plugins.experiments.dividing import train_test_mask
 from hdfa_plugins.experiments.episodes import run_episodes
 from hdfa_plugins.experiments.incremental_recipes import run_incremental
 from hdfa_plugins.experiments.results import Result

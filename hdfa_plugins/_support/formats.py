@@ -5,8 +5,9 @@ from hdfa_plugins._support.storage import Format
 
 CLASSIFIER = Format("HDFA classifier", (m.classifier_1_to_2, m.classifier_2_to_3))
 FEW_SHOT_LEARNER = Format("few-shot learner", (m.learner_1_to_2, m.learner_2_to_3))
-ZERO_SHOT_LEARNER = Format("zero-shot learner", (m.learner_1_to_2,))
+ZERO_SHOT_LEARNER = Format("zero-shot learner", (m.learner_1_to_2, m.learner_2_to_3))
 META_CHECKPOINT = Format(
     "meta-training checkpoint", (m.meta_checkpoint_1_to_2, m.meta_checkpoint_2_to_3)
 )
 TRAINING_CHECKPOINT = Format("training checkpoint")
+PREDICTOR = Format("plugin predictor")

@@ -7,12 +7,20 @@ MOST_CLASSES = 50_000
 
 def require_memory(size: int, what: str, remedy: str) -> None:
     """Refuse to allocate `size` bytes when less than that is free."""
-    limit = psutil.virtual_memory().available
+    limit = _available()
     if size > limit:
         raise ValueError(
             f"{what} would take {size / 1e9:,.1f} GB, and {limit / 1e9:,.1f} GB of memory is "
             f"available. {remedy}"
         )
+
+
+def _available() -> int:
+    """The free memory, or what `ulimit -v` leaves of it."""
+    free, process = psutil.virtual_memory().available, psutil.Process()
+    if hasattr(process, "rlimit") and (most := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        return max(0, min(free, most - process.memory_info().vms))
+    return free
 
 
 def require_covariance_memory(dim: int) -> None:

@@ -34,7 +34,8 @@ def learner_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
 
 
 def learner_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
-    """Version 2 had one threshold, and no law for those of other supports. See `absent_hook`."""
+    """Version 2 took the mean of any model's tokens. It had no law of scores: see `absent_hook`."""
+    metadata["takes_pooled"] = False
 
 
 def classifier_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
@@ -150,6 +151,8 @@ def classifier_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
 
 def embedding_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
     """Version 1 only centred and bounded, and version 2 tamed nothing."""
+    if f"{prefix}centre" in state and f"{prefix}doublings" not in state:
+        state[f"{prefix}doublings"] = module.doublings = module.doublings[:0].clone()
     if f"{prefix}centre" in state and f"{prefix}bends" not in state:
         state[f"{prefix}bends"] = module.bends = module.bends[:0].clone()
         state[f"{prefix}by_class"] = torch.tensor(False)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,7 +42,10 @@ class Format:
             raise ValueError(f"Notes are saved as JSON ({error}). Keep plain values.") from error
         header = {"kind": self.kind, "version": str(self.version), "metadata": text}
         with atomic_path(path) as scratch:
-            save_file(_apart(tensors), scratch, header)
+            try:
+                save_file(_apart(tensors), scratch, header)
+            except SafetensorError as error:
+                raise OSError(f"{path} could not be written, and is as it was: {error}") from error
 
     @contextmanager
     def read(self, path: StrPath) -> Iterator[tuple[Tensors, Metadata]]:
@@ -74,7 +78,10 @@ class Format:
                 header, names = file.metadata() or {}, file.keys()
                 if header.get("kind") == self.kind:
                     return {name: file.get_tensor(name).clone() for name in names}, header
-        except SafetensorError as error:
+        except (SafetensorError, RuntimeError, OSError) as error:
+            _raise_if_memory(error, path)
+            if not isinstance(error, SafetensorError):
+                raise
             raise ValueError(
                 f"{path} is truncated or is not a safetensors file ({error}). Copy or save it "
                 "again."
@@ -87,11 +94,18 @@ class Format:
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            _raise_if_memory(error, path)
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise ValueError(
                 f"{path} is a damaged {self.kind}: {' '.join(cause.split()).rstrip('.')}. "
                 "Restore it from a copy, or make it again."
             ) from error
+
+
+def _raise_if_memory(error: Exception, path: StrPath) -> None:
+    """torch reports a failed allocation as it does a wrong shape."""
+    if re.search("allocate memory|out of memory", str(error)):
+        raise MemoryError(f"There is not enough memory to load {path}.") from error
 
 
 def _apart(tensors: Mapping[str, Tensor]) -> Tensors:

@@ -8,7 +8,7 @@ import torch
 from avalanche.benchmarks.scenarios import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
-from torch import Tensor, nn
+from torch import Tensor
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
@@ -72,13 +72,13 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._iterations, self._epoch_ended = 0, False
         refuse_idle(self.settings, "plugin", changes)
 
-    def predictor(self) -> nn.Module:
+    def predictor(self) -> Predictor:
         """A copy of the model with HDFA's classifier, in eval mode: inputs to logits.
 
         It takes the model's own arguments, and also has `unknown_score` and `is_unknown`.
         """
         state = self._trained()
-        return Predictor(state.network, state.heads, self._known())
+        return Predictor._of(state.network, state.heads, self._known())
 
     @property
     def features(self) -> Tensor:

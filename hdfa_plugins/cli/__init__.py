@@ -36,5 +36,5 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A console may lack a name's letters.
     try:
         app(arguments, prog_name="hdfa")
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
-        sys.exit(f"Error: {error}")
+    except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:
+        sys.exit(f"Error: {str(error) or 'There is not enough memory.'}")

@@ -30,13 +30,15 @@ def fit(
     size: o.Size = None,
     labels: o.Labels = None,
     label_column: o.LabelColumn = None,
+    ignore: o.Ignore = None,
+    header: o.Header = None,
     changes: o.Changes = None,
     device: o.Device = None,
     cache: o.Cache = o.CACHE,
 ) -> None:
     """Fit a classifier to images or features, or add their samples to a saved one."""
     from hdfa_plugins.data import ImageSet
-    from hdfa_plugins.service import stored
+    from hdfa_plugins.service import notes, stored
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
     from hdfa_plugins.tasks.labels import label_array
 
@@ -50,18 +52,25 @@ def fit(
                 f"{out} exists, and would be replaced. Add to it with --add-to {out}, or name a "
                 "file with --out, even this one."
             )
-        model = HDFA.load(add_to) if add_to else HDFA(**o.parse_changes(changes))
-        target = o.parse_device(device)
-        saved = (stored.backbone_of(model) if backbone or size else None) or (backbone, None)
-        if add_to and (changes or size not in (None, saved[1]) or backbone not in (None, saved[0])):
-            raise ValueError(
-                "--add-to keeps the saved backbone and settings. Leave the others out."
-            )
-        source, _ = stored.part_of(_open(model, data, cache, labels, label_column), training=True)
-        if isinstance(source, ImageSet) and not add_to:
-            model.notes = {"backbone": backbone or o.BACKBONE, "size": size}
-        found = stored.features_for(model.to(target), source, target)
-        names = label_array(stored.labels_for(model, found))[found.labels.numpy()]
+        model = _load(add_to, out) if add_to else HDFA(**o.parse_changes(changes))
+        target, chosen = o.parse_device(device), notes.Backbone(backbone or o.BACKBONE, size)
+        if add_to:
+            saved = (notes.backbone_of(model, add_to) if backbone or size else None) or chosen
+            other = backbone and (saved.folder or saved.name) != (chosen.folder or chosen.name)
+            if changes or other or size not in (None, saved.size) or (size and saved is chosen):
+                raise ValueError(
+                    "--add-to keeps the saved backbone and settings. Leave the others out."
+                )
+        source, layout = _open(model, data, cache, labels, label_column, ignore, header)
+        source, _ = stored.part_of(source, training=True)
+        if not add_to and isinstance(source, ImageSet):
+            model.notes = chosen.as_notes() | {"levels": {}}
+        elif not add_to and layout:
+            model.notes = {"table": layout._asdict()}
+        if isinstance(source, ImageSet) and "levels" in notes.notes_of(model):
+            model.notes["levels"] = source.shared_levels | model.notes["levels"]
+        found = stored.features_for(model.to(target), add_to or out, source, target)
+        names = label_array(stored.labels_for(model, found, learning=True))[found.labels.numpy()]
         model.add_classes(stored.table_of(found), names, replace=replace).save(out)
     print(f"Wrote a classifier of {len(model.classes):,} classes to {out}")
 
@@ -75,6 +84,8 @@ def predict(
         float | None,
         Option(help="Mark unknown inputs, and this share of known ones, such as 0.05."),
     ] = None,
+    ignore: o.Ignore = None,
+    header: o.Header = None,
     device: o.Device = None,
 ) -> None:
     """Give each image or feature its most probable classes, as CSV.
@@ -84,21 +95,21 @@ def predict(
     import numpy as np
 
     from hdfa_plugins.data import ImageSet, list_images
+    from hdfa_plugins.data.feature_tables import Layout
     from hdfa_plugins.data.sources import FEATURE_SUFFIXES, open_features
-    from hdfa_plugins.service import stored
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
+    from hdfa_plugins.service import notes, stored
+    from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 
     o.check_outputs(out, inputs=[classifier, data])
     target, source = o.parse_device(device), None
-    model = HDFA.load(classifier).to(target)
+    model = _load(classifier, out).to(target)
     threshold = None if false_rejection is None else snapshot_of(model).threshold(false_rejection)
     if data.suffix.lower() in FEATURE_SUFFIXES and not data.is_dir():
-        found = open_features(
-            data, need_labels=False, exact=True, columns=snapshot_of(model).columns
-        )
+        given, known = Layout(header, ignore=ignore or ()), notes.layout_of(model)
+        found, _ = open_features(data, need_labels=False, exact=True, given=given, known=known)
     else:
         source = ImageSet.unlabelled(list_images(data))
-        found = stored.features_for(model, source, target)
+        found = stored.features_for(model, classifier, source, target)
     features, names = stored.table_of(found), model.classes
     best, chances = stored.most_probable(model, features, top_k)
     columns = {"input": stored.input_names(source, np.arange(len(best)))}
@@ -120,6 +131,8 @@ def evaluate(
     false_rejection: Annotated[float, Option(help="The share of known inputs to reject.")] = 0.05,
     labels: o.Labels = None,
     label_column: o.LabelColumn = None,
+    ignore: o.Ignore = None,
+    header: o.Header = None,
     device: o.Device = None,
     cache: o.Cache = o.CACHE,
 ) -> None:
@@ -127,13 +140,14 @@ def evaluate(
     from hdfa_plugins.data import ImageSet
     from hdfa_plugins.service import stored
     from hdfa_plugins.tasks.episodic.rejection import check_rate
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     o.check_outputs(report, json, inputs=[classifier, data, labels])
     check_rate(false_rejection)
-    model = HDFA.load(classifier).to(target := o.parse_device(device))
-    source, rows = stored.part_of(_open(model, data, cache, labels, label_column), training=False)
-    found = stored.assess(model, stored.features_for(model, source, target), false_rejection)
+    model = _load(classifier, report, json).to(target := o.parse_device(device))
+    source, _ = _open(model, data, cache, labels, label_column, ignore, header)
+    source, rows = stored.part_of(source, training=False)
+    features = stored.features_for(model, classifier, source, target)
+    found = stored.assess(model, features, false_rejection)
     _print_scores(found.scores, stored.headline(found.scores))
     if json:
         with atomic_path(json) as scratch:
@@ -153,7 +167,7 @@ def classes(
     out: Annotated[Path | None, Option(help="Write the result here, not in place.")] = None,
 ) -> None:
     """List the classes and their counts, or remove and rename some."""
-    from hdfa_plugins.service.stored import as_label
+    from hdfa_plugins.service.stored import as_labels
     from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     if not (remove or rename or out):
@@ -161,13 +175,13 @@ def classes(
         return _write_csv(None, ["class", "samples"], zip(model.classes, model.counts, strict=True))
     o.check_outputs(out := out or classifier)
     with one_writer(out):
-        model = HDFA.load(classifier)
+        model = _load(classifier, out)
         if remove:
-            model.remove_classes([as_label(model, name) for name in remove])
+            model.remove_classes(as_labels(model, remove))
         pairs = [_renaming(model, text) for text in rename or ()]
         if len(dict(pairs)) < len(pairs):
             raise ValueError("A class is renamed twice. Give each one new name.")
-        model.rename_classes({as_label(model, old): as_label(model, new) for old, new in pairs})
+        model.rename_classes(dict(_renamed(model, *pair) for pair in pairs))
         model.save(out)
     return print(f"Wrote a classifier of {len(model.classes):,} classes to {out}")
 
@@ -178,26 +192,55 @@ def export(
     backbone: Annotated[bool, Option(help="Include the backbone, if there is one.")] = True,
 ) -> None:
     """Write an ONNX model that gives the logits and the unknown score."""
+    from hdfa_plugins.service.notes import backbone_of
     from hdfa_plugins.service.onnx_export import export_onnx
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     o.check_outputs(out, inputs=[classifier])
-    takes = export_onnx(HDFA.load(classifier), out, backbone)
+    model = _load(classifier, out)
+    takes = export_onnx(model, out, backbone_of(model, classifier) if backbone else None)
     print(f"Wrote {out}, which takes {takes}")
 
 
-def _open(model: "HDFA", data: str, cache: Path, labels: Path | None, column: str | None) -> Any:
-    from hdfa_plugins.data.sources import open_data, open_features
-    from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
+def _load(path: Path, *outputs: Path | None) -> "HDFA":
+    """A classifier, whose backbone on disk is an input that no output may replace."""
+    from hdfa_plugins.service.notes import folders_of
+    from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
-    path = Path(data).expanduser()
+    model = HDFA.load(path)
+    o.check_outputs(*outputs, inputs=folders_of(model, path))
+    return model
+
+
+def _open(
+    model: "HDFA",
+    data: str,
+    cache: Path,
+    labels: Path | None,
+    column: str | None,
+    ignore: list[str] | None,
+    header: bool | None,
+) -> tuple[Any, Any]:
+    """Labelled data, and its layout if it is a table."""
+    from hdfa_plugins.data.feature_tables import Layout
+    from hdfa_plugins.data.sources import open_data, open_features
+    from hdfa_plugins.service.notes import layout_of
+
+    path, given = Path(data).expanduser(), Layout(header, column, ignore or ())
     if path.is_file() and path.suffix != ".mat":
-        columns = snapshot_of(model).columns if model.classes else None
-        options: Any = {"labels": labels, "label_column": column, "columns": columns}
-        return open_features(path, exact=True, **options)
-    if labels or column:
-        raise ValueError("--labels and --label-column are for feature files. Leave them out.")
-    return open_data(data, cache)
+        return open_features(path, exact=True, labels=labels, given=given, known=layout_of(model))
+    if labels or given != Layout():
+        raise ValueError(
+            "--labels, --label-column, --ignore and --header are for feature files. Leave them out."
+        )
+    return open_data(data, cache), None
+
+
+def _renamed(model: "HDFA", old: str, new: str) -> tuple[Any, Any]:
+    """Among classes that have names, a new one is taken as it is written."""
+    from hdfa_plugins.service.stored import as_labels
+
+    before, after = as_labels(model, [old, new])
+    return before, new if isinstance(before, str) else after
 
 
 def _renaming(model: "HDFA", text: str) -> tuple[str, str]:

@@ -157,8 +157,9 @@ def zeroshot(
     latex: o.Latex = None,
 ) -> None:
     """Zero-shot and generalised zero-shot classification from class attributes."""
-    from hdfa_plugins.data import open_data, read_attributes, train_test_mask, zero_shot_set
+    from hdfa_plugins.data import open_data, read_attributes
     from hdfa_plugins.data.zero_shot import ZeroShotSet
+    from hdfa_plugins.experiments.dividing import train_test_mask, zero_shot_set
     from hdfa_plugins.experiments.zero_shot import METHODS, run_zero_shot
 
     o.check_outputs(json, report, latex, inputs=[data, attributes, split])
@@ -186,7 +187,8 @@ def zeroshot(
 
 def _open_with_split(data: str, split: Path | None, cache: Path) -> Any:
     """Features or images, with the given class split, or else their own, or else a random one."""
-    from hdfa_plugins.data import FeatureSet, ZeroShotSet, open_data, random_split, read_split
+    from hdfa_plugins.data import FeatureSet, ZeroShotSet, open_data, read_split
+    from hdfa_plugins.experiments.dividing import random_split
 
     source = open_data(data, cache)
     if isinstance(source, ZeroShotSet):

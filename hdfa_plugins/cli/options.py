@@ -51,6 +51,10 @@ Labels = Annotated[
     Path | None, Option(help="The labels, as .npy or a line each, if DATA lacks them.")
 ]
 LabelColumn = Annotated[str | None, Option(help="In a table: the heading of the labels.")]
+Ignore = Annotated[list[str] | None, Option(help="In a table: a column to leave out; repeat it.")]
+Header = Annotated[
+    bool | None, Option("--header/--no-header", help="Whether a table's first row is a heading.")
+]
 
 
 def parse_changes(pairs: list[str] | None) -> dict[str, Any]:

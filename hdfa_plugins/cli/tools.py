@@ -61,5 +61,5 @@ def plot(
 
     o.check_outputs(out, inputs=[data])
     check_figure_path(out)
-    save_figure(disk_figure(open_features(data), classes, projection, seed), out)
+    save_figure(disk_figure(open_features(data)[0], classes, projection, seed), out)
     print(f"Wrote {out}")

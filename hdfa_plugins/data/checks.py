@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,13 +19,6 @@ def reading(path: StrPath) -> Iterator[Path]:
         yield source
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error
-
-
-def some(items: Iterable[object], limit: int = 5) -> str:
-    """List the first few of `items` for a message."""
-    shown = [repr(item) for item in items]
-    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + rest or "nothing"
 
 
 def repeated(names: Sequence[str]) -> list[str]:

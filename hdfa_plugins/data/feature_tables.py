@@ -1,140 +1,151 @@
-"""Features as a CSV table or as a bare `.npy` array, and labels in a file of their own."""
+"""Features as a table, and labels in a column or in a file of their own."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from hdfa_plugins._support.limits import require_memory
-from hdfa_plugins.data.checks import StrPath, reading, repeated, some
+from hdfa_plugins._support.wording import some
+from hdfa_plugins.data.checks import repeated
 from hdfa_plugins.data.features import FeatureSet, unlabelled
-from hdfa_plugins.data.tables import plain, separator_of
+from hdfa_plugins.data.names import NameIndex, identity, plain
+from hdfa_plugins.data.tables import numbers_of, read_table
 from hdfa_plugins.tasks.labels import label_array
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _LABELS = {"label", "labels", "class", "class_name", "target", "category"}
 _ROW_NUMBERS = {"", "#", "id", "index", "unnamed:_0"}
+_RECORD = re.compile(r"(.*_)?(id|no\.?|nr\.?|number|index|row|record)|(sample|row|record)id")
+_MISSING = {"", "NA", "N/A", "#N/A", "<NA>", "nan", "NaN", "NULL", "null"}
+_TELLING = 30  # So many different whole numbers, with few gaps, count the records.
 
 
-def read_array(path: StrPath, exact: bool) -> FeatureSet:
-    """Mapped, not read, where it is in the wanted precision already."""
-    with reading(path) as source:
-        return unlabelled(_load(source), exact)
+class Layout(NamedTuple):
+    """How to read a table. Without a heading, the columns are named 0, 1 and so on."""
+
+    header: bool | None = None
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    features: Sequence[str] = ()  # a classifier's, which are picked by name
+    width: int = 0  # of the table that the classifier was fitted to
 
 
-def read_labels(path: StrPath) -> np.ndarray:
-    """One label a sample: an `.npy` array, or a text file with a line each."""
-    with reading(path) as source:
-        if source.suffix.lower() == ".npy":
-            return np.array(_load(source))
-        lines = source.read_text(encoding="utf-8-sig").strip().splitlines() or [""]
-        return _typed([line.strip() for line in lines[plain(lines[0]) in _LABELS :]])
+def read_labels(path: Path) -> np.ndarray:
+    """A label a line, commas and all, or else the column of a table that is headed as labels."""
+    if not (cells := read_table(path)).iloc[0].map(plain).isin(_LABELS).any():
+        return _typed(read_table(path, "\t")[0])
+    return _typed(cells.iloc[1:, int(cells.iloc[0].map(plain).isin(_LABELS).argmax())])
 
 
 def read_feature_table(
-    path: StrPath, exact: bool, label_column: str | None = None, wanted: Sequence[str] | None = None
-) -> FeatureSet:
-    """A row a sample. The columns `wanted` are the features, if the table has them all."""
-    with reading(path) as source:
-        require_memory(12 * source.stat().st_size, "This table", "Save it as .npy or .npz.")
-        cells = _cells(source)
-        numbers, heading = _numbers(cells), cells.iloc[0].tolist()
-        is_text = (numbers.isna() & (cells != "")).to_numpy()
-        numbered = [name for name in heading if name.isdigit()]
-        named = (is_text[0] & ~is_text[1:].any(0)).any() if len(cells) > 1 else is_text[0].all()
-        counts = len(numbered) > 1 and numbered == list(map(str, range(len(numbered))))
-        has_heading = bool(named or counts)
-        heading = heading if has_heading else [str(k) for k in range(len(heading))]
-        cells, numbers, is_text = (part[int(has_heading) :] for part in (cells, numbers, is_text))
-        if twice := repeated([name for name in heading if name]):
-            raise ValueError(f"the heading {some(twice)} appears twice. Rename one.")
-
-        kept = [k for k, name in enumerate(heading) if plain(name) not in _ROW_NUMBERS]
-        by_name = bool(wanted) and has_heading and set(wanted or ()) <= set(heading)
-        features = [heading.index(name) for name in wanted or ()] if by_name else []
-        others = [k for k in kept if k not in features]
-        # A word among numbers is a mistake in a feature, not a column of labels.
-        texts = [k for k in others if by_name or 2 * is_text[:, k].sum() > len(cells)]
-        label = _label_column(heading, label_column, others, texts)
-        features = features or [k for k in kept if k != label]
-        matrix = numbers.iloc[:, features].to_numpy(dtype=np.float64, copy=True)
-        for row, column in np.argwhere(~np.isfinite(matrix))[:1]:
-            raise ValueError(
-                f"column {heading[features[column]]!r} holds {cells.iloc[row, features[column]]!r} "
-                f"in row {row} (counted from 0). Write a number there, or remove the row or the "
-                "column."
-            )
-        found = unlabelled(matrix, exact)
-        found = replace(found, columns=tuple(heading[k] for k in features) if has_heading else None)
-        return found if label is None else found.with_labels(_typed(cells.iloc[:, label].tolist()))
-
-
-def _load(source: Path) -> np.ndarray:
-    try:
-        return np.lib.format.open_memmap(source, mode="c")
-    except (ValueError, EOFError) as error:
-        raise ValueError(
-            f"this is not a whole .npy array of numbers or text ({error}). Write it again with "
-            "numpy.save."
-        ) from error
-
-
-def _cells(source: Path) -> Any:
-    """The table as text, without its empty rows and columns."""
-    import pandas as pd
-
-    try:
-        with source.open(encoding="utf-8-sig") as file:
-            lines = list(islice(file, 50))
-        mark = separator_of(lines)
-        mark = mark if any(mark in line for line in lines) else r"\s+"
-        options: Any = {"header": None, "dtype": str, "keep_default_na": False}
-        cells = pd.read_csv(source, sep=mark, encoding="utf-8-sig", **options)
-    except UnicodeDecodeError as error:
-        raise ValueError('this is not UTF-8 text. Save it as "CSV UTF-8".') from error
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells = cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]
+    path: Path, exact: bool, labelled: bool, given: Layout, known: Layout
+) -> tuple[FeatureSet, Layout]:
+    """A row a sample, and how it was read. What is `given` comes before what is `known`."""
+    numbers = numbers_of(cells := read_table(path, otherwise=r"\s+"))
+    filled = (cells != "").to_numpy()
+    is_text, usual = np.isnan(numbers) & filled, np.median(filled.sum(1))
+    # A title is words, in far fewer cells than a row has.
+    top = int((is_text.any(1) & (filled.sum(1) < max(usual / 2, min(usual, 2)))).argmin())
+    if (header := given.header) is None:
+        header = _is_heading(cells[top:], numbers[top], is_text[top:], given, known)
+    heading = cells.iloc[top].tolist() if header else list(map(str, cells.columns))
+    cells, numbers, is_text = cells[(top := top + header) :], numbers[top:], is_text[top:]
+    if twice := repeated([name for name in heading if name]):
+        raise ValueError(f"the heading {some(twice)} appears twice. Rename one.")
     if cells.empty:
-        raise ValueError("the file is empty.")
-    return cells
+        raise ValueError("there is a heading, but no sample under it.")
+    names = NameIndex(heading)
+    if lacking := [n for n in (given.label, *given.ignore) if n and names.find(n) is None]:
+        raise ValueError(f"there is no column {some(lacking)}. Choose from {some(heading, 12)}.")
 
-
-def _numbers(cells: Any) -> Any:
-    """NaN where a cell is no number. A comma marks decimals, unless it could mark thousands."""
-    import pandas as pd
-
-    numbers = cells.apply(pd.to_numeric, errors="coerce")
-    odd = cells.to_numpy()[numbers.isna().to_numpy()]
-    if any(re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)([eE][-+]?\d+)?", cell) for cell in odd):
-        dotted = cells.apply(lambda column: column.str.replace(",", "."))
-        return dotted.apply(pd.to_numeric, errors="coerce")
-    return numbers
-
-
-def _label_column(
-    heading: list[str], name: str | None, others: list[int], texts: list[int]
-) -> int | None:
-    if name is not None:
-        if name not in heading:
-            raise ValueError(f"there is no column {name!r}. Choose from {some(heading[::-1])}.")
-        return heading.index(name)
-    found = [k for k in others if plain(heading[k]) in _LABELS] or texts
-    if len(found) > 1:
+    # A column's number means the same only in a table of the same width.
+    alike = header == known.header and (header or known.width == len(heading))
+    known = known if alike else Layout(features=known.features)
+    picked = [k for k in map(names.find, known.features) if k is not None]
+    picked = picked if header and len(picked) == len(known.features) else []
+    ignore = [*given.ignore, *known.ignore]
+    skipped = {*picked, *map(names.find, ignore)}
+    others = [k for k, n in enumerate(heading) if k not in skipped and plain(n) not in _ROW_NUMBERS]
+    # A word among numbers is a mistake in a feature, not a column of labels.
+    texts = [k for k in others if 2 * is_text[:, k].sum() > len(cells)]
+    named = [k for n in (given.label, known.label) if n and (k := names.find(n)) is not None][:1]
+    found = named or [k for k in others if plain(heading[k]) in _LABELS] or texts
+    if labelled and len(found) > 1:
         raise ValueError(
             f"the labels could be in {some(heading[k] for k in found)}. Name one with "
-            "--label-column, and remove the other columns of text."
+            "--label-column, and the others with --ignore."
         )
-    return found[0] if found else None
+    spare = found if labelled else found + texts
+    features = picked or [k for k in others if k not in spare and (cells[k] != "").any()]
+    for row, k in np.argwhere(~np.isfinite(numbers[:, features]))[:1]:
+        raise ValueError(
+            f"column {heading[features[k]]!r} holds {cells.iloc[row, features[k]]!r} in line "
+            f"{cells.index[row]}. Write a number there, remove the line, or leave the column out"
+            + (" with --ignore." if labelled else ".")
+        )
+    if not features:
+        raise ValueError("no column holds numbers. Separate them by commas, semicolons or tabs.")
+    if labelled and not picked and not known.width:
+        _refuse_record_numbers(heading, numbers, features)
+    columns = tuple(known.features if picked else (heading[k] for k in features))
+    table = replace(unlabelled(numbers[:, features], exact), columns=columns if header else None)
+    label = heading[found[0]] if found and labelled else None
+    layout = Layout(header, label, ignore, width=len(heading))
+    return table if label is None else table.with_labels(_typed(cells[found[0]])), layout
 
 
-def _typed(labels: list[str]) -> np.ndarray:
-    """Integers if all are written as such; 007 is a name."""
-    if all(re.fullmatch(r"(0|-?[1-9]\d{0,18})(\.0+)?|1\d{19}", label) for label in labels):
-        numbers = label_array([int(label.partition(".")[0]) for label in labels])
+def _is_heading(
+    cells: pd.DataFrame, numbers: np.ndarray, is_text: np.ndarray, given: Layout, known: Layout
+) -> bool:
+    """`numbers` are the first row's. Those of a heading rise, as wavelengths and counts do."""
+    first, values = cells.iloc[0].tolist(), numbers[~np.isnan(numbers)]
+    lone = [k for k, cell in enumerate(first) if is_text[0, k] and (cells[k] == cell).sum() == 1]
+    asked = {*_LABELS, *(plain(name) for name in (given.label, *given.ignore) if name)}
+    named, rising = any(plain(first[k]) in asked for k in lone), (np.diff(values) > 0).all()
+    misplaced = (is_text[0] & (2 * is_text[1:].sum(0) < len(cells) - 1)).sum()
+    counts = len(values) > 1 and values.tolist() == list(range(len(values)))
+    counts = counts and not any("." in cell for cell in first)
+    if not len(values) or misplaced > len(values) or (named and rising):
+        return True
+    if counts and (not first[0] or len(values) > 3):  # as pandas writes it
+        return True
+    if not counts and 0 < len(known.features) == NameIndex(first).count(known.features):
+        return True
+    odd_label = rising and len(values) > 2 and any(cells[k].duplicated().any() for k in lone)
+    if not (counts or misplaced or named or (odd_label and (values % 1 == 0).all())):
+        return False
+    if known.header is not None and not misplaced:
+        return known.header
+    raise ValueError(
+        f"line {cells.index[0]} could be a heading or a sample: {some(first)}. Pass --header or "
+        "--no-header, or give every column a name in words."
+    )
+
+
+def _refuse_record_numbers(heading: list[str], numbers: np.ndarray, features: list[int]) -> None:
+    for k in features:
+        own = numbers[:, k]
+        if len(own) > 2 and (own == own.round()).all() and len(np.unique(own)) == len(own):
+            dense = len(own) >= _TELLING and np.ptp(own) < 1.5 * len(own)
+            if dense or _RECORD.fullmatch(plain(heading[k])):
+                raise ValueError(
+                    f"column {heading[k]!r} seems to number the records, and learning it would "
+                    f"mislead. Pass --ignore {heading[k]!r}. If it is a feature, use an .npz file."
+                )
+
+
+def _typed(labels: pd.Series) -> np.ndarray:
+    """Integers, if all are whole numbers."""
+    for line in labels.index[labels.isin(_MISSING)][:1]:
+        raise ValueError(
+            f"the label is missing in line {line}, which has {labels[line]!r}. Fill it in, or "
+            "remove the line. A class of that name needs another."
+        )
+    if (spelt := labels.map(identity)).str.fullmatch(r"0|-?[1-9]\d{0,19}").all():
+        numbers = label_array([int(label) for label in spelt])
         if numbers.dtype != object:
             return numbers
-    return np.array(labels)
+    return labels.to_numpy(str)

@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins._support.limits import require_memory
-from hdfa_plugins.data.checks import StrPath, reading, repeated, some
+from hdfa_plugins._support.wording import some
+from hdfa_plugins.data.checks import StrPath, reading, repeated
+from hdfa_plugins.data.names import NameIndex, identity, tidy
 from hdfa_plugins.data.splits import ClassSplit, resolve_split
-from hdfa_plugins.data.tables import ClassIndex
 
 FORMAT_VERSION = 1
 
@@ -106,7 +107,7 @@ def _from_archive(archive: zipfile.ZipFile, need_labels: bool, exact: bool) -> F
         if (listed := _array(archive, f"{part}_classes")) is not None
         for name in _text(listed).ravel().tolist()
     ]
-    split = resolve_split(entries, ClassIndex(found.class_names)) if entries else None
+    split = resolve_split(entries, NameIndex(found.class_names)) if entries else None
     return replace(
         found, is_train=_as_mask(_array(archive, "is_train"), len(features)), split=split
     )
@@ -156,9 +157,14 @@ def as_matrix(array: np.ndarray, name: str, exact: bool = False) -> Tensor:
             f"{name!r} has shape {array.shape}. Save a matrix with one vector in each row."
         )
     with np.errstate(over="ignore"):
-        dtype = np.float64 if exact and not np.can_cast(array.dtype, np.float32) else np.float32
+        dtype: Any = (
+            np.float64 if exact and not np.can_cast(array.dtype, np.float32) else np.float32
+        )
+        dtype = array.dtype if exact and array.dtype in ("f2", "u1", "i2") else dtype  # no copy
         matrix = np.ascontiguousarray(array.reshape(len(array), -1), dtype=dtype)
-    bad = np.flatnonzero(~(np.maximum(-matrix.min(1), matrix.max(1)) <= np.finfo(np.float32).max))
+    bad = np.flatnonzero(
+        ~(np.maximum(-1.0 * matrix.min(1), matrix.max(1)) <= np.finfo(np.float32).max)
+    )
     if len(bad):
         raise ValueError(
             f"{name!r} has NaN, infinite or overflowing values in row {some(bad.tolist())} "
@@ -201,12 +207,18 @@ def _index_labels(
     """Number the classes that occur from 0, and name them."""
     is_text = labels.dtype.kind in "SU"
     labels = _text(labels) if is_text else whole_numbers(labels, "labels")
-    if is_text and len(blank := np.flatnonzero(np.char.strip(labels) == "")):
+    if is_text and len(
+        blank := np.flatnonzero(np.isin(np.char.strip(labels), ("", "nan", "<NA>")))
+    ):
         raise ValueError(
-            f"the label is blank in row {some(blank.tolist())} (counted from 0). Fill it in, or "
+            f"the label is missing in row {some(blank.tolist())} (counted from 0). Fill it in, or "
             "remove those rows."
         )
     values, indices = np.unique(labels, return_inverse=True)
+    if class_names is None and is_text:  # Each class takes one of its spellings.
+        spelt = {identity(name): tidy(name) for name in values.tolist()}
+        values, places = np.unique([spelt[identity(v)] for v in values], return_inverse=True)
+        indices = places[indices]
     if class_names is None:
         return torch.from_numpy(indices), tuple(map(str, values.tolist()))
     names = _text(class_names).ravel().tolist()

@@ -1,15 +1,17 @@
 """Folders of images."""
 
 import os
+import re
 from itertools import combinations
 from pathlib import Path
 
 import torch
 
-from hdfa_plugins.data.checks import StrPath, reading, some
+from hdfa_plugins._support.wording import some
+from hdfa_plugins.data.checks import StrPath, reading
 from hdfa_plugins.data.images import ImageSet
+from hdfa_plugins.data.names import NameIndex, plain, tidy
 from hdfa_plugins.data.splits import PARTS, resolve_split
-from hdfa_plugins.data.tables import ClassIndex
 
 # HEIC is here so that a phone's photos, which Pillow cannot read, are named and not skipped.
 _SUFFIXES = {
@@ -17,6 +19,7 @@ _SUFFIXES = {
     *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
 }
 
+_PART = re.compile(rf"(.+_)?({'|'.join(PARTS)})(_?(set|data|dataset|images|imgs|split))?")
 # The images in each folder that has any, under the names of the folders that lead to it.
 Tree = dict[tuple[str, ...], list[Path]]
 # The images of each class, under its name.
@@ -42,7 +45,11 @@ def read_images(folder: StrPath) -> ImageSet:
         while len({key[0] for key in tree}) == 1 and all(len(key) > 1 for key in tree):
             tree = {key[1:]: images for key, images in tree.items()}
         tops = {key[0]: PARTS.get(key[0].lower()) for key in tree}
-        if "train" not in tops.values() or all(len(key) == 1 for key in tree):
+        matches = {top: match for top in tops if (match := _PART.fullmatch(plain(top)))}
+        # One folder called train may be a class, but not beside only test or training_set.
+        if only_parts := len(matches) == len(tops) > 1:
+            tops = {top: PARTS[match[2]] for top, match in matches.items()}
+        if "train" not in tops.values() or not (only_parts or any(len(key) > 1 for key in tree)):
             return from_classes(_classes(tree))
         if None in tops.values() or len(set(tops.values())) < len(tops):
             raise ValueError(
@@ -80,7 +87,7 @@ def from_class_split(parts: dict[str, Classes]) -> ImageSet:
     """Join the parts train, val and test, which have no class in common."""
     whole = from_classes({name: part[name] for part in parts.values() for name in part})
     entries = [(part, name) for part, classes in parts.items() for name in classes]
-    split = resolve_split(entries, ClassIndex(whole.class_names))
+    split = resolve_split(entries, NameIndex(whole.class_names))
     return ImageSet(whole.sources, whole.labels, whole.class_names, split=split)
 
 
@@ -125,7 +132,7 @@ def _tree(root: Path) -> Tree:
             continue
         folders[:] = sorted(folder for folder in folders if not _is_hidden(folder))
         if images := [here / file for file in sorted(files) if is_image(file)]:
-            tree[here.relative_to(root).parts] = images
+            tree.setdefault(tuple(map(tidy, here.relative_to(root).parts)), []).extend(images)
     if not tree:
         raise ValueError("there are no images here. JPEG, PNG, WebP, BMP, GIF and TIFF are read.")
     return tree

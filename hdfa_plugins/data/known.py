@@ -1,17 +1,16 @@
 """Published data sets, through torchvision, Avalanche and learn2learn."""
 
-import importlib
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
+from hdfa_plugins._support.optional import import_learn2learn
 from hdfa_plugins.data.checks import StrPath
 from hdfa_plugins.data.folders import (
     Classes,
@@ -63,16 +62,6 @@ def load_known(name: str, root: StrPath, *, download: bool = True) -> ImageSet:
         raise OSError(
             f"{name} could not be loaded from {root} ({type(error).__name__}: {error}). Delete any "
             f"damaged copy there and try again online, or put class folders in {local}."
-        ) from error
-
-
-def import_learn2learn(module: str, needed_for: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"learn2learn.{module}")
-    except ImportError as error:
-        raise ImportError(
-            f"{needed_for} needs learn2learn. Install it with:\n    pip install --no-deps "
-            "learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext"
         ) from error
 
 

@@ -1,23 +1,20 @@
 """Telling what a command's DATA argument is."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from hdfa_plugins.data.checks import StrPath
-from hdfa_plugins.data.feature_tables import (
-    TABLE_SUFFIXES,
-    read_array,
-    read_feature_table,
-    read_labels,
-)
-from hdfa_plugins.data.features import FeatureSet, read_features
+import numpy as np
+
+from hdfa_plugins.data.checks import StrPath, reading
+from hdfa_plugins.data.feature_tables import Layout, read_feature_table, read_labels
+from hdfa_plugins.data.features import FeatureSet, read_features, unlabelled
 from hdfa_plugins.data.folders import read_images
 from hdfa_plugins.data.images import ImageSet
 from hdfa_plugins.data.known import KNOWN, load_known
 from hdfa_plugins.data.zero_shot import FEATURES_FILE, SPLITS_FILE, ZeroShotSet, read_xlsa17
 
-FEATURE_SUFFIXES = (".npz", ".npy", *TABLE_SUFFIXES)
+_TABLES = (".csv", ".tsv", ".txt")
+FEATURE_SUFFIXES, _UNSAID = (".npz", ".npy", *_TABLES), Layout()
 
 
 def open_data(
@@ -33,7 +30,7 @@ def open_data(
         return read_xlsa17(path) if is_xlsa17 else read_images(path)
     if path.exists():
         is_xlsa17 = path.name in (SPLITS_FILE, FEATURES_FILE)
-        return read_xlsa17(path.parent) if is_xlsa17 else open_features(path)
+        return read_xlsa17(path.parent) if is_xlsa17 else open_features(path)[0]
     for name in KNOWN:
         if name.replace("-", "") == re.sub("[-_ ]", "", str(source).lower()):
             return load_known(name, root, download=download)
@@ -49,22 +46,40 @@ def open_features(
     need_labels: bool = True,
     exact: bool = False,
     labels: Path | None = None,
-    label_column: str | None = None,
-    columns: Sequence[str] | None = None,
-) -> FeatureSet:
-    """Features in any of their formats, with `labels` from another file if that is given."""
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        found = read_feature_table(path, exact, label_column, columns)
-    elif label_column is not None:
-        raise ValueError(f"{path} is not a table, so it has no columns. Leave --label-column out.")
-    elif path.suffix.lower() == ".npy":
-        found = read_array(path, exact)
+    given: Layout = _UNSAID,
+    known: Layout = _UNSAID,
+) -> tuple[FeatureSet, Layout | None]:
+    """Features in any of their formats, with `labels` from another file, and a table's layout."""
+    layout, suffix = None, path.suffix.lower()
+    if suffix in _TABLES:
+        with reading(path) as source:
+            found, layout = read_feature_table(source, exact, need_labels, given, known)
+    elif given != _UNSAID:
+        raise ValueError(f"{path} is not a table. Leave out --label-column, --ignore and --header.")
+    elif suffix == ".npy":
+        with reading(path) as source:
+            found = unlabelled(_mapped(source), exact)
     else:
         found = read_features(path, need_labels=need_labels and not labels, exact=exact)
-    found = found.with_labels(read_labels(labels)) if labels else found
+    if labels:
+        with reading(labels) as source:
+            is_array = source.suffix.lower() == ".npy"
+            found = found.with_labels(
+                np.array(_mapped(source)) if is_array else read_labels(source)
+            )
     if need_labels and not found.class_names:
         raise ValueError(
             f"{path} has no labels. Give a table a column named label, or save an .npz with "
             "features and labels. `fit` and `evaluate` also take --label-column and --labels."
         )
-    return found
+    return found, layout
+
+
+def _mapped(source: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(source, mode="c")
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"this is not a whole .npy array of numbers or text ({error}). Write it again with "
+            "numpy.save."
+        ) from error

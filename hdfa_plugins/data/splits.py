@@ -1,14 +1,13 @@
-"""Dividing samples into training and test, and classes into training, validation and test."""
+"""Files that divide the classes into training, validation and test."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from hdfa_plugins.data.checks import StrPath, reading, some
-from hdfa_plugins.data.tables import ClassIndex, Table, is_json, plain, read_json, read_table
+from hdfa_plugins._support.wording import some
+from hdfa_plugins.data.checks import StrPath, reading
+from hdfa_plugins.data.names import NameIndex, plain
+from hdfa_plugins.data.tables import read_json, read_table, rows_of
 
 # The spellings of each part, in files and as folder names.
 PARTS = {
@@ -29,61 +28,20 @@ class ClassSplit(NamedTuple):
     test: list[int]
 
 
-def train_test_mask(
-    labels: Tensor,
-    is_train: Tensor | None,
-    seed: int,
-    class_names: Sequence[str] | None = None,
-) -> Tensor:
-    """Mark the training samples (N,): `is_train`, or else a seeded 80% of each class.
-
-    An `is_train` that is true throughout holds no test split, and counts as absent.
-    """
-    if is_train is not None and not is_train.all():
-        if lacking := sorted(set(labels.tolist()) - set(labels[is_train].tolist())):
-            named = [class_names[label] for label in lacking] if class_names else lacking
-            raise ValueError(
-                f"Class {some(named)} has test samples but no training samples. Give it some, "
-                "remove it, or leave the split out to get a random one."
-            )
-        return is_train
-    generator = torch.Generator().manual_seed(seed)
-    mask = torch.ones(len(labels), dtype=torch.bool)
-    for label in labels.unique():
-        rows = (labels == label).nonzero()[:, 0]
-        held_out = max(1, round(len(rows) / 5)) if len(rows) > 1 else 0
-        mask[rows[torch.randperm(len(rows), generator=generator)[:held_out]]] = False
-    if mask.all():
-        raise ValueError("Every class has one sample, which leaves none to test on. Add samples.")
-    return mask
-
-
-def random_split(n_classes: int, seed: int) -> ClassSplit:
-    """Divide the classes at random, in the proportions 64/16/20."""
-    if n_classes < 3:
-        raise ValueError(
-            f"Training, validation and test need a class each, and there are only {n_classes}."
-        )
-    order = torch.randperm(n_classes, generator=torch.Generator().manual_seed(seed))
-    val, test = max(1, round(0.16 * n_classes)), max(1, round(0.2 * n_classes))
-    parts = order.split([n_classes - val - test, val, test])
-    return ClassSplit(*(sorted(part.tolist()) for part in parts))
-
-
 def read_split(path: StrPath, class_names: Sequence[str]) -> ClassSplit:
     """Read a JSON or CSV split file, or a folder with train.csv, val.csv and test.csv."""
-    classes = ClassIndex(class_names)
+    classes = NameIndex(class_names)
     with reading(path) as source:
         if source.is_dir():
             entries = _folder_entries(source, classes)
-        elif is_json(source):
+        elif source.suffix.lower() == ".json":
             entries = _json_entries(read_json(source))
         else:
-            entries = _table_entries(read_table(source), classes)
+            entries = _table_entries(rows_of(read_table(source)), classes)
         return resolve_split(entries, classes)
 
 
-def resolve_split(entries: list[Entry], classes: ClassIndex) -> ClassSplit:
+def resolve_split(entries: list[Entry], classes: NameIndex) -> ClassSplit:
     """Look the names up, and check that the parts are disjoint and not empty."""
     entries = list(dict.fromkeys(entries))
     if unknown := [name for _, name in entries if classes.find(name) is None]:
@@ -119,7 +77,7 @@ def _json_entries(content: Any) -> list[Entry]:
     return entries
 
 
-def _table_entries(table: Table, classes: ClassIndex) -> list[Entry]:
+def _table_entries(table: dict[int, list[str]], classes: NameIndex) -> list[Entry]:
     """Read a column for each part, a row for each part, or a row for each class."""
     parts = {line: [PARTS.get(plain(cell)) for cell in row] for line, row in table.items()}
     top = next((line for line in table if any(parts[line])), next(iter(table)))
@@ -138,7 +96,7 @@ def _table_entries(table: Table, classes: ClassIndex) -> list[Entry]:
             "no cell says train, val or test. Give three columns with those headings, or rows of "
             "a class and its part, separated by commas, semicolons or tabs."
         )
-    part_column, name_column = counts.index(max(counts)), classes.column(table)
+    part_column, name_column = counts.index(max(counts)), classes.column(list(table.values()))
     entries = []
     for line, row in table.items():
         if part := parts[line][part_column]:
@@ -152,14 +110,14 @@ def _table_entries(table: Table, classes: ClassIndex) -> list[Entry]:
     return entries
 
 
-def _folder_entries(folder: Path, classes: ClassIndex) -> list[Entry]:
+def _folder_entries(folder: Path, classes: NameIndex) -> list[Entry]:
     entries = []
     for file in sorted(folder.iterdir()):
         if file.suffix.lower() == ".csv" and (part := PARTS.get(plain(file.stem))):
-            table = read_table(file)
-            heading = [plain(cell) for cell in next(iter(table.values()))]
-            column = heading.index("label") if "label" in heading else classes.column(table)
-            names = [row[column] for row in table.values()]
+            rows = read_table(file).to_numpy().tolist()
+            heading = [plain(cell) for cell in rows[0]]
+            column = heading.index("label") if "label" in heading else classes.column(rows)
+            names = [row[column] for row in rows]
             entries += [(part, name) for name in names[classes.find(names[0]) is None :]]
     if not entries:
         raise ValueError("the folder has no train.csv, val.csv and test.csv. Name a split file.")

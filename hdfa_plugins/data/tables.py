@@ -1,24 +1,20 @@
-"""JSON and CSV files that refer to classes by name."""
+"""The one reader of tables and of their numbers, and that of JSON."""
 
-import csv
 import io
 import json
-import re
-import unicodedata
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hdfa_plugins.data.checks import repeated, some
+import numpy as np
+import pandas as pd
 
-# A table's non-empty rows under their line numbers, all of one width.
-Table = dict[int, list[str]]
+from hdfa_plugins._support.limits import require_memory
+from hdfa_plugins._support.wording import some
+from hdfa_plugins.data.checks import repeated
 
-_NAME_HEADINGS = {"class", "classes", "class_name", "classname", "name", "label", "category"}
-
-
-def is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
+# A comma comes last because it is also a decimal mark, and a tie goes to the first.
+SEPARATORS = "\t;|,"
+TRUTH = {"true": "1", "false": "0"}
 
 
 def read_json(path: Path) -> Any:
@@ -38,55 +34,63 @@ def read_json(path: Path) -> Any:
         raise ValueError("the text is not UTF-8. Save the file as UTF-8.") from error
 
 
-def read_table(path: Path) -> Table:
-    """Read a CSV file with the separator that divides most of its lines."""
+def read_table(path: Path, marks: str = SEPARATORS, otherwise: str = "\t") -> pd.DataFrame:
+    """Text cells under their line numbers, without empty rows and columns.
+
+    The separator is the one of `marks` that most lines have. If none has any, it is `otherwise`.
+    """
+    require_memory(12 * path.stat().st_size, "This table", "Save it as .npy or .npz.")
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        separator = separator_of(text.split("\n"))
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError('this is not UTF-8 text. Save it as "CSV UTF-8" or as .json.') from error
-    rows = {line: row for line, row in lines if any(row)}
-    if not rows:
+        lines = (text := path.read_text(encoding="utf-8-sig")).split("\n")
+        mark = max(marks, key=lambda own: sum(own in line for line in lines))
+        mark = (
+            mark if 2 * sum(mark in line for line in lines) >= sum(map(bool, lines)) else otherwise
+        )
+        # Every line gets the longest one's width, so that a title cannot set it.
+        width = max(len(line.split(None if mark == r"\s+" else mark)) for line in lines) + 1
+        as_written: Any = {"dtype": str, "na_filter": False, "skip_blank_lines": False}
+        cells = pd.read_csv(
+            io.StringIO(text), sep=mark, names=range(width), skipinitialspace=True, **as_written
+        )
+    except UnicodeDecodeError as error:
+        raise ValueError('this is not UTF-8 text. Save it as "CSV UTF-8".') from error
+    except pd.errors.ParserError as error:
+        raise ValueError(
+            f"a quotation mark is not closed, or is out of place ({error})."
+        ) from error
+    cells = cells.fillna("").map(str.strip).set_axis(cells.index + 1)
+    if (cells := cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]).empty:
         raise ValueError("the file is empty.")
-    width = max(map(len, rows.values()))
-    return {line: row + [""] * (width - len(row)) for line, row in rows.items()}
+    return cells.set_axis(range(cells.shape[1]), axis=1)
 
 
-def separator_of(lines: Sequence[str]) -> str:
-    # A comma comes last because it is also a decimal mark, and a tie goes to the first.
-    return max("\t;|,", key=lambda mark: sum(mark in line for line in lines))
+def rows_of(cells: pd.DataFrame) -> dict[int, list[str]]:
+    return dict(zip(cells.index, cells.to_numpy().tolist(), strict=True))
 
 
-def plain(name: str) -> str:
-    """Reduce a name to what survives retyping: no case, one word separator, 7 for 007 or 7.0."""
-    name = unicodedata.normalize("NFKC", name).strip().casefold()
-    number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
-    return number[1] if number else re.sub(r"[\s_+-]+", "_", name)
+def numbers_of(cells: pd.DataFrame, words: dict[str, str] = TRUTH) -> np.ndarray:
+    """NaN where a cell is no number. The decimal mark is the one under which more cells are."""
+    text = pd.Series(cells.to_numpy().ravel())
+    found = pd.to_numeric(text, errors="coerce").astype(float)
+    odd = text[found.isna()]
+    found[odd.index] = _parsed(odd, ".", ",", words)
+    with_comma = odd[odd.str.contains(",")]
+    if (either := _parsed(with_comma, ",", ".", words).dropna()).any():
+        other = _parsed(text, ",", ".", words)
+        if other.isna().equals(found.isna()):
+            raise ValueError(
+                f"the comma in {text[either.index[0]]!r} in line "
+                f"{cells.index[either.index[0] // cells.shape[1]]} could mark decimals or "
+                "thousands. Write the numbers as in 1234.5."
+            )
+        found = other if other.count() >= found.count() else found
+    return found.to_numpy().reshape(cells.shape)
 
 
-class ClassIndex:
-    """Finds a class by its exact name, or else by its plain name where no other class has that."""
-
-    def __init__(self, class_names: Sequence[str]) -> None:
-        self.names = class_names
-        self._exact = {name: index for index, name in enumerate(class_names)}
-        plains = [plain(name) for name in class_names]
-        shared = set(repeated(plains))
-        self._plain = {name: index for index, name in enumerate(plains) if name not in shared}
-
-    def find(self, name: str) -> int | None:
-        return self._exact.get(name, self._plain.get(plain(name)))
-
-    def count(self, cells: Sequence[str]) -> int:
-        """The number of different classes that `cells` name."""
-        return len({self.find(cell) for cell in cells} - {None})
-
-    def column(self, table: Table) -> int:
-        """The column that names most classes. Its heading settles a tie, as with row numbers."""
-        scores = [
-            (self.count(cells), any(plain(cell) in _NAME_HEADINGS for cell in cells))
-            for cells in zip(*table.values(), strict=True)
-        ]
-        return scores.index(max(scores))
+def _parsed(text: pd.Series, decimal: str, thousands: str, words: dict[str, str]) -> pd.Series:
+    text = text.str.normalize("NFKC").str.lower().str.replace("\N{MINUS SIGN}", "-").replace(words)
+    groups = f"[{thousands} ']"
+    grouped = text.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({groups}\d{{3}})+([{decimal}]\d*)?")
+    text = text.mask(grouped, text.str.replace(groups, "", regex=True))
+    text = text.mask(text.str.contains(thousands, regex=False), "")
+    return pd.to_numeric(text.str.replace(decimal, "."), errors="coerce").astype(float)

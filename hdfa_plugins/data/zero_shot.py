@@ -1,4 +1,4 @@
-"""Zero-shot data: from the xlsa17 layout, or from features, attributes and a class split."""
+"""Zero-shot data, and the xlsa17 layout."""
 
 import zlib
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins.data.checks import StrPath, reading, some
-from hdfa_plugins.data.features import FeatureSet, as_matrix, per_row, whole_numbers
-from hdfa_plugins.data.splits import ClassSplit, train_test_mask
+from hdfa_plugins._support.wording import some
+from hdfa_plugins.data.checks import StrPath, reading
+from hdfa_plugins.data.features import as_matrix, per_row, whole_numbers
 
 FEATURES_FILE, SPLITS_FILE = "res101.mat", "att_splits.mat"
 _PARTS = ("train", "val", "test_seen", "test_unseen")
@@ -62,20 +62,6 @@ class ZeroShotSet:
 
     def _named(self, labels: set[int]) -> str:
         return some(self.class_names[label] for label in sorted(labels))
-
-
-def zero_shot_set(
-    feature_set: FeatureSet, attributes: Tensor, class_split: ClassSplit, seed: int
-) -> ZeroShotSet:
-    """Make the split's test classes unseen, and hold test samples out of its other classes."""
-    labels, names = feature_set.labels, feature_set.class_names
-    train, val, unseen = (torch.isin(labels, torch.tensor(part)) for part in class_split)
-    seen = train | val
-    given = None if feature_set.is_train is None else feature_set.is_train[seen]
-    fit = torch.zeros_like(seen)
-    fit[seen] = train_test_mask(labels[seen], given, seed, names)
-    rows = (mask.nonzero()[:, 0] for mask in (train & fit, val & fit, seen & ~fit, unseen))
-    return ZeroShotSet(feature_set.features, labels, names, attributes, *rows)
 
 
 def read_xlsa17(folder: StrPath) -> ZeroShotSet:

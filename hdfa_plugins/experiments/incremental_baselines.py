@@ -125,6 +125,7 @@ class RandomRidge(nn.Module):
         self._add(self.gram, self.targets, features, labels, weights)
         if self._chooses and (self.ridge is None or labels.bincount()[labels].median() >= 10):
             self.ridge = self._best_ridge(features, labels, weights)
+        assert self.ridge is not None
         self.weight = self.solve(self.ridge)
 
     def _best_ridge(self, features: Tensor, labels: Tensor, weights: Tensor) -> float:

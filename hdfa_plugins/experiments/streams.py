@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hdfa_plugins.data import FeatureSet, ImageSet, train_test_mask
+from hdfa_plugins.data import FeatureSet, ImageSet
+from hdfa_plugins.experiments.dividing import train_test_mask
 
 CLASS_ORDER_SEED = 1993  # As in many class-incremental papers: 68, 56, 78, … for 100 classes.
 

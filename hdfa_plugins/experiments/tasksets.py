@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hdfa_plugins.data.known import import_learn2learn
+from hdfa_plugins._support.optional import import_learn2learn
 
 
 class _Named(Dataset):

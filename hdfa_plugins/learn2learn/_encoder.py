@@ -48,7 +48,7 @@ class Encoder:
                 )
         if device is not None:
             self.backbone.to(device)
-        self._device, self._read = torch.empty(0, device=device).device, Reader(self.backbone)
+        self._device, self.reader = torch.empty(0, device=device).device, Reader(self.backbone)
         self.workers, self.show_progress = workers, show_progress
         self.tuning = self._train_mode = False
         self._autocast: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -79,7 +79,7 @@ class Encoder:
         through = self.tuning and torch.is_grad_enabled()
         mode, size = (training, _WHOLE) if through and self._train_mode else (evaluating, _CHUNK)
         with mode(self.backbone), torch.set_grad_enabled(through), self._autocast():
-            parts = [self._read(chunk) for chunk in in_chunks(samples, size, self.device)]
+            parts = [self.reader(chunk) for chunk in in_chunks(samples, size, self.device)]
         features = (torch.cat(parts) if parts[1:] else parts[0]).float()
         if not features.detach().sum().isfinite():
             check_finite(features, "The features", "Check the data and the backbone.")

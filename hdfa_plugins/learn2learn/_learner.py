@@ -52,7 +52,8 @@ class Learner(Generic[Core]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the learner and its backbone's weights. Under torchrun, only rank 0 writes."""
-        metadata = {"settings": asdict(self.settings), "notes": self._notes}
+        metadata: dict[str, Any] = {"settings": asdict(self.settings), "notes": self._notes}
+        metadata["takes_pooled"] = self._encoder.reader.takes_pooled
         self._format.write(path, self._with_backbone(self._core).state_dict(), metadata)
 
     @classmethod
@@ -68,6 +69,7 @@ class Learner(Generic[Core]):
                 Settings(**metadata["settings"] | learner._keywords),
                 metadata["notes"],
             )
+            learner._encoder.reader.takes_pooled = metadata["takes_pooled"]
             core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
             core.load_state_dict(under("core.", tensors))
         given = {

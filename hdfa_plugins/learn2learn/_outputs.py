@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from hdfa_plugins._support.modules import takes_as_keywords
 from hdfa_plugins._support.structures import Path, leaves, with_leaves
 
-# In order of preference. Hugging Face's pooler is often untrained, so the tokens' mean is better.
+# In order of preference. A Hugging Face pooler with weights is often untrained.
 _NAMES = (
     *("sentence_embedding", "image_embeds", "text_embeds", "features", "feature", "embeddings"),
     *("embedding", "last_hidden_state", "pooler_output"),
 )
+_TOKENS_AND_POOLED = [("last_hidden_state",), ("pooler_output",)]
 
 
 def in_chunks(samples: Any, size: int, device: torch.device) -> Iterator[Any]:
@@ -30,6 +31,7 @@ class Reader:
     def __init__(self, backbone: nn.Module) -> None:
         self.backbone = backbone
         self.path: Path | None = None
+        self.takes_pooled = True  # where the model pools without such weights, as DINOv2 does
 
     def __call__(self, inputs: Any) -> Tensor:
         output = self._run(inputs)
@@ -40,6 +42,8 @@ class Reader:
         if x.ndim != 3:
             return x.mean((2, 3)) if x.ndim == 4 else x.flatten(1)
         mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        if mask is not None and mask.shape[1] != x.shape[1]:  # Audio has many inputs to a token.
+            mask = mask[:, torch.arange(x.shape[1], device=x.device) * mask.shape[1] // x.shape[1]]
         mask = torch.ones_like(x[..., :1]) if mask is None else mask[..., None].to(x)
         return (x * mask).sum(1) / mask.sum(1).clamp_min(1)
 
@@ -56,6 +60,9 @@ class Reader:
                 "tensor in it. Wrap it in a module that returns the features."
             )
         if named := [(name,) for name in _NAMES if (name,) in found]:
+            weighted = any("pooler" in name for name, _ in self.backbone.named_parameters())
+            if named[:2] == _TOKENS_AND_POOLED and self.takes_pooled and not weighted:
+                return named[1]
             return named[0]
         pairs: list[tuple[Any, Any]] = []
         hooks = [

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.optional import import_learn2learn
 
 # A class's original id, and the descriptions of some of its samples.
 Groups = dict[Hashable, list[Any]]
@@ -21,14 +22,7 @@ _WAYS, _QUERIES = 5, 15  # where a data set stands for a Taskset
 
 def l2l_data() -> ModuleType:
     """`learn2learn.data`. Saved learners and the head work without it, so it is imported late."""
-    try:
-        import learn2learn.data
-    except ImportError as error:
-        raise ImportError(
-            "Episodes need learn2learn. Install it with:\n    pip install --no-deps "
-            "learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext"
-        ) from error
-    return learn2learn.data
+    return import_learn2learn("data", "Sampling episodes")
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The classifier layer, with both readouts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -100,21 +100,24 @@ class HyperbolicClassifier(GrowingModule):
             self.observe(features)
         return self.scores(features, use_fit=not self.training)
 
-    def scores(self, features: Tensor, use_fit: bool = True) -> Tensor:
-        """The output in eval mode; without `use_fit`, by the weights as they are."""
+    def scores(self, features: Tensor, use_fit: bool = True, width: int = 0) -> Tensor:
+        """The output in eval mode; without `use_fit`, by the weights as they are.
+
+        An export cannot read the number of columns from `classes`, so it needs their `width`.
+        """
         if not len(self.classes):
             return features.new_zeros(*features.shape[:-1], 1)
         with full_precision(features.device):
             if use_fit and len(self.fit.rows):
                 readout, ids = self.fitted(self.readout), self.classes[self.fit.rows]
                 flat = features.reshape(-1, features.shape[-1])
-                parts = [readout.logits(self.inputs(part)) for part in flat.split(self.chunk())]
+                parts = [readout.logits(self.inputs(part)) for part in self.chunks(flat)]
                 logits = torch.cat(parts).view(*features.shape[:-1], len(ids))
                 logits = self.log_chances(logits)
             else:
                 weights, ids = self.to_tangent(self.weight), self.classes
                 logits = self.distance_logits(self.embedding(features), weights)
-        return widened(logits, ids, int(self.classes.max()) + 1)
+        return widened(logits, ids, width or int(self.classes.max()) + 1)
 
     def log_chances(self, logits: Tensor) -> Tensor:
         """Log-probabilities, whose order is kept but whose tail is short enough for any loss."""
@@ -158,6 +161,10 @@ class HyperbolicClassifier(GrowingModule):
         """How many queries to score at once. Each meets about every vector that is held."""
         vectors = sum(t.numel() for t in self.fit.buffers()) // self.in_features
         return max(16, _CHUNK_ELEMENTS // (vectors + 16 * len(self.classes) + self.in_features))
+
+    def chunks(self, features: Tensor) -> Sequence[Tensor]:
+        """An exported program takes any number of rows, so it cannot count pieces of them."""
+        return [features] if torch.compiler.is_exporting() else features.split(self.chunk())
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, classes={len(self.classes)}, readout={self.readout!r}"

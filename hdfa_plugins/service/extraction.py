@@ -27,11 +27,11 @@ def extract_features(
         raise ValueError(f"The batch size ({batch_size}) and image size ({size}) must be positive.")
     model, config = load_backbone(backbone, size, pretrained)
     model.to(device)
-    dataset = images.dataset(timm.data.create_transform(**config))
+    prepare = timm.data.create_transform(**config)
 
     @torch.no_grad()
     def embed(rows: range) -> Tensor:
-        batch = torch.stack([dataset[row][0] for row in rows])
+        batch = torch.stack([prepare(images.image(row)) for row in rows])
         return model(batch.to(device, memory_format=torch.channels_last)).flatten(1).float().cpu()
 
     rows = range(len(images))

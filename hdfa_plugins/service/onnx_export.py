@@ -13,11 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.atomic import atomic_path
+from hdfa_plugins.method.statistics.embedding import Embedding, root
 from hdfa_plugins.service import extraction
-from hdfa_plugins.service.stored import backbone_of
+from hdfa_plugins.service.notes import Backbone, notes_of
 from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 
-FORMAT_VERSION = 1
+# A file that version 1's manual would mislead, in its input's type or its recipe, has version 2.
+_FIRST_VERSION, FORMAT_VERSION = 1, 2
+_COARSE = 1e-4  # of a feature's typical length. If float32 rounds by more, the input is float64.
 _RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
 _LARGEST = 2**31 - 2**24  # bytes, in one protocol buffer
 
@@ -43,25 +46,61 @@ class _Normalise(nn.Module):
         return (images - self.mean) / self.std
 
 
-def export_onnx(model: HDFA, path: Path, with_backbone: bool = True) -> str:
+class _Doubles(nn.Module):
+    """Takes each column's origin off float64 features, so that float32 serves for the rest."""
+
+    def __init__(self, embedding: Embedding) -> None:
+        super().__init__()
+        self.softness, bends = (
+            float(embedding.softness) if embedding.rooted else None,
+            embedding.bends,
+        )
+        bent = bends[1] > 0 if len(bends) else torch.zeros_like(embedding.shift, dtype=torch.bool)
+        self.origin = nn.Buffer(embedding.shift.where(~bent, bends[:1].sum(0)).double())
+        typical = embedding.unit / embedding.scaling()
+        finest = typical.minimum(bends[1].where(bent, torch.inf)) if len(bends) else typical
+        self.gain = nn.Buffer(embedding.doublings.sum().double().exp2())
+        self.needed = bool(self.gain > 1) or bool(
+            (self.origin.abs() * 2**-24 > _COARSE * finest).any()
+        )
+        if self.needed:
+            embedding.shift, embedding.rooted = embedding.shift * bent, embedding.rooted & False
+            embedding.bends[:1], embedding.doublings = 0, embedding.doublings[:0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x * self.gain
+        return ((x if self.softness is None else root(x, self.softness)) - self.origin).float()
+
+
+def export_onnx(model: HDFA, path: Path, backbone: Backbone | None) -> str:
     """Write the file, and say what it takes."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise ImportError("Exporting needs two more packages: pip install onnx onnxscript")
     now = snapshot_of(model)
-    logits, backbone = model.module().cpu(), backbone_of(model) if with_backbone else None
-    metadata: dict[str, Any] = {"format_version": FORMAT_VERSION, "classes": model.classes}
-    name, front, shape = "features", nn.Sequential(), [now.model.classifier.in_features]
+    logits: Any = model.module().cpu()
+    metadata: dict[str, Any] = {"format_version": _FIRST_VERSION, "classes": model.classes}
+    name, front, dtype = "features", nn.Sequential(), torch.float32
+    shape = [now.model.classifier.in_features]
     if backbone is not None:
         network, config = extraction.load_backbone(*backbone)
         network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         name, shape = "images", list(config["input_size"])
         front = nn.Sequential(_Normalise(config), network, nn.Flatten())
-        side = int(shape[-1] / config["crop_pct"])
-        metadata["backbone"] = backbone[0]
-        metadata["images"] = {"resize": side, "crop": shape[-1], "filter": config["interpolation"]}
-    elif now.columns:
+        metadata["backbone"] = (
+            f"local-dir:{backbone.folder.name}" if backbone.folder else backbone.name
+        )
+        metadata["images"] = recipe = _recipe(config, notes_of(model).get("levels"))
+        metadata["format_version"] = FORMAT_VERSION if len(recipe) > 3 else _FIRST_VERSION
+    elif (doubles := _Doubles(logits.classifier.embedding)).needed:
+        front, dtype, metadata["format_version"] = (
+            nn.Sequential(doubles),
+            torch.float64,
+            FORMAT_VERSION,
+        )
+    if backbone is None and now.columns:
         metadata["columns"] = now.columns
-    both, example = _Both(front, logits).eval(), torch.rand(3, *shape, generator=torch.Generator())
+    both = _Both(front, logits).eval()
+    example = torch.rand(3, *shape, generator=torch.Generator(), dtype=dtype)
     if (size := sum(t.nbytes for t in both.state_dict().values())) > _LARGEST:
         raise ValueError(f"An ONNX file holds 2 GB, and this is {size / 1e9:.1f}. Lower `rank`.")
     with torch.no_grad():
@@ -82,7 +121,24 @@ def export_onnx(model: HDFA, path: Path, with_backbone: bool = True) -> str:
     program.model.metadata_props.update({k: json.dumps(v) for k, v in metadata.items()})
     with atomic_path(path) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
-    return f"{name} of shape (batch, {', '.join(map(str, shape))})"
+    kind = str(dtype).removeprefix("torch.")
+    return f"{kind} {name} of shape (batch, {', '.join(map(str, shape))})"
+
+
+def _recipe(config: dict[str, Any], levels: Any) -> dict[str, Any]:
+    """timm's preparation of an image, in the terms of docs/classifier.md."""
+    crop, mode = list(config["input_size"][1:]), config["crop_mode"]
+    resize = [int(side / config["crop_pct"]) for side in crop]
+    recipe = {"resize": resize[0], "crop": crop[0], "filter": config["interpolation"]}
+    if mode in ("squash", "border") or crop[0] != crop[1]:
+        recipe |= {
+            "resize": resize,
+            "crop": crop,
+            "mode": mode if mode in ("squash", "border") else "cover",
+        }
+    if mode == "border":
+        recipe["fill"] = [round(255 * value) for value in config["mean"]]
+    return recipe | ({"levels": levels} if levels else {})
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A stored classifier meeting a command's data: images or features, and labels of either type."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,37 +9,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from hdfa_plugins._support.wording import some
 from hdfa_plugins.data import FeatureSet, ImageSet
+from hdfa_plugins.data.names import identity
 from hdfa_plugins.service import extraction
+from hdfa_plugins.service.notes import backbone_of, notes_of
 from hdfa_plugins.service.scores import classification_scores, percent
 from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 from hdfa_plugins.tasks.labels import Label
 
 
-def backbone_of(model: HDFA) -> tuple[str, int | None] | None:
-    """The timm backbone and the image size in the classifier's notes, if they name one."""
-    notes = model.notes if isinstance(model.notes, dict) else {}
-    name, size = notes.get("backbone"), notes.get("size")
-    if not isinstance(name, str):
-        return None
-    if not (size is None or (isinstance(size, int) and size > 0)):
-        raise ValueError(
-            f"The classifier's notes give the size as {size!r}. Make it a whole number."
-        )
-    return name, size
-
-
-def features_for(model: HDFA, source: object, device: torch.device) -> FeatureSet:
+def features_for(model: HDFA, saved: Path, source: object, device: torch.device) -> FeatureSet:
+    """`saved` is the classifier's file."""
     if isinstance(source, FeatureSet):
         return source
     if not isinstance(source, ImageSet):
         raise ValueError("An xlsa17 folder serves `hdfa zeroshot`. Give images or a feature file.")
-    if (backbone := backbone_of(model)) is None:
+    if (backbone := backbone_of(model, saved)) is None:
         raise ValueError(
             "This classifier was fitted to features, so it knows no backbone for images. "
             "Run `hdfa features` with the backbone that made them, and give that file."
         )
-    return extraction.extract_features(source, backbone[0], size=backbone[1], device=device)
+    # Deep images that the classifier has no scale for must not take one from their company.
+    source = replace(source, levels=notes_of(model).get("levels") or {}, each_alone=True)
+    return extraction.extract_features(source, backbone.name, size=backbone.size, device=device)
 
 
 def part_of(source: Any, training: bool) -> tuple[Any, np.ndarray]:
@@ -66,26 +60,41 @@ def table_of(found: FeatureSet) -> Any:
     return pd.DataFrame(found.features.numpy(), columns=found.columns)
 
 
-def labels_for(model: HDFA, found: FeatureSet) -> list[Label]:
-    """Each class of the data under the type of label that the model has, or else under its own."""
+def labels_for(model: HDFA, found: FeatureSet, learning: bool = False) -> list[Label]:
+    """Each class of the data as the model spells it, or else as a label of the model's type."""
     names, numbers = list(found.class_names), found.class_numbers
-    if model.classes and isinstance(model.classes[0], str):
-        return list(names)
-    if numbers is not None and names == [str(int(number)) for number in numbers]:
-        return list(numbers)
+    unnamed = numbers is not None and names == [str(int(number)) for number in numbers]
     if not model.classes:
-        return list(names)
-    typed = [as_label(model, name) for name in names]
-    return list(numbers) if numbers and any(isinstance(name, str) for name in typed) else typed
+        return list(numbers if numbers and unnamed else names)
+    typed = as_labels(model, names)
+    if isinstance(model.classes[0], str) or not numbers:
+        return typed
+    if unnamed or not any(isinstance(name, str) for name in typed):
+        return list(numbers) if unnamed else typed
+    if learning and (taken := set(numbers) & set(model.classes)):
+        raise ValueError(
+            f"The data names its classes, and the classifier only numbers its own, so "
+            f"{some(n for n, k in zip(names, numbers, strict=True) if k in taken)} could be new "
+            "or known. Name the classifier's classes with `hdfa classes --rename`, or leave "
+            "class_names out of the data."
+        )
+    return list(numbers)
 
 
-def as_label(model: HDFA, text: str) -> Label:
-    """A name from the command line, or a folder's, for a model whose labels may be integers."""
-    if isinstance(model.classes[0], str):
-        return text
-    if isinstance(model.classes[0], bool) and text in ("True", "False"):
-        return text == "True"
-    return int(text) if re.fullmatch(r"0|-?[1-9]\d*", text) else text
+def as_labels(model: HDFA, texts: Iterable[str]) -> list[Label]:
+    """Names from a file, a folder or the command line, for a model of any type of labels."""
+    classes = model.classes
+    known = {identity(name): name for name in classes} | {str(name): name for name in classes}
+
+    def label(text: str) -> Label:
+        if (found := known.get(text, known.get(identity(text)))) is not None:
+            return found
+        if isinstance(classes[0], bool) and text in ("True", "False"):
+            return text == "True"
+        whole = not isinstance(classes[0], str) and re.fullmatch(r"0|-?[1-9]\d*", identity(text))
+        return int(whole[0]) if whole else text
+
+    return list(map(label, texts))
 
 
 def most_probable(model: HDFA, features: Any, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hdfa_plugins._support.wording import some
+
 Label = int | str
 
 
@@ -58,8 +60,7 @@ def places_of(names: Iterable[Label], known: Sequence[Label]) -> list[int]:
     try:
         return [places[name] for name in names]
     except KeyError as missing:
-        some = ", ".join(map(repr, known[:8])) + (", …" if len(known) > 8 else "")
-        raise ValueError(f"There is no class {missing}. Choose from {some}.") from None
+        raise ValueError(f"There is no class {missing}. Choose from {some(known, 8)}.") from None
 
 
 def label_array(names: Sequence[Any]) -> NDArray[Any]:

@@ -119,8 +119,8 @@ def test_a_table_fits_as_it_does_in_python(save, capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b,label\n1,2,x\n3,4,\n", "blank in row 1"),
-        ("a,b,label\n1,2,x\n3,,y\n", "'b' holds '' in row 1"),
+        ("a,b,label\n1,2,x\n3,4,\n", "missing in line 3"),
+        ("a,b,label\n1,2,x\n3,,y\n", "'b' holds '' in line 3"),
         ("a,b,c\n1,u,x\n3,v,y\n", "--label-column"),
         ("a,b\n1,2\n3,4\n", "no labels"),
     ],

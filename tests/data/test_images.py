@@ -1,6 +1,3 @@
-import pickle
-
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -101,11 +98,3 @@ def test_a_corrupt_image_is_named(tmp_path, length):
 def test_a_size_that_cannot_fit_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"3,000,000\.0 GB, and .* GB of memory"):
         ImageSet.unlabelled([tmp_path] * 1000).decode(10**6)
-
-
-@pytest.mark.parametrize("indices", [[1, 2], torch.tensor([False, True, True])])
-def test_a_dataset_of_some_images_can_go_to_workers(tmp_path, indices):
-    dataset = read_images(make(tmp_path, "a", "b", "c")).dataset(np.array, indices)
-    dataset = pickle.loads(pickle.dumps(dataset))
-    assert dataset.targets == [1, 2]
-    assert [(x[0, 0, 0], y) for x, y in dataset] == [(1, 1), (2, 2)]

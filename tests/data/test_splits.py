@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from hdfa_plugins.data import random_split, read_split, train_test_mask
+from hdfa_plugins.data import read_split
+from hdfa_plugins.experiments.dividing import random_split, train_test_mask
 
 NAMES = ("maple_tree", "bee", "café", "dog", "eel")
 COLUMNS = "train,val,test\nmaple_tree,café,dog\nbee,,eel\n"

@@ -3,7 +3,8 @@ import pytest
 import torch
 from scipy.io import loadmat, savemat
 
-from hdfa_plugins.data import ClassSplit, FeatureSet, open_data, read_xlsa17, zero_shot_set
+from hdfa_plugins.data import ClassSplit, FeatureSet, open_data, read_xlsa17
+from hdfa_plugins.experiments.dividing import zero_shot_set
 
 
 def write(folder, **changes):

@@ -13,6 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from hdfa_plugins import Settings
 from hdfa_plugins.learn2learn import FewShotLearner, FewShotTasks, HDFAHead
+from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner, merit
 from tests.learn2learn.support import DIM, quick, taskset, three
 
@@ -173,3 +174,18 @@ def test_the_prior_ignores_directions_in_which_no_base_classes_differ():
     without = merit(core, [batch])
     core.prior.fit(x[:480], y[:480])
     assert merit(core, [batch]) > without + 0.05
+
+
+def test_each_hugging_face_model_keeps_its_own_conventions():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Dinov2Config(**sizes, image_size=8, patch_size=4)
+    dino, images = transformers.Dinov2Model(config).eval(), torch.randn(3, 3, 8, 8)
+    torch.testing.assert_close(Encoder(dino)(images), dino(images).pooler_output)
+
+    shape = {"conv_dim": (8,), "conv_kernel": (10,), "conv_stride": (10,)}
+    config = transformers.Wav2Vec2Config(**sizes, **shape, feat_extract_norm="layer")
+    voice, sound = Encoder(transformers.Wav2Vec2Model(config)), torch.randn(1, 200)
+    padded = voice(
+        {"input_values": sound, "attention_mask": (torch.arange(200) < 120)[None].long()}
+    )
+    torch.testing.assert_close(padded, voice({"input_values": sound[:, :120]}), atol=1e-4, rtol=0)

@@ -164,6 +164,8 @@ class StudentT(NamedTuple):
 
 def _energies(downdate: Tensor, z: Tensor) -> Tensor:
     """‖D_j z‖², (..., C, N)."""
+    if not downdate.shape[-2]:  # ONNX cannot reshape an empty tensor.
+        return downdate.new_zeros(*downdate.shape[:-2], 1) * z[..., :1].mT
     images = downdate.flatten(-3, -2) @ z.mT
     return images.square().unflatten(-2, downdate.shape[-3:-1]).sum(-2)
 

@@ -1,5 +1,7 @@
 """From a backbone's features, of any scale, to tangent vectors of radius about 1."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from hdfa_plugins.method.statistics.taming import WIDE, choose_bends, tame, typi
 # The radius is bounded softly, so that features of different norms keep different radii.
 _SOFTNESS2 = 0.1
 _SIGNED_ROWS = 0.2  # Up to this share of rows may have a negative value, among a ReLU's.
+_TINY = 1e-30
 ROOT_SOFTNESS = 0.02  # times the mean feature, where gradients pass
 
 
@@ -42,6 +45,7 @@ class Embedding(GrowingModule):
     precision. `place` centres and scales the columns, and may change as classes arrive.
     """
 
+    doublings: Tensor  # that bring features too small for float32 near 1. Empty for all others.
     rooted: Tensor
     softness: Tensor
     bends: Tensor
@@ -58,6 +62,7 @@ class Embedding(GrowingModule):
         self.register_buffer("centre", torch.zeros(dim))
         self.register_buffer("typical2", torch.ones(()))
         self.register_buffer("observed", torch.zeros((), dtype=torch.long))
+        self.register_buffer("doublings", torch.zeros(0, dtype=torch.long))
         self.register_buffer("rooted", torch.tensor(False))
         self.register_buffer("softness", torch.zeros(()))
         self.register_buffer("bends", torch.zeros(0, dim))
@@ -71,6 +76,9 @@ class Embedding(GrowingModule):
     def fix(self, features: Tensor, labels: Tensor | None, may_bend: bool, soft: bool) -> None:
         """Choose `prepare` from some of the first (N, d) features. `soft` is for training."""
         features = in_float64(features)
+        if 0 < (largest := float(features.abs().amax(1).median())) < _TINY:
+            self.doublings = self.doublings.new_tensor([-math.frexp(largest)[1]])
+            features = self.magnified(features)
         signed = (features < 0).any(1).to(features).mean()
         rooted = (signed <= _SIGNED_ROWS) & (features.shape[1] >= WIDE) & may_bend
         softness = soft * ROOT_SOFTNESS * features.abs().mean()
@@ -113,9 +121,14 @@ class Embedding(GrowingModule):
                 f"Features have {features.shape[-1]} dimensions, but this classifier was made for "
                 f"{len(self.centre)}. Use the backbone that it was fitted with."
             )
-        x = features.to(torch.promote_types(features.dtype, self.centre.dtype))
+        x = self.magnified(features.to(torch.promote_types(features.dtype, self.centre.dtype)))
         x = tame(torch.where(self.rooted, root(x, self.softness), x), self.bends)
         return ((x - self.shift) / self.unit).to(self.centre.dtype)
+
+    def magnified(self, x: Tensor, sign: int = 1) -> Tensor:
+        if not len(self.doublings):
+            return x
+        return (x.double() * (sign * self.doublings.double()).exp2()).to(x.dtype)
 
     def place(self, prepared: Tensor) -> Tensor:
         """Centred features, whose typical norm is 1."""
@@ -134,7 +147,8 @@ class Embedding(GrowingModule):
         """The features that `prepare` and `place` would take there. Rooted ones stay above zero."""
         x = tame((placed / self.scaling() + self.centre) * self.unit + self.shift, self.bends, True)
         half = x.relu().square() / 2
-        return torch.where(self.rooted, half + (half * (half + 2 * self.softness)).sqrt(), x)
+        x = torch.where(self.rooted, half + (half * (half + 2 * self.softness)).sqrt(), x)
+        return self.magnified(x, -1)
 
     def spread(self) -> Tensor:
         """About how far a raw feature must move for its tangent vector to move by 1."""

@@ -127,7 +127,7 @@ class HDFA:
         """Forget classes. The later ones move up in `classes`."""
         with self._editing, locally():
             now = snapshot_of(self)
-            listed = [names] if isinstance(names, str | int) else names
+            listed = [names] if isinstance(names, str | int | np.generic) else names
             gone = set(places_of(map(plain_label, listed), now.names))
             if len(gone) == len(now.names):
                 raise ValueError(

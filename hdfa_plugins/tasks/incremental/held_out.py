@@ -19,7 +19,7 @@ _HOTTEST = 100.0
 
 def stand_ins(labels: Tensor, probes: int) -> dict[int, int]:
     """The rows to hold out, and for each another of its class, to be trained on in its place."""
-    groups, found = by_label(labels), {}
+    groups, found = by_label(labels), dict[int, int]()
     most = max(probes // _CLASSES, probes // _EXPERIENCES // len(groups))
     for rows in groups.values():
         count, order = min(most, len(rows) // _AT_MOST), rows[torch.randperm(len(rows))].tolist()

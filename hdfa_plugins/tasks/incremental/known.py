@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
 
 _PRESENT_SHARE = 0.6  # of the answer, while nothing speaks against the present network
@@ -67,11 +66,9 @@ class Known(NamedTuple):
         own = self.model.classifier.scores(features[0])
         if self.anchor is None:
             return own
-        return together(own, self.anchor.model.classifier, features[1], self.anchor.share)
+        return together(own, self.anchor.model.classifier.scores(features[1]), self.anchor.share)
 
 
-def together(
-    own: Tensor, anchor: HyperbolicClassifier, features: Tensor, share: Tensor | float
-) -> Tensor:
-    """Log-probabilities, from the present network's `own` and the first network's `features`."""
-    return (own * (1 - share) + anchor.scores(features) * share).log_softmax(-1)
+def together(present: Tensor, first: Tensor, share: Tensor | float) -> Tensor:
+    """Log-probabilities, from both networks' scores and the first one's share."""
+    return (present * (1 - share) + first * share).log_softmax(-1)

@@ -1,6 +1,7 @@
 """Modules that predict with a fitted classifier, from features or from a network's inputs."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.modules import takes_as_keywords
+from hdfa_plugins._support.formats import PREDICTOR
+from hdfa_plugins._support.modules import GrowingModule, takes_as_keywords
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.tasks.incremental.known import Known, together
-from hdfa_plugins.tasks.incremental.taps import features_of
+from hdfa_plugins.tasks.incremental.taps import features_of, head_of
 from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of, scored
 
 
@@ -36,41 +38,90 @@ class Logits(nn.Module):
 class Predictor(nn.Module):
     """Inputs to HDFA's logits: the network's features, scored by the hyperbolic classifier.
 
-    Its methods take what the network takes. A single mapping may also stand for keywords.
+    `HDFAPlugin.predictor()` makes one. Its methods take what the network takes, and a single
+    mapping may also stand for keywords.
+
+    One that is built directly is empty, and awaits `load_state_dict`.
+
+    Args:
+        network: Of the architecture that was trained. It is copied.
+        head: The name of the layer that takes the features.
+
+    Example:
+        >>> Predictor(nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 3)), "1").heads
+        ('1',)
     """
 
-    def __init__(self, network: nn.Module, heads: Sequence[str], known: Known) -> None:
+    def __init__(self, network: nn.Module, head: str | Sequence[str]) -> None:
         super().__init__()
-        model, anchor = known
-        self.network, self.classifier = copy.deepcopy((network, model.classifier))
-        self.heads = tuple(heads)
+        self.network, self.heads = (
+            copy.deepcopy(network),
+            (head,) if isinstance(head, str) else tuple(head),
+        )
+        try:
+            head_of(network, self.heads[0])
+        except AttributeError as error:
+            raise ValueError(
+                f"The network has no head {self.heads[0]!r}. Give the one that was trained."
+            ) from error
+        like = next((p for p in network.parameters() if p.is_floating_point()), torch.zeros(()))
+        place = like.device, torch.promote_types(like.dtype, torch.float32)
+        self.classifier, self.detector = HyperbolicClassifier(1).to(*place), Detector(1).to(*place)
         self.first: nn.Module | None = None
         self.anchor: HyperbolicClassifier | None = None  # which reads the first network
         self.share: Any
         self.register_buffer("share", None)  # the anchor's, of the answer
-        if anchor is not None:
-            self.first, self.anchor = copy.deepcopy((anchor.network, anchor.model.classifier))
-            self.share = self.classifier.geometry.new_tensor(anchor.share)
-        # The first network's statistics are exact, so its threshold does not go stale.
-        reader, self.detector = known.models[-1], Detector(model.classifier.in_features)
-        if len(reader.classifier.fit.rows):
-            self.detector = Detector.of(reader, judge := judge_of(reader)).calibrate(scored(judge))
-        self.detector.to(self.classifier.geometry)
+        self._width = 0  # of the logits
         self.register_load_state_dict_pre_hook(_take_structure)
         self.eval()
 
+    @classmethod
+    def _of(cls, network: nn.Module, heads: Sequence[str], known: Known) -> "Predictor":
+        (model, anchor), new = known, cls(nn.Identity(), "")
+        new.network, new.classifier = copy.deepcopy((network, model.classifier))
+        new.heads, new._width = tuple(heads), _width(model.classifier.classes)
+        if anchor is not None:
+            new.first, new.anchor = copy.deepcopy((anchor.network, anchor.model.classifier))
+            new.share = new.classifier.geometry.new_tensor(anchor.share)
+        # The first network's statistics are exact, so its threshold does not go stale.
+        reader, new.detector = known.models[-1], Detector(model.classifier.in_features)
+        if len(reader.classifier.fit.rows):
+            new.detector = Detector.of(reader, judge := judge_of(reader)).calibrate(scored(judge))
+        new.detector.to(new.classifier.geometry)
+        return new.eval()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, with the network's weights."""
+        metadata = {"heads": self.heads, "readout": self.classifier.readout}
+        PREDICTOR.write(path, self.state_dict(), metadata)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], network: nn.Module) -> "Predictor":
+        """Read a saved one into a copy of `network`, whose head may have any number of classes."""
+        with PREDICTOR.read(path) as (tensors, metadata):
+            heads, readout = metadata["heads"], metadata["readout"]
+        loaded = cls(network, heads)
+        loaded.classifier.readout = readout
+        try:
+            loaded.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise ValueError(f"{path} was saved with another network. {error}") from error
+        return loaded
+
     def forward(self, x: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-        own = self.classifier(self._features(self._networks, x, args, kwargs))
+        features = self._features(self._networks, x, args, kwargs)
+        own = self.classifier.scores(features, width=self._width)
         if self.anchor is None:
             return own
-        return together(own, self.anchor, self._features([self.first], x, args, kwargs), self.share)
+        features = self._features([self.first], x, args, kwargs)
+        return together(own, self.anchor.scores(features, width=self._width), self.share)
 
     def unknown_score(self, x: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         """(N,): higher for an input of no known class."""
         reader, networks = self.classifier, self._networks
         if self.anchor is not None:
             reader, networks = self.anchor, [self.first]
-        parts = self._features(networks, x, args, kwargs).split(reader.chunk())
+        parts = reader.chunks(self._features(networks, x, args, kwargs))
         return torch.cat([self.detector(reader, part) for part in parts])
 
     @torch.no_grad()
@@ -95,12 +146,25 @@ class Predictor(nn.Module):
         return torch.cat(parts, -1)
 
 
+def _width(classes: Tensor) -> int:
+    return int(classes.max()) + 1 if len(classes) else 0
+
+
 def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A state dict may come from before or after the network moved."""
     if not any(key.startswith(f"{prefix}first.") for key in state):
         module.first = None
     elif module.first is None:
         module.first = copy.deepcopy(module.network)
+    # The network runs only as far as its head, which may have grown since it was built.
+    for name, own in module.network.state_dict().items():
+        owner = name.rpartition(".")[0]
+        if any(f"{name}.".startswith(f"{head}.") or not head for head in module.heads):
+            for key in (f"{prefix}network.{name}", f"{prefix}first.{name}"):
+                if key in state and state[key].shape != own.shape and not _grows(module, owner):
+                    state[key] = own
+    if f"{prefix}classifier.classes" in state:
+        module._width = _width(state[f"{prefix}classifier.classes"])
     old, weight = module.classifier, state.get(f"{prefix}classifier.weight")
     if weight is not None and (dim := weight.shape[1]) != old.in_features:
         module.classifier = HyperbolicClassifier(dim, readout=old.readout).to(old.geometry)
@@ -111,3 +175,7 @@ def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_
     elif module.anchor is None:
         module.anchor = copy.deepcopy(module.classifier)
         module.share = module.classifier.geometry.new_zeros(())
+
+
+def _grows(module: Predictor, owner: str) -> bool:
+    return isinstance(module.network.get_submodule(owner), GrowingModule)

@@ -83,7 +83,8 @@ def head_of(network: nn.Module, name: str) -> nn.Module | Tensor:
 
 def features_of(network: nn.Module, heads: Sequence[str], run: Callable[[], Any]) -> Tensor:
     """`run` the network as far as its head, and return what that was given."""
-    tap = _StoppingTap(network, heads)
+    # An export cannot follow a pass that is broken off.
+    tap = (Tap if torch.compiler.is_exporting() else _StoppingTap)(network, heads)
     try:
         with suppress(_Reached):
             run()
