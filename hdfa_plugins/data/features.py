@@ -157,10 +157,8 @@ def as_matrix(array: np.ndarray, name: str, exact: bool = False) -> Tensor:
             f"{name!r} has shape {array.shape}. Save a matrix with one vector in each row."
         )
     with np.errstate(over="ignore"):
-        dtype: Any = (
-            np.float64 if exact and not np.can_cast(array.dtype, np.float32) else np.float32
-        )
-        dtype = array.dtype if exact and array.dtype in ("f2", "u1", "i2") else dtype  # no copy
+        as_it_is = array.dtype in ("f2", "f4", "u1", "i2")  # so that a mapped file is not copied
+        dtype: Any = (array.dtype if as_it_is else np.float64) if exact else np.float32
         matrix = np.ascontiguousarray(array.reshape(len(array), -1), dtype=dtype)
     bad = np.flatnonzero(
         ~(np.maximum(-1.0 * matrix.min(1), matrix.max(1)) <= np.finfo(np.float32).max)

@@ -68,6 +68,7 @@ def labels_for(model: HDFA, found: FeatureSet, learning: bool = False) -> list[L
         return list(numbers if numbers and unnamed else names)
     typed = as_labels(model, names)
     if isinstance(model.classes[0], str) or not numbers:
+        _refuse_other_case(typed, model.classes)
         return typed
     if unnamed or not any(isinstance(name, str) for name in typed):
         return list(numbers) if unnamed else typed
@@ -79,6 +80,17 @@ def labels_for(model: HDFA, found: FeatureSet, learning: bool = False) -> list[L
             "class_names out of the data."
         )
     return list(numbers)
+
+
+def _refuse_other_case(labels: list[Label], classes: list[Label]) -> None:
+    """Single letters, and names that the data has in both forms, are classes of their own."""
+    absent = {str(name).casefold(): name for name in set(classes) - set(labels)}
+    for label in set(labels) - set(classes):
+        if len(text := str(label)) > 1 and (known := absent.get(text.casefold())):
+            raise ValueError(
+                f"The data's {label!r} differs from the classifier's {known!r} only in letter "
+                "case, so it could be that class or a new one. Spell them alike, or rename one."
+            )
 
 
 def as_labels(model: HDFA, texts: Iterable[str]) -> list[Label]:

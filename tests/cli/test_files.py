@@ -124,6 +124,8 @@ def test_a_label_is_the_same_class_in_every_file():
     other = unicodedata.normalize("NFD", "café\N{NO-BREAK SPACE}noir")
     np.savez("z.npz", features=X[-2:], labels=[other, "café noir"])
     assert add("one.csv") == add("x.npy", "--labels", "y.txt") == add("z.npz") == 0
+    np.savez("z.npz", features=X[-1:], labels=["Café Noir"])
+    assert "only in letter case" in add("z.npz")
     assert held() == {"1.0": 57, "1.5": 52, "café noir": 52}
 
 
