@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import learn2learn as l2l
 import numpy as np
@@ -27,9 +28,13 @@ from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.method.presets import FINE_TUNING_STEPS
 from hdfa_plugins.method.settings import Settings
 
-WAYS, QUERIES, PRETRAINING, TUNING, TUNING_RATE = 20, 3, 400, FINE_TUNING_STEPS, 3e-4
+WAYS, QUERIES, PRETRAINING, TUNING = 20, 3, 400, FINE_TUNING_STEPS
+RATE, TUNING_RATE = 1e-3, 3e-4
 RIVAL, CACHE = "protonet, fine-tuned", Path(".cache/omniglot")
-ROWS = ("protonet", RIVAL, "whitened", "hdfa", "hdfa, fine-tuned")
+ROWS = (
+    *("protonet", RIVAL, "whitened", "hdfa", "hdfa, after ProtoNet's fine-tuning"),
+    *("hdfa, fine-tuned", "hdfa, from scratch"),
+)
 
 
 def read(archive: Path) -> tuple[Tensor, list[str]]:
@@ -74,25 +79,33 @@ def train_protonet(backbone: nn.Module, episodes: Iterable[Episode], rate: float
 
 def compare(archive: Path, episodes: int, seed: int) -> Result:
     """Each row's accuracy, from one pretrained network and on the same episodes."""
-    start, scores = time.perf_counter(), {}
+    start = time.perf_counter()
     torch.manual_seed(seed)
     tasks = make_tasks(archive, episodes, seed)
-    pretrained = l2l.vision.models.CNN4(WAYS, channels=1).features
-    pretrained.to(memory_format=torch.channels_last)
+    new = l2l.vision.models.CNN4(WAYS, channels=1).features.to(memory_format=torch.channels_last)
     first = progress(range(TUNING, TUNING + PRETRAINING), "Training ProtoNet")
-    train_protonet(pretrained, (tasks.train[i] for i in first), 1e-3)
-    for name in ROWS:
-        backbone = copy.deepcopy(pretrained)
-        method, _, tuned = name.partition(", ")
-        if method == "hdfa":
-            learner = FewShotLearner(backbone, Settings.episodic(meta_batch=1, seed=seed))
-            learner.fit(tasks.train, tasks.val, backbone_lr=TUNING_RATE if tuned else 0.0)
-            evaluation = learner.evaluate(tasks.test)
-        else:
-            if tuned:
-                train_protonet(backbone, (tasks.train[i] for i in range(TUNING)), TUNING_RATE)
-            evaluation = run_baseline(BASELINES[method], tasks, Encoder(backbone))
-        scores[name] = evaluation.accuracy
+    trained = train_protonet(copy.deepcopy(new), (tasks.train[i] for i in first), RATE)
+    last = (tasks.train[i] for i in range(TUNING))
+    tuned = train_protonet(copy.deepcopy(trained), last, TUNING_RATE)
+
+    def baseline(name: str, backbone: nn.Module) -> float:
+        return run_baseline(BASELINES[name], tasks, Encoder(backbone)).accuracy
+
+    def hdfa(backbone: nn.Module, **training: Any) -> float:
+        changes = {"meta_batch": 1} if training else {}
+        learner = FewShotLearner(copy.deepcopy(backbone), Settings.episodic(seed=seed, **changes))
+        return learner.fit(tasks.train, tasks.val, **training).evaluate(tasks.test).accuracy
+
+    found = (
+        *(
+            baseline("protonet", trained),
+            baseline("protonet", tuned),
+            baseline("whitened", trained),
+        ),
+        *(hdfa(trained), hdfa(tuned), hdfa(trained, backbone_lr=TUNING_RATE)),
+        hdfa(new, backbone_lr=RATE, steps=PRETRAINING + TUNING, train_mode=True),
+    )
+    scores = dict(zip(ROWS, found, strict=True))
     print(seed, scores, flush=True)
     return Result("omniglot", time.perf_counter() - start, scores)
 
@@ -112,12 +125,12 @@ def main() -> None:
     write_page(
         RESULTS / "omniglot.md",
         "Omniglot from pixels",
-        f"Every row starts from one CNN4, trained as a ProtoNet for {PRETRAINING} episodes at 28 "
-        f"px without rotations, which is far short of published schedules. The fine-tuned rows "
-        f"get the same {TUNING} further episodes. All rows are scored on the same {args.episodes} "
-        f"{WAYS}-way, 1-shot episodes of the evaluation alphabets. Cells are the mean and standard "
-        f"deviation of {args.seeds} seeds, each with its own network and episodes. The target is "
-        "1 point over the fine-tuned ProtoNet.",
+        f"One CNN4 is trained as a ProtoNet for {PRETRAINING} episodes at 28 px without rotations, "
+        "which is far short of published schedules. The fine-tuned rows get the same "
+        f"{TUNING} further episodes. The last row starts from the same untrained network, and "
+        f"trains through HDFA on all of those episodes. All rows are scored on the same "
+        f"{args.episodes} {WAYS}-way, 1-shot episodes of the evaluation alphabets. Cells are the "
+        f"mean and standard deviation of {args.seeds} seeds. Each has its own network.",
         markdown(["Method", "Accuracy", "Over the fine-tuned ProtoNet"], rows),
     )
 

@@ -11,6 +11,7 @@ from typer import Option
 
 from benchmarks.pages import write_page
 from benchmarks.published.comparison import compare, markdown
+from benchmarks.published.record import add_rows
 from benchmarks.published.runs import Plan
 from benchmarks.published.tables import TABLES
 
@@ -38,6 +39,9 @@ def main(
     download: Annotated[bool, Option(help="Fetch the data sets that are not there.")] = True,
     trial: Annotated[bool, Option("--trial", help="A step or two, to check the set-up.")] = False,
     out: Annotated[Path | None, Option(help="Write the table to this file too.")] = None,
+    record: Annotated[
+        Path | None, Option(help="Add the rows to this JSON file, and show all of its rows.")
+    ] = None,
 ) -> None:
     """Run a table of the HDFA paper, and print our figures beside the published ones."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,9 +50,10 @@ def main(
     plan = Plan(recipe.value, data.expanduser(), cache.expanduser(), seed, device, download, trial)
     try:
         rows = compare(table.value, plan, _words(only), _words(methods))
-        write_page(
-            out, f"{table.value}: {recipe.value} recipe, seed {seed}, {device}", markdown(rows)
-        )
+        title = f"{table.value}: {recipe.value} recipe, seed {seed}, {device}"
+        rows = add_rows(record, title, rows) if record else rows
+        gathered = ["The rows come from such a command for each cell and method."] * bool(record)
+        write_page(out, title, *gathered, markdown(rows))
     except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(1) from error

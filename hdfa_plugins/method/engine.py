@@ -43,6 +43,9 @@ class Engine(Estimator, ABC):
         """The density whose `arrays_of` these are."""
         return cls.density_type(**arrays)
 
+    def doubt_shapes(self, dim: int) -> None:
+        """The statistics were carried to `dim` other features, which blurs the classes' shapes."""
+
     def renew(self) -> None:
         """Take this release's weights, if it ships with any, in place of a file's."""
 

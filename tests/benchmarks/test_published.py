@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 
 from benchmarks.published import runs, tables
 from benchmarks.published.__main__ import app
-from benchmarks.published.comparison import choose_cells, compare, markdown
+from benchmarks.published.comparison import Row, choose_cells, compare, markdown
 from benchmarks.published.datasets import XLSA17
+from benchmarks.published.record import add_rows
 from hdfa_plugins.experiments.training import code_digest
 from tests.data.layouts import write_layout
 
@@ -66,6 +67,16 @@ def test_incremental_on_cifar(plan, write):
     assert list(published(rows).values()) == [56.62, 66.74, *[None] * 6]
     lines = markdown(rows).splitlines()
     assert "HDFA (the paper's method)" in lines[2] and "Our default" in lines[6]
+
+
+def test_a_record_gathers_the_rows_of_several_commands(tmp_path):
+    first, second = tables.TABLES["incremental"].cells[:2]
+    rows = [Row(cell, "hdfa", "final_accuracy", 1.0, None, None, ["a"]) for cell in (first, second)]
+    add_rows(path := tmp_path / "record.json", "one", rows[::-1])
+    again = rows[0]._replace(ours=2.0)
+    assert add_rows(path, "one", [again]) == [again, rows[1]]
+    with pytest.raises(ValueError, match="record of one"):
+        add_rows(path, "another", rows)
 
 
 def test_enlarged_images_get_a_note():

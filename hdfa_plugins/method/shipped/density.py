@@ -4,6 +4,9 @@ Each state only corrects a statistical estimate: at zero, that estimate stands. 
 sets how far a unit of it moves its number.
 """
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 import torch
 from torch import Tensor
 
@@ -27,11 +30,12 @@ def student(
     moments: Moments,
     found: Survey,
     weights: Tensor,
+    offsets: Mapping[str, float] = MappingProxyType({}),
     *,
     on: bool,
     augmented: bool,
 ) -> StudentT:
-    """`weights` (..., C, d) are the classes' in the ball."""
+    """`weights` (..., C, d) are the classes' in the ball. `offsets` shift the flow's states."""
     spread, common, layout, cues = found
     count, dimensions, dim = moments.count, layout.dimensions, moments.mean.shape[-1]
     weights = weights - weights.mean(-2, keepdim=True)
@@ -39,6 +43,7 @@ def student(
     typical_swing = swing.mean(-2, keepdim=True)
     cues = cues | {"weight_norm": (swing / typical_swing + 0.02).log()}
     state = flows.classes(cues, layout.neighbours, on, augmented)
+    state |= {name: state[name] + offset for name, offset in offsets.items()}
 
     # The paper's F2 and F3.
     shapes = _lenders(layout.neighbours, (state["borrowed_shape"] - count.log() / 2).sigmoid())

@@ -132,7 +132,7 @@ class Continual:
 
     def rehearsal(self, arriving: int) -> Rehearsal:
         if self.settings.refit:
-            return Rehearsal(self.trainer, self.owned)
+            return Rehearsal(self.trainer, self.owned, arriving)
         with self._repeatable():
             rows = spread_over(len(self.exemplars), _MOST_EXEMPLARS * len(self.trainer.statistics))
             found = read_all(self.feed, [self.network], self.exemplars, rows) if rows else None

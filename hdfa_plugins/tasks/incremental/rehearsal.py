@@ -16,7 +16,8 @@ from hdfa_plugins.method.model import Model
 _RANK = 16
 _CLASSES = 48
 _LEARNING_RATE = 3e-3
-_MAPPED = 0.3  # the unit of distillation through a map. The first network guards what that loses.
+# Distillation through a map is the stiffer, the more old classes there are for each that arrives.
+_STIFFNESS, _STIFFEST = 0.12, 2.0
 _SPREAD = 8.0  # About that of a batch-normalised network's features.
 
 
@@ -30,10 +31,11 @@ class Rehearsal:
     may_drift = True  # whether the weights are refitted afterwards, so that features may move
     distilled_batches = slice(None)  # of the strategy's batch and, if run apart, the exemplars'
 
-    def __init__(self, model: Model, owned: bool) -> None:
+    def __init__(self, model: Model, owned: bool, arriving: int) -> None:
         self.model, self.classifier, self.owned = model, model.classifier, owned
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self._classes: Classes | None = None
+        self._stiffness = min(_STIFFEST, _STIFFNESS * len(model.statistics) / max(1, arriving))
         self.projector: Tensor | None = None
         if not len(model.statistics):
             return
@@ -141,4 +143,4 @@ class Rehearsal:
             x, target = embed(features), embed(previous)
             if self.projector is None:
                 return distance(x, target, -self.classifier.geometry[0]).mean()
-            return _MAPPED * (x + x @ self.projector - target).square().sum(-1).mean()
+            return self._stiffness * (x + x @ self.projector - target).square().sum(-1).mean()

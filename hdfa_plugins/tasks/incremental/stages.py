@@ -52,7 +52,7 @@ class PaperRehearsal(Rehearsal):
     def __init__(
         self, model: Model, owned: bool, exemplars: tuple[Tensor, Tensor] | None, arriving: int
     ) -> None:
-        super().__init__(model, owned)
+        super().__init__(model, owned, arriving)
         self.balance = _OLD_AGAINST_NEW * len(model.statistics) / arriving
         self.synthetic.data = self._on_sphere(self.synthetic.data)
         self._pool: Tensor | None = None
