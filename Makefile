@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LEARN2LEARN := --no-deps learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext
+FLOORS := .cache/floors
 
-.PHONY: install demo test lint gpu
+.PHONY: install demo test lint floors gpu
 
 install: .venv/.installed
 
@@ -9,7 +11,7 @@ install: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --editable '.[dev,graph,onnx]'
-	$(BIN)/python -m pip install --no-deps learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext
+	$(BIN)/python -m pip install $(LEARN2LEARN)
 	touch $@
 
 demo: install
@@ -23,6 +25,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests, on the oldest version of each dependency that pyproject.toml allows.
+floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/python -m pip install --quiet --upgrade pip uv
+	$(FLOORS)/bin/uv pip install --python $(FLOORS) --resolution lowest-direct --editable '.[dev,graph,onnx]'
+	$(FLOORS)/bin/python -m pip install $(LEARN2LEARN)
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2 --dist loadfile
 
 gpu: install
 	$(BIN)/pytest -q -m gpu tests/gpu

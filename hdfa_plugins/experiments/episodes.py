@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -61,7 +61,8 @@ class Comparison:
                     f"Only HDFA and {REFERENCE} can be transductive. Name one of them."
                 )
             rows |= {f"{name}-transductive": (method, True) for name, method in able.items()}
-        encoder, evaluations = _Once(self.backbone, self.device), {}
+        encoder = (Encoder if self.backbone is None else _Once)(self.backbone, self.device)
+        evaluations: dict[str, Evaluation] = {}
         fitted = cache(partial(self._learner, encoder))
 
         def run(name: str) -> Result:
@@ -85,9 +86,8 @@ class Comparison:
             return Result(name, time.perf_counter() - start, {}, extras)
 
         with comparing(list(rows), run) as results:
-            reference = next(
-                (e for n, e in evaluations.items() if rows[n] == (REFERENCE, False)), None
-            )
+            references = (own for n, own in evaluations.items() if rows[n] == (REFERENCE, False))
+            reference = next(references, None)
             for result in results:
                 result.scores.update(scores_of(evaluations[result.method], reference))
         return results
@@ -108,25 +108,14 @@ class _Once(Encoder):
 
     def __init__(self, backbone: nn.Module | None, device: torch.device | str | None) -> None:
         super().__init__(backbone, device)
-        self._kept: dict[tuple[Any, ...], Any] | None = None if backbone is None else {}
+        self._classes = cache(super().classes)
+        self._batches = cache(lambda *own: list(Encoder.batches(self, *own, "Reading episodes")))
 
     def classes(self, tasks: Tasks, everything: bool = False, most: int | None = None) -> Any:
-        return self._once(super().classes, tasks, everything, most)
+        return self._classes(tasks, everything, most)
 
     def batches(self, tasks: FewShotTasks, count: int, title: str = "") -> Iterator[Batch]:
-        read = partial(super().batches, title=title)
-        return (
-            read(tasks, count)
-            if self._kept is None
-            else iter(self._once(lambda *own: list(read(*own)), tasks, count))
-        )
-
-    def _once(self, read: Callable[..., Any], *key: Any) -> Any:
-        if self._kept is None:
-            return read(*key)
-        if key not in self._kept:
-            self._kept[key] = read(*key)
-        return self._kept[key]
+        return iter(self._batches(tasks, count))
 
 
 def run_episodes(
@@ -149,10 +138,8 @@ def run_episodes(
     shape = open_set, ways, shots, queries
     tasks, checkpoints = split_tasks(data, split, *shape, episodes, seed, skew), None
     if cache:
-        checkpoints = (
-            cache
-            / f"running-{fingerprint(data.features, data.labels, split, shape, code_digest())}"
-        )
+        name = fingerprint(data.features, data.labels, split, shape, code_digest())
+        checkpoints = cache / f"running-{name}"
     comparison = Comparison(tasks, seed=seed, checkpoints=checkpoints, **options)
     return comparison.results({name: name for name in methods})
 

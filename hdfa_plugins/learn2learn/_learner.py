@@ -65,10 +65,8 @@ class Learner(Generic[Core]):
         if fixed := sorted(learner._keywords.keys() - {"transductive"}):
             raise ValueError(f"A saved learner keeps its own {fixed[0]}. Leave that out.")
         with cls._format.read(path) as (tensors, metadata):
-            learner.settings, learner._notes = (
-                Settings(**metadata["settings"] | learner._keywords),
-                metadata["notes"],
-            )
+            learner.settings = Settings(**metadata["settings"] | learner._keywords)
+            learner._notes = metadata["notes"]
             learner._encoder.reader.takes_pooled = metadata["takes_pooled"]
             core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
             core.load_state_dict(under("core.", tensors))

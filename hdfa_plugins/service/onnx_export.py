@@ -20,7 +20,7 @@ from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 
 # A file that version 1's manual would mislead, in its input's type or its recipe, has version 2.
 _FIRST_VERSION, FORMAT_VERSION = 1, 2
-_COARSE = 1e-4  # of a feature's typical length. If float32 rounds by more, the input is float64.
+_COARSE = 1e-3  # of a feature's typical length. If float32 rounds by more, the input is float64.
 _RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
 _LARGEST = 2**31 - 2**24  # bytes, in one protocol buffer
 
@@ -47,29 +47,34 @@ class _Normalise(nn.Module):
 
 
 class _Doubles(nn.Module):
-    """Takes each column's origin off float64 features, so that float32 serves for the rest."""
+    """Does the first steps of `embedding` in float64, which is changed to leave those out."""
 
     def __init__(self, embedding: Embedding) -> None:
         super().__init__()
-        self.softness, bends = (
-            float(embedding.softness) if embedding.rooted else None,
-            embedding.bends,
-        )
-        bent = bends[1] > 0 if len(bends) else torch.zeros_like(embedding.shift, dtype=torch.bool)
-        self.origin = nn.Buffer(embedding.shift.where(~bent, bends[:1].sum(0)).double())
-        typical = embedding.unit / embedding.scaling()
-        finest = typical.minimum(bends[1].where(bent, torch.inf)) if len(bends) else typical
         self.gain = nn.Buffer(embedding.doublings.sum().double().exp2())
-        self.needed = bool(self.gain > 1) or bool(
-            (self.origin.abs() * 2**-24 > _COARSE * finest).any()
-        )
-        if self.needed:
-            embedding.shift, embedding.rooted = embedding.shift * bent, embedding.rooted & False
-            embedding.bends[:1], embedding.doublings = 0, embedding.doublings[:0]
+        self.softness = float(embedding.softness) if embedding.rooted else None
+        self.origin = nn.Buffer(_origins(embedding)[0].double())
+        embedding.shift = embedding.shift * embedding.bends[1:].any(0)
+        embedding.rooted, embedding.doublings = embedding.rooted & False, embedding.doublings[:0]
+        embedding.bends[:1] = 0
+
+    @staticmethod
+    def are_needed(embedding: Embedding) -> bool:
+        origin, finest = _origins(embedding)
+        return bool(len(embedding.doublings) or (origin.abs() * 2**-24 > _COARSE * finest).any())
 
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.gain
         return ((x if self.softness is None else root(x, self.softness)) - self.origin).float()
+
+
+def _origins(embedding: Embedding) -> tuple[Tensor, Tensor]:
+    """What is first taken off each column, and the size of a difference that matters in it."""
+    typical = embedding.unit / embedding.scaling()
+    if not len(embedding.bends):
+        return embedding.shift, typical
+    centre, scale = embedding.bends
+    return centre.where(scale > 0, embedding.shift), scale.where(scale > 0, typical)
 
 
 def export_onnx(model: HDFA, path: Path, backbone: Backbone | None) -> str:
@@ -86,17 +91,13 @@ def export_onnx(model: HDFA, path: Path, backbone: Backbone | None) -> str:
         network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         name, shape = "images", list(config["input_size"])
         front = nn.Sequential(_Normalise(config), network, nn.Flatten())
-        metadata["backbone"] = (
-            f"local-dir:{backbone.folder.name}" if backbone.folder else backbone.name
-        )
+        folder = backbone.folder  # Its whole path is the user's own affair.
+        metadata["backbone"] = f"local-dir:{folder.name}" if folder else backbone.name
         metadata["images"] = recipe = _recipe(config, notes_of(model).get("levels"))
         metadata["format_version"] = FORMAT_VERSION if len(recipe) > 3 else _FIRST_VERSION
-    elif (doubles := _Doubles(logits.classifier.embedding)).needed:
-        front, dtype, metadata["format_version"] = (
-            nn.Sequential(doubles),
-            torch.float64,
-            FORMAT_VERSION,
-        )
+    elif _Doubles.are_needed(embedding := logits.classifier.embedding):
+        front, dtype = nn.Sequential(_Doubles(embedding)), torch.float64
+        metadata["format_version"] = FORMAT_VERSION
     if backbone is None and now.columns:
         metadata["columns"] = now.columns
     both = _Both(front, logits).eval()
@@ -130,12 +131,8 @@ def _recipe(config: dict[str, Any], levels: Any) -> dict[str, Any]:
     crop, mode = list(config["input_size"][1:]), config["crop_mode"]
     resize = [int(side / config["crop_pct"]) for side in crop]
     recipe = {"resize": resize[0], "crop": crop[0], "filter": config["interpolation"]}
-    if mode in ("squash", "border") or crop[0] != crop[1]:
-        recipe |= {
-            "resize": resize,
-            "crop": crop,
-            "mode": mode if mode in ("squash", "border") else "cover",
-        }
+    if mode != "center" or crop[0] != crop[1]:
+        recipe |= {"resize": resize, "crop": crop, "mode": "cover" if mode == "center" else mode}
     if mode == "border":
         recipe["fill"] = [round(255 * value) for value in config["mean"]]
     return recipe | ({"levels": levels} if levels else {})

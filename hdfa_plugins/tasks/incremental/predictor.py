@@ -54,10 +54,8 @@ class Predictor(nn.Module):
 
     def __init__(self, network: nn.Module, head: str | Sequence[str]) -> None:
         super().__init__()
-        self.network, self.heads = (
-            copy.deepcopy(network),
-            (head,) if isinstance(head, str) else tuple(head),
-        )
+        self.network = copy.deepcopy(network)
+        self.heads = (head,) if isinstance(head, str) else tuple(head)
         try:
             head_of(network, self.heads[0])
         except AttributeError as error:
