@@ -29,6 +29,9 @@ class Engine(Estimator, ABC):
     scores_unknown: ClassVar[bool] = False  # Otherwise the default engine does that for it.
     # Meta-training validates its logits at the best of these factors.
     temperatures: ClassVar[Sequence[float]] = tuple(10 ** (k / 20) for k in range(-20, 41))
+    # What the plugin knows of the statistics: that their network trains on the classes, and that
+    # they have been carried from an earlier one.
+    own_features = carried = False
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name, ENGINES[name] = name, cls
@@ -42,9 +45,6 @@ class Engine(Estimator, ABC):
     def restore(cls, arrays: dict[str, Tensor]) -> Any:
         """The density whose `arrays_of` these are."""
         return cls.density_type(**arrays)
-
-    def doubt_shapes(self, dim: int) -> None:
-        """The statistics were carried to `dim` other features, which blurs the classes' shapes."""
 
     def renew(self) -> None:
         """Take this release's weights, if it ships with any, in place of a file's."""

@@ -43,6 +43,7 @@ def student(
     typical_swing = swing.mean(-2, keepdim=True)
     cues = cues | {"weight_norm": (swing / typical_swing + 0.02).log()}
     state = flows.classes(cues, layout.neighbours, on, augmented)
+    state["task_sharpness"] = common["sharpness"]
     state |= {name: state[name] + offset for name, offset in offsets.items()}
 
     # The paper's F2 and F3.
@@ -62,7 +63,7 @@ def student(
     log_size = log_size + state["spread"] / 2 * layout.log_spread
     typical = log_size.exp() * kept.mean(-2, keepdim=True)
 
-    tail, slope = tail_and_slope(common["tail"], common["sharpness"], dimensions)
+    tail, slope = tail_and_slope(common["tail"], state["task_sharpness"], dimensions)
     sharpness = slope * (state["sharpness"] / 4).exp() * (1 + tail)
     volume = log_volume(state, shapes.mean(log_det), log_size, dimensions)
     bias = sharpness * (1 / tail).log1p() - slope * volume + state["bias"] * (1 + slope).sqrt() / 2

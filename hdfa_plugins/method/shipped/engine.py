@@ -20,8 +20,9 @@ from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.method.statistics.spaces import Raw
 
 _MIXTURE = "mixture_"
-# The flows have learned from exact statistics, and trust a carried class's own shape too far. That
-# matters in narrow features, where its factor holds most of the map's errors too.
+# Offsets to the flows' states, for the plugin. A training network's wide features reward a class's
+# own shape more than the flows expect. In narrow ones, a carried shape holds the map's errors too.
+_WIDE = {"own_shape": 1.0, "cosine": -2.0, "task_sharpness": 0.3}
 _CARRIED, _NARROW = -2.5, 128
 
 
@@ -46,7 +47,6 @@ class ShippedEngine(Engine, name="shipped"):
     def __init__(self, dim: int, settings: Settings, constants: Constants) -> None:
         super().__init__(dim, settings, constants)
         self.shared = shipped_flows().requires_grad_(settings.flows)
-        self.offsets: dict[str, float] = {}
 
     def _has_axis_flows(self) -> bool:
         return self.settings.flows and self.settings.meta_steps > 0
@@ -57,7 +57,11 @@ class ShippedEngine(Engine, name="shipped"):
     def density(self, moments: Moments, weights: Tensor, notes: Any = None) -> StudentT:
         switches = {"on": self.settings.flows, "augmented": self.settings.augment}
         found = notes or survey(self.shared, moments, **switches)
-        return student(self.shared, moments, found, weights, self.offsets, **switches)
+        narrow = min(1, _NARROW / moments.mean.shape[-1])
+        offsets = {name: (1 - narrow) * value for name, value in _WIDE.items() if self.own_features}
+        if self.carried:
+            offsets["own_shape"] = offsets.get("own_shape", 0) + narrow * _CARRIED
+        return student(self.shared, moments, found, weights, offsets, **switches)
 
     @classmethod
     def restore(cls, arrays: dict[str, Tensor]) -> StudentT:
@@ -71,9 +75,6 @@ class ShippedEngine(Engine, name="shipped"):
             more = derive_mixture(parts, moments.parts, stored["mean"] / stored["whiten"])[0]
             found |= {_MIXTURE + name: t for name, t in more.items()}
         return found
-
-    def doubt_shapes(self, dim: int) -> None:
-        self.offsets = {"own_shape": _CARRIED * min(1, _NARROW / dim)}
 
     def renew(self) -> None:
         self.shared.load_state_dict(shipped_weights())

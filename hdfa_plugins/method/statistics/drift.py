@@ -11,9 +11,11 @@ _RIDGE = 0.3
 # Ridges, each with the multiple of the identity that it pulls the map toward. The later ones are
 # for a network that has moved far, seen through fewer samples than it has features.
 _FREE_MAPS = ((0.015, 1.0), (0.15, 0.7), (1.0, 0.4), (3.0, 0.2))
+# Those blur the directions in which only old classes differ, so each must explain this much more.
+_WORTH = 0.05
 # The network has been trained on a class's exemplars, so they have moved more kindly than its other
-# samples. This many of them would earn half of their say in its mean.
-_EXEMPLAR_DOUBT = 40.0
+# samples. This share of the class would earn half of their say in its mean.
+_EXEMPLAR_DOUBT = 0.5
 
 
 @torch.no_grad()
@@ -54,7 +56,7 @@ def carry_with_doubt(
     maps = (_regression(source, target, *own) for own in _FREE_MAPS)
     carry, errors = next(maps)
     for other in maps:
-        if other[1].norm() >= errors.norm():
+        if errors.norm() ** 2 - other[1].norm() ** 2 <= _WORTH * target.norm() ** 2:
             break
         carry, errors = other
 
@@ -62,7 +64,8 @@ def carry_with_doubt(
     known = torch.isin(labels, old.classes)
     rows, own = old.rows_of(labels[known]), errors[known]
     seen = torch.zeros_like(mean[:, :1]).index_add_(0, rows, torch.ones_like(own[:, :1]))
-    mean = mean + torch.zeros_like(mean).index_add_(0, rows, own) / (seen + _EXEMPLAR_DOUBT)
+    doubt = _EXEMPLAR_DOUBT * old.size[:, None]
+    mean = mean + torch.zeros_like(mean).index_add_(0, rows, own) / (seen + doubt)
 
     old.mapped(carry, new).mean = mean
     _widen(new, errors / count**0.5)

@@ -64,7 +64,7 @@ def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> None:
         model.statistics.add(Block(k, after[labels == k][:limit]) for k in old.classes.tolist())
     else:
         space.carry(old, before, after, labels, model.statistics)
-        model.estimator.doubt_shapes(after.shape[1])
+        model.estimator.carried = True
 
 
 def gather(

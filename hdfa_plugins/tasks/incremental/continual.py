@@ -66,6 +66,7 @@ class Continual:
         if not settings.refit and self.settings.scale == settings.scale:
             layer.geometry[1] *= SCALE_WHILE_MOVING if self.moves else 1
         self.trainer, self.exemplars = Model(layer, self.settings), NO_SAMPLES
+        self.trainer.estimator.own_features = self.moves
         self.own: OwnExemplars | None = None  # where the strategy has no buffer that serves
         self.anchor: Anchor | None = None
         self.previous: nn.Module | None = None
