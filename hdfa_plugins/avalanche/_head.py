@@ -70,6 +70,9 @@ def find_head(network: nn.Module, name: str | None, strategy: Any) -> Head:
     called = {call.name for call in calls}
     if paths and (not found if name is None else name not in called):
         mine = [key for key in weights if name in (None, key, key.rpartition(".")[0])]
+        # A layer that ran has used its own weight, and has not made the logits.
+        ran = {key for key in called if not list(modules[key].children())}
+        mine = [key for key in mine if key == name or key.rpartition(".")[0] not in ran]
         if weight := _bare_weight(network, mine, run, paths[0], outputs[paths[0]]):
             return Head((weight,), paths[0])
     if name is not None and paths:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.training import JointTraining
+from avalanche.training.plugins import GDumbPlugin
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
@@ -50,11 +51,13 @@ def fed_samples(
 ) -> tuple[Samples, Tensor | None, bool]:
     """The experience's own samples, their declared targets, and whether a plugin changed them.
 
-    A strategy that `remembers` adds old samples to the `adapted` ones, or replaces them, so there
-    the new ones are picked out by their classes.
+    A strategy that `remembers` adds old samples to the `adapted` ones, so there the new ones are
+    picked out by their classes.
     """
     original = adapted if isinstance(strategy, JointTraining) else strategy.experience.dataset
-    if remembers and len(adapted) != len(original):
+    if any(isinstance(plugin, GDumbPlugin) for plugin in strategy.plugins):
+        adapted = original  # GDumb trains on its buffer alone.
+    elif remembers and len(adapted) != len(original):
         theirs, new = _targets(adapted), _targets(original)
         rows: Any = [] if theirs is None or new is None else torch.isin(theirs, new).nonzero()[:, 0]
         adapted = adapted.subset(list(map(int, rows))) if len(rows) == len(original) else original

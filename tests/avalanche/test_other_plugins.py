@@ -57,7 +57,7 @@ def test_soft_labels_weigh_the_cross_entropies_of_their_classes():
     model, x = Model.of_width(4, Settings()), torch.randn(5, 4)
     model.classifier.add_classes([3, 1])
     model.classifier.weight.data.normal_()
-    loss = Rehearsal(model, owned=True).cross_entropy
+    loss = Rehearsal(model, owned=True, arriving=2).cross_entropy
     soft = torch.tensor([0, 0.25, 0, 0.75]).expand(5, 4)
     one, three = (loss(x, [torch.full((5,), k)]) for k in (1, 3))
     torch.testing.assert_close(loss(x, [soft]), one / 4 + 3 * three / 4)

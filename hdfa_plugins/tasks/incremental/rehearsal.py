@@ -17,7 +17,7 @@ _RANK = 16
 _CLASSES = 48
 _LEARNING_RATE = 3e-3
 # Distillation through a map is the stiffer, the more old classes there are for each that arrives.
-_STIFFNESS, _STIFFEST = 0.12, 2.0
+_STIFFNESS, _LOOSEST, _STIFFEST = 0.12, 0.3, 2.0
 _SPREAD = 8.0  # About that of a batch-normalised network's features.
 
 
@@ -35,7 +35,8 @@ class Rehearsal:
         self.model, self.classifier, self.owned = model, model.classifier, owned
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self._classes: Classes | None = None
-        self._stiffness = min(_STIFFEST, _STIFFNESS * len(model.statistics) / max(1, arriving))
+        stiffness = _STIFFNESS * len(model.statistics) / max(1, arriving)
+        self._stiffness = min(_STIFFEST, max(_LOOSEST, stiffness))
         self.projector: Tensor | None = None
         if not len(model.statistics):
             return
