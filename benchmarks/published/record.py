@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.published.comparison import Row
 from benchmarks.published.finished import DIGEST
@@ -18,7 +19,7 @@ def add_rows(path: Path, run: str, rows: Sequence[Row]) -> list[Row]:
     `run` names the table, the recipe and the seed. Each row notes the code that it measured.
     """
     with one_writer(path):
-        kept = json.loads(path.read_text()) if path.exists() else {"run": run, "rows": []}
+        kept: Any = json.loads(path.read_text()) if path.exists() else {"run": run, "rows": []}
         if kept["run"] != run:
             raise ValueError(f"{path} is the record of {kept['run']}. Name another file.")
         new = [row._asdict() | {"code": DIGEST} for row in rows]

@@ -63,7 +63,8 @@ class Plan:
         if cell.task == "incremental":
             stages = incremental_recipes.RECIPES[self.recipe]
             assert stages.base is not None
-            return replace(stages, base=self.schedule(stages.base), step=self.schedule(stages.step))
+            base, step = self.schedule(stages.base), self.schedule(stages.step)
+            return replace(stages, base=base, step=step, stretches=not self.trial)
         if cell.task == "classification":
             recipe = classification_run.RECIPES[self.recipe]
             return replace(recipe, schedule=self.schedule(recipe.schedule))

@@ -190,7 +190,7 @@ def _bare_weight(
             weight.data = saved
             tap.close()
         spread = (logits - logits[0]).abs().max()
-        if features is not None and (without - without[0]).abs().max() <= 0.05 * spread + 1e-6:
+        if features is not None and (without - without[0]).abs().max() <= 1e-3 * spread + 1e-6:
             return name
     return None
 

@@ -49,6 +49,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     Example:
         >>> from avalanche.training import Naive
+        >>> from torch import nn
         >>> model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
         >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[HDFAPlugin(exemplars=5)])

@@ -109,7 +109,7 @@ class _Once(Encoder):
     def __init__(self, backbone: nn.Module | None, device: torch.device | str | None) -> None:
         super().__init__(backbone, device)
         self._classes = cache(super().classes)
-        self._batches = cache(lambda *own: list(Encoder.batches(self, *own, "Reading episodes")))
+        self._batches = cache(lambda tasks, n: list(Encoder.batches(self, tasks, n, "Reading")))
 
     def classes(self, tasks: Tasks, everything: bool = False, most: int | None = None) -> Any:
         return self._classes(tasks, everything, most)

@@ -24,6 +24,7 @@ Core = TypeVar("Core", bound=nn.Module)
 
 class Learner(Generic[Core]):
     _format: ClassVar[Format]
+    _transduces: ClassVar[bool] = True
     _checkpoint: Path | None = None  # Set by the experiments, which name it by all their inputs.
 
     def __init__(
@@ -40,6 +41,8 @@ class Learner(Generic[Core]):
         self.settings, self._keywords = replace(settings or self._defaults(), **changes), changes
         # `fit` checks again, when it is known whether a backbone makes it meta-train.
         refuse_idle(replace(self.settings, meta_steps=1), "episodes", changes)
+        if self.settings.transductive and not self._transduces:
+            raise ValueError("transductive acts only in few-shot and open-set tasks. Leave it out.")
         self.history = History()
         self._encoder = Encoder(backbone, device, workers, show_progress)
         self._trained: Core | None = None

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hdfa_plugins._support.formats import ZERO_SHOT_LEARNER
 from hdfa_plugins._support.modules import seeded
@@ -39,16 +39,7 @@ class ZeroShotLearner(Learner[AttributeLearner]):
         print(learner.evaluate(unseen).t1)
     """
 
-    _format = ZERO_SHOT_LEARNER
-
-    def __init__(
-        self, backbone: nn.Module | None = None, settings: Settings | None = None, **options: Any
-    ) -> None:
-        super().__init__(backbone, settings, **options)
-        if self.settings.transductive:
-            raise ValueError(
-                "transductive acts only in few-shot and open-set episodes. Leave it out."
-            )
+    _format, _transduces = ZERO_SHOT_LEARNER, False
 
     @property
     def seen_classes(self) -> list[Any]:

@@ -80,7 +80,8 @@ def test_distillation_holds_the_features():
         strategy.train(second)
         return float((model[:2](OLD_X) - before(OLD_X)).detach().norm())
 
-    assert movement() < 0.8 * movement(distillation_weight=0)
+    stiff, loose, none = movement(keep_first=False), movement(), movement(distillation_weight=0)
+    assert stiff < 0.8 * none and stiff < loose < 0.9 * none
 
 
 def test_exemplars_reach_the_users_own_head():

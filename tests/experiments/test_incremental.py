@@ -111,7 +111,7 @@ def test_methods_on_pixels_share_one_base_network(tmp_path):
 @pytest.mark.parametrize("method", ["hdfa", "replay", "er-ace", "icarl", "ncm", "gaussian"])
 def test_a_killed_run_goes_on_from_its_last_experience(method, tmp_path, monkeypatch):
     stream, save, saved = colours((2, 1, 1)), Run.save, []
-    recipe = Recipe("small", Schedule(1, 0.01, 8), Schedule(1, 0.01, 8))
+    recipe = Recipe("small", Schedule(1, 0.01, 8), Schedule(1, 0.01, 8), stretches=False)
 
     def watch(run, *arguments):
         save(run, *arguments)

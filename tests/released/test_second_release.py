@@ -153,6 +153,7 @@ def test_todays_json_holds_all_that_the_released_did(tmp_path):
     new, old = (json.loads(path.read_text()) for path in (out, i.V2 / "results.json"))
     assert old.keys() <= new.keys() and old["settings"].keys() <= new["settings"].keys()
     del old["results"][0]["seconds"]
+    old["results"][0]["ece"] = None  # Its scores are no probabilities, as CHANGELOG.md says.
     assert holds(new["results"], old["results"])
 
 

@@ -17,6 +17,7 @@ _RANK = 16
 _CLASSES = 48
 _LEARNING_RATE = 3e-3
 # Distillation through a map is the stiffer, the more old classes there are for each that arrives.
+# It is loose only where a first network guards what that loses.
 _STIFFNESS, _LOOSEST, _STIFFEST = 0.12, 0.3, 2.0
 _SPREAD = 8.0  # About that of a batch-normalised network's features.
 
@@ -36,7 +37,8 @@ class Rehearsal:
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self._classes: Classes | None = None
         stiffness = _STIFFNESS * len(model.statistics) / max(1, arriving)
-        self._stiffness = min(_STIFFEST, max(_LOOSEST, stiffness))
+        loosest = _LOOSEST if owned and model.settings.keep_first else 1.0
+        self._stiffness = min(_STIFFEST, max(loosest, stiffness))
         self.projector: Tensor | None = None
         if not len(model.statistics):
             return
