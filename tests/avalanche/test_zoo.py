@@ -79,7 +79,7 @@ def test_a_weight_that_the_model_multiplies_by_itself_is_a_head(finish, head, fo
 
 @pytest.mark.parametrize(
     "finish",
-    [lambda m, x, z: z @ m.weight + m.b(x), lambda m, x, z: m.a(z) + m.b(x)],
+    [lambda m, x, z: z @ m.weight + m.a(m.b(x)), lambda m, x, z: m.a(z) + m.b(x)],
     ids=["bare", "sum"],
 )
 def test_an_output_that_no_one_layer_makes_is_refused_before_training(finish):
