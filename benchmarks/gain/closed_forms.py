@@ -20,9 +20,10 @@ from hdfa_plugins.method.ball.distributions import Classes, wrap
 from hdfa_plugins.method.ball.inner_loop import fit_weights
 from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.method.statistics.summarising import Block
 
 SCALES, CURVATURES, RIVALS = (1, 5, 10, 20), (-0.003, -1.0), (8, 16, 24, 32)
 BATCHES, DRAWS = 8, 50

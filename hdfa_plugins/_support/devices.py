@@ -1,4 +1,4 @@
-"""Steps that need float64, which Apple's GPUs lack."""
+"""Where devices differ: Apple's GPUs lack float64, and a CPU is fastest on small pieces."""
 
 import torch
 from torch import Tensor
@@ -13,3 +13,8 @@ def in_float64(values: Tensor) -> Tensor:
 def like(values: Tensor, other: Tensor) -> Tensor:
     """In the dtype of `other`, and only then on its device."""
     return values.to(other.dtype).to(other.device)
+
+
+def at_once(device: torch.device, each: int = 1) -> int:
+    """How many things of `each` numbers to take together: a cache's fill, or enough for a GPU."""
+    return max(1, (2**19 if device.type == "cpu" else 2**24) // max(1, each))

@@ -1,10 +1,10 @@
 """Parts of messages."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
+def some(items: Iterable[object], limit: int = 5, show: Callable[[object], str] = repr) -> str:
     """List the first few of `items` for a message."""
-    shown = [repr(item) for item in items]
+    shown = list(map(show, items))
     rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + rest or "nothing"

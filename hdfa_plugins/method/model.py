@@ -100,7 +100,7 @@ class Model(nn.Module):
     def refit(self, only: Tensor | None = None) -> None:
         """Estimate every class and fit its weight. Given ids, `only` their weights change."""
         classifier, ids = self.classifier, self.statistics.classes
-        chosen = torch.ones_like(ids, dtype=torch.bool) if only is None else torch.isin(ids, only)
+        chosen = slice(None) if only is None else torch.isin(ids, only).nonzero()[:, 0]
         with self.estimator.repeatable(ids.device), full_precision(ids.device):
             if only is None:
                 self.reframe()
@@ -109,13 +109,14 @@ class Model(nn.Module):
             estimate = self.estimator.estimate(moments)
             _require_finite(estimate.kappa, *estimate.real[:3])
             classifier.add_classes(ids.tolist())
-            if chosen.any():
+            if len(ids[chosen]):
                 weights = self.estimator.fit(estimate)[: len(ids)] @ moments.basis.mT
                 _require_finite(weights)
                 fitted_scale = self.estimator.knobs().readout_scale
                 scale = fitted_scale if only is None else classifier.geometry[1]
                 classifier.set_weights(ids[chosen], weights[chosen], scale)
-            classifier.curvature = -float(estimate.kappa.square().clamp(1e-8, 10))
+            curvature = estimate.kappa.square().clamp(1e-8, 10).flatten()
+            classifier.geometry = torch.cat([curvature, classifier.geometry[1:]])
             notes = estimate.notes
             del estimate  # It is as large as the statistics.
             self.read_out(moments, notes)
@@ -135,7 +136,7 @@ class Model(nn.Module):
 
 
 def _require_finite(*tensors: Tensor) -> None:
-    if not all(t.sum().isfinite() for t in tensors):
+    if tensors and not torch.stack([t.sum().float() for t in tensors]).isfinite().all():
         raise FloatingPointError(
             "A flow diverged: the estimated distributions are not finite. The classifier keeps "
             "its last state. Lower `meta_lr`, or pass flows=False."

@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.method.statistics import drift
-from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
+from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.service.scores import calibration_error
 from hdfa_plugins.tasks.incremental import body
 from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, run, same_state

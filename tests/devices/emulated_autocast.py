@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 import torch
-from emulated_device import each
+
+from benchmarks.cost.emulated_device import each
 
 HEADER = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
 KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)

@@ -200,12 +200,10 @@ def report(cases, device, contexts):
 
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parent))
-    import emulated_autocast  # noqa: F401
-    import emulated_device
-
+    from benchmarks.cost import emulated_device
     from hdfa_plugins.experiments import episodes
     from hdfa_plugins.learn2learn import _few_shot
+    from tests.devices import emulated_autocast  # noqa: F401
 
     _few_shot.VALIDATION_EPISODES = episodes.VALIDATION_EPISODES = 4  # Emulation is slow.
 

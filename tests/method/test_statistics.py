@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.drift import carry_plainly, carry_with_doubt
 from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.method.statistics.probes import samples_of, without_probes
+from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.tasks.incremental.exemplars import herd
 
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from itertools import chain
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,24 +13,16 @@ from hdfa_plugins._support.limits import require_covariance_memory
 from hdfa_plugins._support.modules import GrowingModule, rows_of
 from hdfa_plugins.method.statistics.copies import SKETCH
 from hdfa_plugins.method.statistics.cuts import Cuts, levels_of, trimmed
-from hdfa_plugins.method.statistics.moments import Moments, by_label, principal_axes
+from hdfa_plugins.method.statistics.moments import Moments, principal_axes
 from hdfa_plugins.method.statistics.parts import Parts
-from hdfa_plugins.method.statistics.summary import Summary, join, stacked, summarise
+from hdfa_plugins.method.statistics.ragged import column, padded_places
+from hdfa_plugins.method.statistics.summarising import Block, Summariser
+from hdfa_plugins.method.statistics.summary import Summary, Tally, picked
 
 # A class's factor holds at most this many numbers: 1,000 classes then take 262 MB.
 _FACTOR_BUDGET = 2**16
 _PARTS = tuple(f"part_{name}" for name in Parts._fields)
 _PER_CLASS = ("classes", "count", "mass", "size", "mean", "factor", "remainder", "sketch", *_PARTS)
-
-
-class Block(NamedTuple):
-    label: int
-    rows: Tensor  # (N, d) features of that class
-    weights: Tensor | None = None  # (N,)
-
-    def select(self, index: Tensor | slice) -> "Block":
-        weights = None if self.weights is None else self.weights[index]
-        return Block(self.label, self.rows[index], weights)
 
 
 class ClassStatistics(GrowingModule):
@@ -41,7 +35,7 @@ class ClassStatistics(GrowingModule):
     """
 
     classes: Tensor  # (C,) ids
-    count: Tensor  # (C,), like the next two. `Summary` explains each.
+    count: Tensor  # (C,), like the next two. `Tally` explains each.
     mass: Tensor
     size: Tensor
     mean: Tensor  # (C, d)
@@ -113,20 +107,15 @@ class ClassStatistics(GrowingModule):
 
         Nothing is kept until all have been read. Few large blocks lose least to truncation.
         """
-        cuts, quota = Cuts(self.cut), self.quota(classes)
-
-        def summaries() -> Iterator[tuple[int, Summary]]:
-            for label, rows, weights in blocks:
-                yield label, _noted(cuts, *summarise(rows, weights, self.rank, quota))
-
-        self._take(summaries(), cuts, quota)
+        summariser = Summariser(self.rank, self.quota(classes), Cuts(self.cut))
+        self._take(summariser.summaries(blocks), summariser)
 
     @torch.no_grad()
     def merge(self, other: Self) -> None:
         """Take in statistics that were gathered apart."""
         if len(self):
-            (cuts := Cuts(self.cut)).add(other.cut, other._levels().nanmedian())
-            self._take(other._split().items(), cuts, self.quota(len(other)))
+            summariser = Summariser(self.rank, self.quota(len(other)), Cuts(self.cut))
+            self._take(other._summary(summariser.cuts), summariser)
         else:
             other.copy(self)
 
@@ -175,64 +164,60 @@ class ClassStatistics(GrowingModule):
         freedom = freedom.clamp_min(1)[:, None]
         factor *= freedom.rsqrt()[..., None]
         mean, residual = (self.mean - centre) @ turn, share[:, None] * cut / freedom
-        parts = self.parts.mapped(turn) if self.parts.share[:, 1:].any() else None
+        parts = self.parts.mapped(turn) if self._has_parts() else None
         return Moments(
             self.size[:, None], mean, factor, residual, spectrum, basis, "classes", parts=parts
         )
 
+    def _has_parts(self) -> bool:
+        return self.parts.share.shape[1] > 1 and bool(self.parts.share[:, 1:].any())
+
     def _levels(self) -> Tensor:
         return levels_of(self.factor, self.remainder, self.size)
 
-    def _split(self) -> dict[int, Summary]:
-        probes, found, parts = by_label(self.probe_classes), {}, self.parts
-        numbers = (t.tolist() for t in (self.classes, self.count, self.mass, self.size))
-        used = self.factor.any(-1).sum(-1).tolist(), (parts.share > 0).sum(-1).tolist()
-        for k, (label, count, mass, size, rank, shares) in enumerate(
-            zip(*numbers, *used, strict=True)
-        ):
-            tensors = self.mean[k], self.factor[k, :rank], self.remainder[k], self.sketch[k]
-            own = Parts(*(t[k, :shares] for t in parts)), self.probes[probes.get(label, slice(0))]
-            found[label] = Summary(count, mass, size, *tensors, *own)
-        return found
+    def _summary(self, cuts: Cuts) -> Iterator[Summary]:
+        """That of all classes, if there are any. `cuts` takes what their factors leave out."""
+        if not len(self):
+            return
+        cuts.add(self.cut, float(self._levels().nanmedian()))
+        used = self.factor.any(-1).sum(-1), (self.parts.share > 0).sum(-1)
+        fields = self.classes, self.count, self.mass, self.size, self.sketch, *used
+        label, count, mass, size, *others = (t.cpu().numpy() for t in fields)
+        owners = self.rows_of(self.probe_classes).cpu().numpy()
+        held = np.bincount(owners, minlength=len(self))
+        places, present = padded_places(held)
+        probes = self.probes[owners.argsort(kind="stable")[places]] * column(present, self.mean)
+        tally = Tally(label, count, mass.astype(float), size.astype(float), *others, held)  # type: ignore[call-arg]
+        yield Summary(tally, self.mean, self.factor, self.remainder, probes, self.parts)
 
-    def _take(self, summaries: Iterable[tuple[int, Summary]], cuts: Cuts, quota: int) -> None:
-        found = self._split()
-        cuts.add(self.cut, self._levels().nanmedian())
-        for label, own in summaries:
-            if label in found:
-                own = _noted(cuts, *join(found[label], own, self.rank, quota))
-            found[label] = own
+    def _take(self, summaries: Iterable[Summary], summariser: Summariser) -> None:
+        found: dict[int, tuple[Summary, int]] = {}
+        for summary in chain(self._summary(summariser.cuts), summaries):
+            new = summary.places()
+            pairs = [(found[label], place) for label, place in new.items() if label in found]
+            found |= new
+            for both in summariser.joined(pairs):
+                found |= both.places()
         if not found:
             return
-        count, mass, size, *tensors, sketches, parts, probes = zip(*found.values(), strict=True)
-        mean, factor, remainder = map(stacked, tensors)
+        tally, mean, factor, remainder, probes, parts = picked(list(found.values()))
         if not (mean.norm() ** 2 + factor.norm() ** 2 + remainder.sum()).isfinite():
             raise ValueError(
                 "These features are too large beside the earlier ones to be squared. Give all of "
                 "them in the same units."
             )
-        self.classes, self.count = map(self.count.new_tensor, (list(found), count))
-        self.mass, self.size = mean.new_tensor(mass), mean.new_tensor(size).clamp_min(1)
+        self.classes, self.count = map(self.count.new_tensor, (tally.label, tally.count))
+        self.mass, self.size = mean.new_tensor(tally.mass), mean.new_tensor(tally.size.clip(1))
         self.mean, self.factor, self.remainder = mean, factor, remainder
-        self.sketch = torch.stack([sketch.cpu() for sketch in sketches]).to(mean.device)
-        levels = self._levels()
-        self.cut = trimmed(symmetric(cuts.total(levels)), remainder, levels)
-        self._hold(_PARTS, map(stacked, zip(*parts, strict=True)))
-        kept = [own[: self.quota()] for own in probes]
-        self.probes = torch.cat(kept)
-        self.probe_classes = self.classes.repeat_interleave(
-            self.count.new_tensor(list(map(len, kept)))
-        )
+        self.sketch, levels = self.sketch.new_tensor(tally.sketch), self._levels()
+        self.cut = trimmed(symmetric(summariser.cuts.total(levels)), remainder, levels)
+        self._hold(_PARTS, parts)
+        rows, places = padded_places(tally.probes.clip(max=self.quota()))[1].nonzero()
+        self.probes, self.probe_classes = probes[rows, places], self.classes[rows]
 
     def _hold(self, names: Iterable[str], tensors: Iterable[Any]) -> None:
         for name, tensor in zip(names, tensors, strict=True):
             setattr(self, name, tensor)
-
-
-def _noted(cuts: Cuts, own: Summary, rest: Tensor) -> Summary:
-    if len(rest):
-        cuts.add(rest.mT @ rest, levels_of(own.factor, own.remainder, own.size))
-    return own
 
 
 def symmetric(matrix: Tensor) -> Tensor:

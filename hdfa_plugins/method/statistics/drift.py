@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import at_once
 from hdfa_plugins.method.statistics.classes import ClassStatistics, symmetric
 from hdfa_plugins.method.statistics.moments import within_classes
 from hdfa_plugins.method.statistics.scatter import leading_directions
@@ -55,8 +56,9 @@ def carry_with_doubt(
     count, source, target = len(before), before - before.mean(0), after - after.mean(0)
     maps = (_regression(source, target, *own) for own in _FREE_MAPS)
     carry, errors = next(maps)
-    for other in maps:
-        if errors.norm() ** 2 - other[1].norm() ** 2 <= _WORTH * target.norm() ** 2:
+    worth = _WORTH * target.norm() ** 2
+    while errors.norm() ** 2 > worth and (other := next(maps, None)):
+        if errors.norm() ** 2 - other[1].norm() ** 2 <= worth:
             break
         carry, errors = other
 
@@ -98,10 +100,12 @@ def _widen(statistics: ClassStatistics, doubt: Tensor) -> None:
     leading, rest = leading_directions(doubt, rank)
     cut = statistics.cut + freedom.sum() * rest.mT @ rest
     remainder, factor = statistics.remainder + freedom * rest.square().sum(), statistics.factor
-    for row, count in enumerate(freedom):
-        factor[row], rest = leading_directions(
-            torch.cat([factor[row], leading * count.sqrt()]), rank
-        )
-        cut.addmm_(rest.mT, rest)
-        remainder[row] += rest.square().sum()
+    size = at_once(doubt.device, 2 * rank * doubt.shape[1])
+    for own, count, left in zip(
+        *(t.split(size) for t in (factor, freedom, remainder)), strict=True
+    ):
+        rows = torch.cat([own, leading * count.sqrt()[:, None, None]], 1)
+        own[:], rest = leading_directions(rows, rank)
+        cut.addmm_(rest.flatten(0, 1).mT, rest.flatten(0, 1))
+        left += rest.square().sum((1, 2))
     statistics.cut, statistics.remainder = symmetric(cut), remainder

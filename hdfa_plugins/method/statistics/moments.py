@@ -36,9 +36,10 @@ def by_label(labels: Tensor) -> dict[int, Tensor]:
 
 
 def within_classes(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The class means (C, d) of (N, d) features, and their deviations (N, d) class by class."""
-    _, means, deviations = zip(*(centred(x[r]) for r in by_label(labels).values()), strict=True)
-    return torch.stack(means), torch.cat(deviations)
+    """The class means (C, d) of (N, d) features, and each one's deviation from its class's."""
+    rows, counts = labels.to(x.device).unique(return_inverse=True, return_counts=True)[1:]
+    means = x.new_zeros(len(counts), x.shape[1]).index_add(0, rows, x) / counts[:, None]
+    return means, x - means[rows]
 
 
 class Moments(NamedTuple):

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins.method.statistics.columns import column_gains
+from hdfa_plugins.method.statistics.ragged import Numbers, column, padded_to, taken
 
 LEAST_SAMPLES = 3  # The samples of a smaller part could be read back from its summary.
 _MOST_PARTS, _NUMBERS = 32, 2**13  # A class's parts have at most so many numbers in their means.
@@ -16,101 +18,132 @@ _ROUNDS = 3
 
 
 class Parts(NamedTuple):
-    """Of one class, or of C with a leading dimension. Padding has a share of zero."""
+    """K for each of C classes. Padding has a share of zero, and comes last."""
 
-    share: Tensor  # (K,): of the class's samples
-    offset: Tensor  # (K, d): its mean less the class's
-    factor: Tensor  # (K, q, d): its covariance is about factorᵀ factor
-    spread: Tensor  # (K,): its variance against the class's
+    share: Tensor  # (C, K): of the class's samples
+    offset: Tensor  # (C, K, d): its mean less the class's
+    factor: Tensor  # (C, K, q, d): its covariance is about factorᵀ factor
+    spread: Tensor  # (C, K): its variance against the class's
 
     def mapped(self, matrix: Tensor) -> "Parts":
         return self._replace(offset=self.offset @ matrix, factor=self.factor @ matrix)
 
 
-def undivided(factor: Tensor, size: float) -> Parts:
-    """A class as its only part, from the (r, d) factor of its scatter."""
-    own, one = factor[None, : _rank(factor.shape[1])] / size**0.5, factor.new_ones(1)
-    return Parts(one, factor.new_zeros(1, factor.shape[1]), own, one)
+def path_of(dim: int, size: Numbers, pieces: Numbers, rank: Numbers) -> tuple[Numbers, ...]:
+    """What classes must have in common for `divide` to take them together.
 
-
-def divide(pieces: Parts, size: float, leading: Tensor) -> Parts | None:
-    """Group `pieces` into parts; None if the class, of `size` samples, is too small for two.
-
-    The pieces are single samples, or the parts of sets of samples that arrived apart. Wide ones
-    are grouped by where they lie along the `leading` directions of the class.
+    That is how often they are halved, whether their pieces are already few enough to be parts, and
+    whether those are grouped by where they lie along the leading directions alone.
     """
-    share, offset, factor, spread = pieces
-    dim = offset.shape[1]
     each = min(_ENOUGH_SAMPLES, max(LEAST_SAMPLES, dim / _DIMENSIONS_A_SAMPLE))
-    most = min(_MOST_PARTS, _NUMBERS // dim, size / each * (1.5 if each == LEAST_SAMPLES else 1))
-    if most < 2 or size < 2 * LEAST_SAMPLES:
-        return None
-    variance = share @ (offset.square() + factor.square().sum(1))
-    gain = column_gains(variance, variance > 1e-35, size - 1)
-    gain = gain * (variance @ gain**2).clamp_min(1e-35).rsqrt()
+    most = np.minimum(size / each * (1.5 if each == LEAST_SAMPLES else 1), _MOST_PARTS)
+    most = most.clip(1, max(1, _NUMBERS // dim)).astype(int)
+    halvings = np.log2(most).astype(int) * (size >= 2 * LEAST_SAMPLES)
+    return halvings, pieces <= most, (dim > _SHAPED_UP_TO) & (dim > 2 * rank)
+
+
+def numbers_a_row(dim: int) -> int:
+    """About how many `divide` holds for each sample."""
+    return max(_MOST_PARTS, dim * dim if _rank(dim) else dim)
+
+
+def divide(
+    pieces: Parts, size: Numbers, leading: Tensor, path: tuple[int, ...]
+) -> tuple[Parts, Numbers]:
+    """Group each class's `pieces` into parts, and count those. A small class is its only part.
+
+    The pieces are single samples, or the parts of sets of samples that arrived apart. `leading`
+    (C, r, d) holds the factors of the classes' scatters.
+    """
+    (share, offset, factor, spread), (halvings, few, projected) = pieces, path
+    sizes, one = column(size, share), torch.ones_like(share[:, :1])
+    own = leading[:, None, : _rank(offset.shape[-1])] * sizes.rsqrt()[..., None, None]
+    whole = Parts(one, torch.zeros_like(offset[:, :1]), own, one)
+    if not halvings:
+        return whole, np.ones(len(size), int)
+    variance = share[:, None] @ (offset.square() + factor.square().sum(2))
+    gain = column_gains(variance, variance > 1e-35, sizes[..., None] - 1)
+    gain = gain * (variance * gain**2).sum(-1, True).clamp_min(1e-35).rsqrt()
     points = offset * gain
-    seen = points
-    if dim > _SHAPED_UP_TO and dim > 2 * len(leading):
-        seen = points @ nn.functional.normalize(leading * gain, dim=1).mT
-    member = _k_means(seen, share, int(most), (LEAST_SAMPLES - 1e-3) / size)
-    if member.shape[1] < 2:
-        return None
-    within, shares = member / member.sum(0), member.sum(0)
-    means = within.mT @ points
-    deviations = points - means[member.argmax(1)]
+    seen = points @ nn.functional.normalize(leading * gain, dim=-1).mT if projected else points
+    least = (LEAST_SAMPLES - 1e-3) / sizes[:, 0]
+    if few:
+        member = _settled(seen, share, share.diag_embed(), least)
+    else:
+        member = _k_means(seen, share, halvings, least)
+    used = member.sum(1) > 0
+    if (counts := used.sum(1).cpu().numpy()).max() < 2:
+        return whole, counts
+    member = taken(member.mT, (~used).byte().argsort(stable=True)[:, : counts.max()]).mT
+    means = (within := _within(member)).mT @ points
+    deviations = points - taken(means, member.argmax(-1))
     # `spread` is a share of the whole variance, of which the pieces' offsets make the rest.
-    unit = (1 - share @ spread) / (share @ points.square().sum(1)).clamp_min(1e-30)
-    spreads = within.mT @ (spread + unit * deviations.square().sum(1))
-    shapes = _shapes(deviations, factor * gain, within)
+    apart = (share * points.square().sum(-1)).sum(1, True).clamp_min(1e-30)
+    unit = (1 - (share * spread).sum(1, True)) / apart
+    spreads = (within * (spread + unit * deviations.square().sum(-1))[..., None]).sum(1)
+    shapes = _shapes(deviations, factor * gain[:, None], within) / gain[:, None]
     # Rounded as a file holds them, so that a loaded copy answers alike.
-    return Parts(shares, (means / gain).bfloat16().to(offset), shapes / gain, spreads)
+    found = Parts(member.sum(1), (means / gain).bfloat16().to(offset), shapes, spreads)
+    alone = np.flatnonzero(counts < 2)
+    for mine, plain in zip(found, whole, strict=True):
+        mine[alone] = padded_to(plain[alone], mine.shape[1:])
+    return found, counts
 
 
-def _k_means(points: Tensor, share: Tensor, most: int, least: float) -> Tensor:
-    """Each point's share in the column of its group, (N, K), with no group's sum below `least`.
+def _k_means(points: Tensor, share: Tensor, halvings: int, least: Tensor) -> Tensor:
+    """Each point's share in its group's column, (C, N, K). No group's sum is in (0, least).
 
     Every group is halved across its direction of most variance, and then they settle, until there
     are enough. Nothing is drawn at random.
     """
-    member = share[:, None]
-    if len(points) <= most:
-        member = _settled(points, share, share.diag(), least)
-    for _ in range(0 if len(points) <= most else most.bit_length() - 1):
-        group = member.argmax(1)
-        own = points - (member.mT @ points / member.sum(0)[:, None])[group]
-        direction = own[(member * own.square().sum(1, keepdim=True)).argmax(0)]
+    member = share[..., None]
+    for _ in range(halvings):
+        group = member.argmax(-1)
+        own = points - taken(_within(member).mT @ points, group)
+        direction = taken(own, (member * own.square().sum(-1, True)).argmax(1))
         for _ in range(_ROUNDS):
-            along = (own * direction[group]).sum(1, keepdim=True)
-            direction = nn.functional.normalize((member * along).mT @ own, dim=1)
-        member = _settled(
-            points, share, torch.cat([member * (along > 0), member * (along <= 0)], 1), least
-        )
+            along = (own * taken(direction, group)).sum(-1, True)
+            direction = nn.functional.normalize((member * along).mT @ own, dim=-1)
+        halves = torch.cat([member * (along > 0), member * (along <= 0)], -1)
+        member = _settled(points, share, halves, least)
     return member
 
 
-def _settled(points: Tensor, share: Tensor, member: Tensor, least: float) -> Tensor:
-    """Lloyd's steps. After the first few, the smallest group goes until none is too small."""
-    member, done = member[:, member.sum(0) > 0], 0
-    while (small := bool(member.sum(0).min() < least)) or done < _ROUNDS:
-        sums = member.sum(0)
-        means = member.mT @ points / sums[:, None]
-        far = means.square().sum(1) - 2 * points @ means.mT
-        if small and done >= _ROUNDS:
-            far[:, sums.argmin()] = torch.inf
-        member = nn.functional.one_hot(far.argmin(1), len(means)) * share[:, None]
-        member, done = member[:, member.sum(0) > 0], done + 1
-    return member
+def _settled(points: Tensor, share: Tensor, member: Tensor, least: Tensor) -> Tensor:
+    """Lloyd's steps. After the first few, a class's smallest group goes until none is too small."""
+    for _ in range(_ROUNDS):
+        member = _regrouped(points, share, member)
+    while True:
+        sums = member.sum(1)
+        smallest, group = sums.where(sums > 0, torch.inf).min(1)
+        if not len(rows := (smallest < least).nonzero()[:, 0]):
+            return member
+        others = torch.ones_like(sums).scatter(1, group[:, None], 0)[rows, None]
+        member[rows] = _regrouped(points[rows], share[rows], member[rows] * others)
+
+
+def _regrouped(points: Tensor, share: Tensor, member: Tensor) -> Tensor:
+    means = _within(member).mT @ points
+    norm2 = means.square().sum(-1).where(member.sum(1) > 0, torch.inf)
+    nearest = torch.baddbmm(norm2[:, None], points, means.mT, alpha=-2).argmin(-1, True)
+    return torch.zeros_like(member).scatter_(-1, nearest, share[..., None])
+
+
+def _within(member: Tensor) -> Tensor:
+    """Each point's share of its group."""
+    return member / member.sum(1, True).clamp_min(1e-30)
 
 
 def _shapes(deviations: Tensor, factor: Tensor, within: Tensor) -> Tensor:
-    """The factors (K, q, d) of the groups' covariances, from the pieces' own and their places."""
+    """The factors (C, K, q, d) of the groups' covariances, from the pieces' own and places."""
     dim = factor.shape[-1]
     if not (rank := _rank(dim)):
-        return factor.new_zeros(within.shape[1], 0, dim)
-    rows = torch.cat([deviations[:, None], factor], 1)
-    covariance = (within.mT @ (rows.mT @ rows).flatten(1)).unflatten(1, (dim, dim))
+        return factor.new_zeros(len(within), within.shape[-1], 0, dim)
+    rows = torch.cat([deviations[:, :, None], factor], 2)
+    covariance = (within.mT @ (rows.mT @ rows).flatten(2)).unflatten(2, (dim, dim))
     values, vectors = torch.linalg.eigh(in_float64(covariance))
-    return like((vectors * values.clamp_min(0).sqrt()[:, None])[..., -rank:].flip(-1).mT, rows)
+    roots = vectors * values.clamp_min(0).sqrt().unsqueeze(-2)
+    return like(roots[..., -rank:].flip(-1).mT, rows)
 
 
 def _rank(dim: int) -> int:

@@ -1,12 +1,12 @@
 """Leaving probes out of the statistics, and keeping their scores in their place."""
 
-import math
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import at_once
 from hdfa_plugins.method.statistics.classes import ClassStatistics
-from hdfa_plugins.method.statistics.moments import by_label
+from hdfa_plugins.method.statistics.ragged import column, padded_places, places_in_class
 from hdfa_plugins.method.statistics.scatter import without_rows
 
 _FOLDS = 5
@@ -16,13 +16,12 @@ _LEAST_LEFT = 0.02  # of a column's scatter, which is about what rounded probes 
 
 def folds_of(statistics: ClassStatistics) -> Tensor:
     """The fold in which each probe is left out; −1 where its class cannot spare it."""
-    rows, sizes = statistics.rows_of(statistics.probe_classes), statistics.size.tolist()
-    groups = {row: own for row, own in by_label(rows).items() if sizes[row] > 1.9}
-    needed = (math.ceil(len(own) / (_LEFT_OUT * sizes[row])) for row, own in groups.items())
-    folds, count = torch.full_like(rows, -1), min(_FOLDS, max(needed, default=0))
-    for row, own in groups.items():
-        folds[own] = (torch.arange(len(own), device=own.device) + row) % count
-    return folds
+    rows = statistics.rows_of(statistics.probe_classes).cpu().numpy()
+    sizes = statistics.size.cpu().double().numpy()[rows]
+    needed = np.ceil(np.bincount(rows)[rows] / (_LEFT_OUT * sizes))
+    count = int(min(_FOLDS, needed.max(where=sizes > 1.9, initial=1)))
+    folds = np.where(sizes > 1.9, (places_in_class(rows) + rows) % count, -1)
+    return statistics.classes.new_tensor(folds)
 
 
 def samples_of(statistics: ClassStatistics, chosen: Tensor) -> Tensor:
@@ -51,9 +50,14 @@ def without_probes(statistics: ClassStatistics, chosen: Tensor) -> ClassStatisti
     pooled.diagonal().clamp_(min=_LEAST_LEFT * whole.diagonal())
     rest.remainder = statistics.remainder * (rest.size - 1) / (size - 1).clamp_min(1)
     rest.factor, rest.part_share = statistics.factor.clone(), statistics.parts.share[:, :0]
-    for row, own in by_label(rows).items():
-        shift = step[row, None] * rest.size[row].sqrt()
-        rest.factor[row] = without_rows(statistics.factor[row], torch.cat([gone[own], shift]))
+    owners = rows.cpu().numpy()
+    changed, counts = np.unique(owners, return_counts=True)
+    places, present = padded_places(counts)
+    gone = gone[owners.argsort(kind="stable")[places]] * column(present, gone)
+    gone = torch.cat([gone, (step * rest.size[:, None].sqrt())[changed, None]], 1)
+    most = at_once(gone.device, statistics.factor[0].numel())
+    for at in (slice(start, start + most) for start in range(0, len(changed), most)):
+        rest.factor[changed[at]] = without_rows(statistics.factor[changed[at]], gone[at])
     rest.cut = pooled - rest.factor.flatten(0, 1).mT @ rest.factor.flatten(0, 1)
     return rest
 
@@ -67,12 +71,12 @@ def with_scores(statistics: ClassStatistics, ids: Tensor, scores: Tensor) -> Cla
     new, size = statistics.copy(), statistics.size[statistics.rows_of(ids)]
     new.drop_probes()
     both = torch.cat([torch.stack([scores, (size - 1) / (size + 1)], 1), statistics.scores])
-    owners, kept = torch.cat([ids, statistics.score_classes]), []
-    for rows in by_label(owners).values():
-        old = statistics.scores[rows[rows >= len(ids)] - len(ids), 1].sum()
-        total = old if rows[0] >= len(ids) else old.maximum(both[rows[0], 1])
-        kept.append(rows := rows[: max(statistics.quota(), int((rows >= len(ids)).sum()))])
-        both[rows, 1] = total / len(rows)
-    rows = torch.cat(kept) if kept else owners
-    new.scores, new.score_classes = both[rows], owners[rows]
+    owners = torch.cat([ids, statistics.score_classes])
+    rows, weights = statistics.rows_of(owners).cpu().numpy(), both[:, 1].cpu().numpy()
+    fresh = np.bincount(rows[: len(ids)], minlength=len(statistics))
+    total = np.bincount(rows[len(ids) :], weights[len(ids) :], len(statistics)).astype(float)
+    np.maximum.at(total, rows[: len(ids)], weights[: len(ids)])
+    kept = np.flatnonzero(places_in_class(rows) < fresh.clip(statistics.quota())[rows])
+    each = column(total[rows[kept]] / np.bincount(rows[kept])[rows[kept]], both)
+    new.scores, new.score_classes = torch.cat([both[kept, :1], each], 1), owners[kept]
     return new

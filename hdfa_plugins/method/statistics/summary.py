@@ -1,107 +1,74 @@
-"""What is remembered of one class, from its samples or from two earlier summaries."""
+"""What is remembered of a batch of classes, and picking classes from several batches."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from hdfa_plugins._support.devices import like
-from hdfa_plugins.method.statistics.copies import distinct, overlap
-from hdfa_plugins.method.statistics.parts import Parts, divide, undivided
-from hdfa_plugins.method.statistics.scatter import leading_directions
+from hdfa_plugins.method.statistics.parts import Parts
+from hdfa_plugins.method.statistics.ragged import Numbers
 
-_HEAVIEST_PROBE = 1.5  # times an average sample. Leaving out a heavier one would change too much.
-_LEAST_ROUNDED = 0.05  # of a class. Rounding its factor would swallow a smaller addition.
+
+class Tally(NamedTuple):
+    """The numbers of each class that the host holds.
+
+    Copies of a sample add to its weight, and weights move the moments. Neither is evidence. So
+    `size` is (Σ √w)² / Σ w over the different samples: their number, where they weigh alike.
+    """
+
+    label: Numbers
+    count: Numbers  # type: ignore[assignment]  # samples that were given
+    mass: Numbers  # the sum of their weights
+    size: Numbers
+    sketch: Numbers
+    # How many of these are not padding:
+    rank: Numbers
+    parts: Numbers
+    probes: Numbers
 
 
 class Summary(NamedTuple):
-    """Copies of a sample add to its weight, and weights move the moments. Neither is evidence.
+    """Of C classes, padded with zeros. A scatter is `size` times the weighted covariance."""
 
-    So `size` is (Σ √w)² / Σ w over the different samples: their number, where they weigh alike.
-    The scatter is `size` times the weighted covariance.
-    """
-
-    count: int  # type: ignore[assignment]  # samples that were given
-    mass: float  # the sum of their weights
-    size: float
-    mean: Tensor
-    factor: Tensor  # (r, d): the scatter's leading directions
-    remainder: Tensor  # the trace of the rest of it
-    sketch: Tensor
+    tally: Tally
+    mean: Tensor  # (C, d)
+    factor: Tensor  # (C, r, d): the scatter's leading directions
+    remainder: Tensor  # (C,): the trace of the rest of it
+    probes: Tensor  # (C, P, 1 + d): some samples' weights in the scatter, and their deviations
     parts: Parts
-    probes: Tensor  # (P, 1 + d): some samples' weights in the scatter, and their deviations
+
+    def places(self) -> dict[int, tuple["Summary", int]]:
+        """Where each label stands."""
+        return {label: (self, row) for row, label in enumerate(self.tally.label.tolist())}
 
 
-def summarise(
-    rows: Tensor, weights: Tensor | None, rank: int, probes: int
-) -> tuple[Summary, Tensor]:
-    """The summary of (N, d) samples, and rows whose scatter is what its factor leaves out."""
-    places, which, sketch = distinct(rows)
-    weights = which.bincount(None if weights is None else weights.cpu().double()).double()
-    mass, count, rows = float(weights.sum()), len(rows), rows[places.to(rows.device)]
-    share, size = like(weights / mass, rows), float(weights.sqrt().sum()) ** 2 / mass
-    mean = rows[0] + share @ (rows - rows[0])  # exact where a column is constant
-    deviations, relative = rows - mean, share[:, None] * size
-    factor, rest = _truncated(deviations * relative.sqrt(), rank, len(rows) - 1)
-    samples = Parts(share, deviations, rows.new_zeros(len(rows), 0, len(mean)), 0 * share)
-    parts = divide(samples, size, factor) or undivided(factor, size)
-    light = (relative[:, 0] <= _HEAVIEST_PROBE).nonzero()[:probes, 0]
-    chosen, remainder = torch.cat([relative[light], deviations[light]], 1), rest.square().sum()
-    return Summary(count, mass, size, mean, factor, remainder, sketch, parts, chosen), rest
-
-
-def join(a: Summary, b: Summary, rank: int, probes: int) -> tuple[Summary, Tensor]:
-    """Chan's update on scatter factors, truncated back to the leading directions."""
-    (sketch, shared), mass, step = overlap(a.sketch, b.sketch), a.mass + b.mass, b.mean - a.mean
-    copies = min(a.size, b.size, shared / (1 + shared) * (a.size + b.size))
-    each = [own.mass / own.size for own in (a, b)]
-    roots = sum((own.size - copies) * w**0.5 for own, w in zip((a, b), each, strict=True))
-    size, mean = (roots + copies * sum(each) ** 0.5) ** 2 / mass, a.mean + step * (b.mass / mass)
-    gains = [size * w / mass for w in each]  # of the two scatters: 1, but for weights and copies
-    between = step * (size * a.mass * b.mass) ** 0.5 / mass
-    rows = torch.cat([a.factor * gains[0] ** 0.5, b.factor * gains[1] ** 0.5, between[None]])
-    factor, rest = _truncated(rows, rank, len(rows), b.mass > _LEAST_ROUNDED * mass)
-    remainder = a.remainder * gains[0] + b.remainder * gains[1] + rest.square().sum()
-    scatter = (factor.square().sum() + remainder).clamp_min(1e-30)
-
-    pieces, kept = [], []
-    for own, gain in zip((a, b), gains, strict=True):
-        (share, offset, shape, spread), moved = own.parts, own.mean - mean
-        variance = (own.factor.square().sum() + own.remainder) / own.size
-        pieces.append(
-            (share * own.mass / mass, offset + moved, shape, spread * variance * size / scatter)
+def picked(places: Sequence[tuple[Summary, int]]) -> Summary:
+    """Those rows of those summaries, with no more padding than they need."""
+    groups: dict[int, tuple[Summary, list[int], list[int]]] = {}
+    for to, (summary, row) in enumerate(places):
+        _, rows, targets = groups.setdefault(id(summary), (summary, [], []))
+        rows.append(row)
+        targets.append(to)
+    summaries, sources, goals = zip(*groups.values(), strict=True)
+    order = np.concatenate(goals).argsort()
+    tally = Tally(
+        *(
+            np.concatenate([own[rows] for own, rows in zip(field, sources, strict=True)])[order]
+            for field in zip(*(summary.tally for summary in summaries), strict=True)
         )
-        # Each gives probes in proportion to its samples, as far as it has them.
-        some = own.probes[: math.ceil(probes * own.mass / mass)]
-        kept.append(torch.cat([some[:, :1] * gain, some[:, 1:] + moved], 1))
-    if copies > b.size / 2:  # A job was retried. Its probes' twins are among the older probes.
-        weight = a.probes[:, :1] * (gains[0] + gains[1] * copies / a.size)
-        kept = [torch.cat([weight, a.probes[:, 1:] + a.mean - mean], 1)]
-    parts = divide(Parts(*map(concatenated, zip(*pieces, strict=True))), size, factor)
-    tensors = mean, factor, remainder, sketch, parts or undivided(factor, size), torch.cat(kept)
-    return Summary(a.count + b.count, mass, size, *tensors), rest
+    )
 
+    def stacked(tensors: Sequence[Tensor], used: Numbers | None) -> Tensor:
+        tensors = [own if used is None else own[:, : used.max()] for own in tensors]
+        shape = map(max, zip(*(own.shape[1:] for own in tensors), strict=True))
+        whole = tensors[0].new_zeros(len(places), *shape)
+        for own, rows, targets in zip(tensors, sources, goals, strict=True):
+            all_rows = rows == list(range(len(own)))
+            whole[targets, *map(slice, own.shape[1:])] = own if all_rows else own[rows]
+        return whole
 
-def _truncated(
-    rows: Tensor, rank: int, spanned: int, rounded: bool = True
-) -> tuple[Tensor, Tensor]:
-    """A factor that lacks something anyway is rounded, which halves it in a file."""
-    factor, rest = leading_directions(rows, min(rank, spanned))
-    if min(spanned, rows.shape[1]) <= rank:
-        return factor, rest[:0]
-    return factor.bfloat16().to(rows) if rounded else factor, rest
-
-
-def stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """Tensors of any shapes along a new first dimension, padded with zeros."""
-    shape = map(max, zip(*(t.shape for t in tensors), strict=True))
-    whole = tensors[0].new_zeros(len(tensors), *shape)
-    for row, own in zip(whole, tensors, strict=True):
-        row[tuple(map(slice, own.shape))] = own
-    return whole
-
-
-def concatenated(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([row[: len(own)] for row, own in zip(stacked(tensors), tensors, strict=True)])
+    fields = zip(*((*summary[1:-1], *summary.parts) for summary in summaries), strict=True)
+    used = None, tally.rank, None, tally.probes, *[tally.parts] * len(Parts._fields)
+    mean, factor, remainder, probes, *parts = map(stacked, fields, used)
+    return Summary(tally, mean, factor, remainder, probes, Parts(*parts))

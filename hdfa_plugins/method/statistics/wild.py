@@ -50,8 +50,6 @@ class Fence(NamedTuple):
         `mean` is the class's, if it is known.
         """
         outside = self.beyond(x)
-        if not (outside > 1).any():
-            return outside > 1
         if len(x) > 2:
             mean = x.median(0).values
         apart = outside.minimum(self.beyond(x, x[outside.argmin()] if mean is None else mean))

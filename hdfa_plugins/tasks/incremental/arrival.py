@@ -10,14 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hdfa_plugins._support.devices import at_once
 from hdfa_plugins._support.limits import require_room_for_classes
 from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.wording import some
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics.classes import Block
 from hdfa_plugins.method.statistics.copies import distinct
 from hdfa_plugins.method.statistics.embedding import Embedding
+from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.method.statistics.wild import IMPOSSIBLE, Fence
 from hdfa_plugins.tasks.incremental.learning import absorb
 from hdfa_plugins.tasks.incremental.rows import BLOCK, LONG, Rows
@@ -49,9 +51,10 @@ class Arrival:
         for reaches in (_WILDEST, 1):
             prepared = (embedding := model.classifier.embedding).prepare(x)
             usual = Fence.of(prepared, embedding, model.statistics).beyond(prepared) <= reaches
-            if model.classifier.settled and usual.all():
+            kept = np.flatnonzero(usual.cpu().numpy())
+            if reaches == 1 and len(kept) == len(x):
                 break
-            x, labels = (x[usual], labels[usual]) if usual.any() else (x, labels)
+            x, labels = (x[kept], labels[kept]) if len(kept) else (x, labels)
             model.classifier.embedding = Embedding(self.rows.width).to(device)
             model.settle(x, labels)
         return model
@@ -76,25 +79,29 @@ class Arrival:
         """Some different samples, and their classes."""
         rows = self._used[:: 1 + len(self._used) // _REFERENCE]
         x = self.rows.take(rows, self._device)
-        places = distinct(x)[0]
-        return x[places.to(x.device)], torch.from_numpy(self._places[rows])[places].to(x.device)
+        places = distinct(x, np.zeros(len(x), int))[0]
+        return x[places], torch.from_numpy(self._places[rows[places]]).to(x.device)
 
     def _blocks(self, model: Model, ids: list[int]) -> Iterator[Block]:
         embedding, space = model.classifier.embedding, model.estimator.space
         # Statistics of bounded features say nothing of lengths.
         known = model.statistics if space.keeps_lengths else model.statistics.empty()
         fence = Fence.of(embedding.prepare(self._reference[0]), embedding, known)
-        means = dict(zip(known.classes.tolist(), known.mean, strict=True))
+        means = dict(zip(known.classes.tolist(), known.mean, strict=True)) if len(known) else {}
         wild, odd = list[int](), list[int]()
-        groups = zip(ids, self.groups.values(), strict=True)
-        for k, group in progress(groups, "Reading", len(ids), len(self.rows) >= LONG):
-            for rows in np.split(group, range(BLOCK, len(group), BLOCK)):
-                x = embedding.prepare(self.rows.take(rows, self._device))
-                if (dropped := fence.wild(x, means.get(k))).any():
-                    x, flags = x[~dropped], dropped.cpu().numpy()
-                    wild, rows = wild + rows[flags].tolist(), rows[~flags]
-                if 0 < len(rows) <= 2 and (far := float(fence.beyond(x).max())) > 1:
-                    if far > IMPOSSIBLE:
+        batches = list(self._batches(ids))
+        for batch in progress(batches, "Reading", show=len(self.rows) >= LONG):
+            sizes, taken = [len(rows) for _, rows in batch], np.concatenate([r for _, r in batch])
+            prepared = embedding.prepare(self.rows.take(taken, self._device))
+            outside = np.split(fence.beyond(prepared).cpu().numpy(), np.cumsum(sizes))
+            pieces = prepared.split(sizes), space.from_prepared(embedding, prepared).split(sizes)
+            for (k, rows), far, x, embedded in zip(batch, outside, *pieces, strict=False):
+                if far.max() > 1:
+                    kept = ~fence.wild(x, means.get(k)).cpu().numpy()
+                    wild += rows[~kept].tolist()
+                    rows, far, embedded = rows[kept], far[kept], embedded[kept]
+                if 0 < len(rows) <= 2 and far.max() > 1:
+                    if far.max() > IMPOSSIBLE:
                         raise ValueError(
                             f"The sample in row {rows[0]} is extreme beside all others, and its "
                             "class has no usual one. Look for a fill value or another unit there."
@@ -102,17 +109,29 @@ class Arrival:
                     odd += rows.tolist()
                 if len(rows):
                     given = None if self._weights is None else torch.from_numpy(self._weights[rows])
-                    yield Block(k, space.from_prepared(embedding, x), given)
+                    yield Block(k, embedded, given)
         _warn(wild, "Left out, as extreme outliers")
         _warn(odd, "Learned, although they are extreme outliers and their class has no other")
+
+    def _batches(self, ids: list[int]) -> Iterator[list[tuple[int, NDArray[np.intp]]]]:
+        """Class ids with some of their rows, as many as are read together."""
+        most = at_once(self._device, self.rows.width)
+        batch, held = list[tuple[int, NDArray[np.intp]]](), 0
+        for k, group in zip(ids, self.groups.values(), strict=True):
+            for start in range(0, len(group), BLOCK):
+                if held >= most:
+                    yield batch
+                    batch, held = [], 0
+                batch.append((k, rows := group[start : start + BLOCK]))
+                held += len(rows)
+        yield batch
 
 
 def _warn(rows: list[int], what: str) -> None:
     if rows:
-        named = ", ".join(f"row {row}" for row in sorted(rows)[:5])
-        more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
+        named = some(sorted(rows), show="row {}".format)
         remedy = "Look for a fill value, such as -999, or another unit there."
-        warnings.warn(f"{what}: {named}{more} (counted from 0). {remedy}", stacklevel=2)
+        warnings.warn(f"{what}: {named} (counted from 0). {remedy}", stacklevel=2)
 
 
 def _checked(weights: Any, count: int) -> NDArray[np.float64]:

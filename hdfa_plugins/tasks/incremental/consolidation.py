@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.statistics.classes import Block
 from hdfa_plugins.method.statistics.moments import by_label
+from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars, herd
 from hdfa_plugins.tasks.incremental.learning import absorb
 from hdfa_plugins.tasks.incremental.samples import (

@@ -5,9 +5,9 @@ from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.statistics.classes import Block
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.method.statistics.probes import put_probes
+from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.tasks.incremental.known import Known
 from hdfa_plugins.tasks.incremental.samples import Feed, Samples, read_all
 

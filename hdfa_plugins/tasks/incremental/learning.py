@@ -12,8 +12,9 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.method.engine import Engine
 from hdfa_plugins.method.meta_training import meta_train, outer_loss
 from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.statistics.classes import Block, ClassStatistics
+from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.moments import Moments, shuffled_places
+from hdfa_plugins.method.statistics.summarising import Block
 
 MIN_CLASSES = 6
 _EVERY = 5  # One sample in five is a query in meta-training, and joins the statistics after it.
@@ -29,7 +30,7 @@ def absorb(model: Model, classes: int, blocks: Iterable[Block], meta: bool = Tru
 
     Nothing is kept until all have been read. Ranks pool the blocks that each was given.
     """
-    meta = meta and not model.meta_trained and model.settings.meta_steps > 0
+    meta = meta and model.settings.meta_steps > 0 and not model.meta_trained
     fresh, queries = model.statistics.empty(), dict[int, Tensor]()
     limit = model.settings.estimate_from
     every = _EVERY_WITH_SHOTS if model.settings.meta_shots else _EVERY

@@ -1,6 +1,13 @@
 """A second device, "emu", whose memory is the CPU's. Mixed-device operations raise, as on CUDA."""
 
+# It sets private attributes of torch, which have no types.
+# mypy: ignore-errors
+
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -14,7 +21,7 @@ SCALAR_OK = {aten.fill_, aten.masked_fill_, aten.index_put_, aten._index_put_imp
 NO_FLOAT64 = False  # True imitates MPS
 
 
-def point(target, t, device):
+def point(target: Tensor, t: Tensor, device: torch.device) -> Tensor:
     """Make `target` show t's memory, labelled as `device`."""
     real = getattr(t.untyped_storage(), "real", t.untyped_storage())
     if device == CPU:
@@ -30,23 +37,23 @@ def point(target, t, device):
     return target
 
 
-def host(t):
+def host(t: Tensor) -> Tensor:
     return t if t.is_cpu else point(torch.empty(0, dtype=t.dtype), t, CPU)
 
 
-def device(t):
+def device(t: Tensor) -> Tensor:
     if NO_FLOAT64 and t.dtype == torch.float64:
         raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
     return point(torch._C._acc.create_empty_tensor((0,), t.dtype), t, DEVICE)
 
 
-def each(f, x):
+def each(f: Callable[[Tensor], Any], x: Any) -> Any:
     if isinstance(x, list | tuple):
         return type(x)([each(f, item) for item in x])
-    return f(x) if isinstance(x, torch.Tensor) else x
+    return f(x) if isinstance(x, Tensor) else x
 
 
-def run(func, *args, **kwargs):
+def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     each((tensors := []).append, (*args, *kwargs.values()))
     there, target = any(t.device.type == "emu" for t in tensors), kwargs.get("device")
     out_there = torch.device(target).type == "emu" if target else there
@@ -63,12 +70,12 @@ def run(func, *args, **kwargs):
         raise RuntimeError(f"{func}: expected all tensors on one device, found emu:0 and cpu")
     given = {}
 
-    def unwrap(t):
+    def unwrap(t: Tensor) -> Tensor:
         h = host(t)
         given[id(h)] = t, h, (h.data_ptr(), h.shape, h.stride())
         return h
 
-    def wrap(h):
+    def wrap(h: Tensor) -> Tensor:
         if id(h) not in given or func.is_view:
             return device(h) if out_there else h
         t, _, before = given[id(h)]
@@ -79,7 +86,7 @@ def run(func, *args, **kwargs):
 
 
 class Emulated(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return run(func, *args, **(kwargs or {}))
 
 
