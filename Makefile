@@ -34,6 +34,7 @@ floors:
 	$(FLOORS)/bin/python -m pip install $(LEARN2LEARN)
 	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n 2 --dist loadfile
 
+# The timings run even if a test fails, so that one visit to a GPU tells as much as it can.
 gpu: install
-	$(BIN)/pytest -q -m gpu tests/gpu
-	$(BIN)/python -m benchmarks.cost.speed
+	@$(BIN)/python -c 'import torch; raise SystemExit(0 if torch.cuda.is_available() else "PyTorch finds no CUDA GPU.")'
+	$(BIN)/pytest -q -n 4 -m gpu tests/gpu; status=$$?; $(BIN)/python -m benchmarks.cost.gpu && exit $$status

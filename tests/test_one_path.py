@@ -56,16 +56,16 @@ def test_the_flows_shape_what_is_augmented(task, monkeypatch):
     def augmented(**changes):
         """The first distributions that the loss is given, and whether an ODE was solved before."""
         seen, solved = [], []
-        monkeypatch.setattr(flows, "solve", lambda *a: solved.append(1) or solve(*a))
+        monkeypatch.setattr(flows, "three_eighths_rule", lambda *a: solved.append(1) or solve(*a))
         monkeypatch.setattr(
-            Geodesic, "__init__", lambda s, c, *a: seen.append((c, bool(solved))) or bind(s, c, *a)
+            Geodesic, "written_out", lambda c, *a: seen.append((c, bool(solved))) or bind(c, *a)
         )
         with use_backend("torch") as ran:
             TASKS[task](**changes)
-        assert {"geodesic_loss", "translate", "pairwise_distance"} <= ran.keys()
+        assert {"inner_step", "translate", "pairwise_distance"} <= ran.keys()
         return seen[0]
 
-    solve, bind = flows.solve, Geodesic.__init__
+    solve, bind = flows.three_eighths_rule, Geodesic.written_out
     (on, solved), (off, unsolved) = augmented(), augmented(flows=False)
     assert solved and not unsolved
     assert (on.prototype - off.prototype).norm() > 1e-3 * off.prototype.norm()

@@ -80,7 +80,7 @@ def _whole(model: HDFA, test: np.ndarray) -> np.ndarray:
     readout = classifier.fitted("likelihood")
     readout = readout._replace(density=readout.density._replace(mixture=None))
     with torch.no_grad():
-        logits = classifier.read(readout, classifier.columns_by_id(), torch.from_numpy(test))
+        logits = classifier.read(readout.logits, classifier.columns_by_id(), torch.from_numpy(test))
     return logits.argmax(1).numpy()
 
 

@@ -59,6 +59,8 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
     out_there = torch.device(target).type == "emu" if target else there
     if not (there or out_there):
         return func(*args, **kwargs)
+    if kwargs.get("generator") is not None:
+        raise RuntimeError(f"{func}: expected an emu generator, found a cpu one")
     if func.overloadpacket in INDEXING:  # CPU indices may index a device tensor, not the reverse
         tensors = [args[0], *args[2:3]] + [i for i in args[1] if i is not None and not i.is_cpu]
     scalars_mix = torch.Tag.pointwise in func.tags or func.overloadpacket in SCALAR_OK

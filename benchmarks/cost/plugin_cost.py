@@ -7,66 +7,18 @@ from statistics import median
 from typing import Any
 
 import torch
-from avalanche.benchmarks import benchmark_from_datasets
-from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.core import SupervisedPlugin
-from avalanche.training import Naive
-from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
+from avalanche.training.plugins import ReplayPlugin
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
+from benchmarks.cost.strategies import naive, one_step, stream
 from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUNDS = 9
-
-
-class Blobs(Dataset):
-    """Samples that are made when asked for, so that the data set itself takes no memory."""
-
-    def __init__(self, classes: range, per_class: int, centres: Tensor, noise: Tensor) -> None:
-        self.targets = [k for k in classes for _ in range(per_class)]
-        self.centres, self.noise = centres, noise
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        label = self.targets[index]
-        return self.centres[label] + self.noise[index % len(self.noise)], label
-
-
-def stream(groups: list[tuple[range, int]], *shape: int) -> Any:
-    centres, noise = torch.randn(groups[-1][0].stop, *shape), 2 * torch.randn(2003, *shape)
-    parts = [as_classification_dataset(Blobs(*group, centres, noise)) for group in groups]
-    return benchmark_from_datasets(train=parts).train_stream
-
-
-def naive(model: nn.Module, batch: int, *plugins: Any) -> Any:
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    return Naive(
-        model=model,
-        optimizer=optimizer,
-        train_mb_size=batch,
-        device=DEVICE,
-        plugins=plugins,
-        evaluator=EvaluationPlugin(),
-    )
-
-
-class _Ready(Exception):
-    pass
-
-
-class _Pause(SupervisedPlugin):
-    """Breaks off once the experience is set up, so that the strategies' steps can alternate."""
-
-    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        if strategy.clock.train_exp_counter:
-            raise _Ready
 
 
 class _Distil(SupervisedPlugin):
@@ -93,19 +45,15 @@ def step_rows() -> list[list[str]]:
         "Replay + distillation": [_Distil()],
         "Replay + HDFAPlugin": [HDFAPlugin()],
     }
-    strategies, times = {}, {name: list[float]() for name in variants}
+    steps, times = {}, {name: list[float]() for name in variants}
     for name, plugins in variants.items():
         model = nn.Sequential(make_backbone("resnet18"), nn.Linear(512, 100))
-        strategy = strategies[name] = naive(model, 64, ReplayPlugin(180), *plugins, _Pause())
-        try:
-            strategy.train(experiences)
-        except _Ready:
-            strategy.dataloader = [next(iter(strategy.dataloader))]
+        steps[name] = one_step(naive(model, 64, DEVICE, ReplayPlugin(180), *plugins), experiences)
     for _ in range(ROUNDS + 1):
-        for name, strategy in strategies.items():
+        for name, step in steps.items():
             start = time.perf_counter()
-            strategy.training_epoch()
-            strategy.loss.item()  # Waits for a GPU.
+            step()
+            torch.get_device_module(DEVICE).synchronize()
             times[name].append(time.perf_counter() - start)
     ours = times["Replay + HDFAPlugin"][1:]
     return [
@@ -120,7 +68,7 @@ def step_rows() -> list[list[str]]:
 
 def scale_row(dim: int, per_class: int) -> list[str]:
     plugin, start = HDFAPlugin(), time.perf_counter()
-    naive(nn.Linear(dim, 1000), 1000, plugin).train(
+    naive(nn.Linear(dim, 1000), 1000, DEVICE, plugin).train(
         stream([(range(500), per_class), (range(500, 1000), per_class)], dim)
     )
     seconds, state = time.perf_counter() - start, plugin._state
@@ -144,7 +92,7 @@ def main() -> None:
     write_page(
         RESULTS / "plugin_cost.md",
         "The plugin's cost",
-        f"One step on {DEVICE.type}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 "
+        f"One step on {DEVICE}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 "
         f"classes. Medians of {ROUNDS} alternating rounds. Distillation there is the squared "
         "distance to the previous network's features.",
         markdown(["Step", "Milliseconds", "The plugin's step, as a multiple"], steps),

@@ -12,10 +12,10 @@ import torch
 from geoopt.manifolds.stereographic import math as ball
 from torch import Tensor
 
+from hdfa_plugins.geometry._numerics import MOMENTUM
 from hdfa_plugins.method.ball import estimator, readout
 from hdfa_plugins.method.ball.distributions import Classes
-from hdfa_plugins.method.ball.inner_loop import _MOMENTUM
-from hdfa_plugins.method.ball.losses import Objective
+from hdfa_plugins.method.ball.losses import Geodesic, Objective
 from hdfa_plugins.method.paper.gaussians import Gaussians
 
 
@@ -70,7 +70,6 @@ def fit_weights(
     steps: int,
     step_size: Tensor,
     preconditioner: Tensor,
-    trace: None = None,
 ) -> Tensor:
     k = -(kappa.reshape(()) ** 2)
     w, velocity = ball.expmap0(weights, k=k), torch.zeros_like(weights)
@@ -80,7 +79,7 @@ def fit_weights(
         gradient = 4 * ball.parallel_transport0back(w, ball.egrad2rgrad(w, gradient, k=k), k=k)
         direction = gradient * preconditioner
         size = ((gradient * direction).sum(-1).mean() + 1e-6).sqrt()
-        velocity = _MOMENTUM * velocity + direction / size
+        velocity = MOMENTUM * velocity + direction / size
         move = ball.parallel_transport0(w, -step_size * (1 - step / steps) * velocity, k=k)
         w = ball.expmap(w, move, k=k)
     return ball.logmap0(w, k=k)
@@ -115,10 +114,12 @@ def installed() -> Iterator[None]:
     """Inside the block, an `Estimator` takes the same steps through the functions above."""
     parts: dict[str, Any] = {
         "augmentation_loss": augmentation_loss,
+        "by_autograd": lambda loss, *_: loss,
         "fit_weights": fit_weights,
     }
     with (
         patch.multiple(estimator, **parts),
+        patch.object(Geodesic, "written_out", lambda *_: None),
         patch.multiple(readout, gram_distance=distances),
         patch("hdfa_plugins.method.paper.engine.Gaussians", Density),
     ):

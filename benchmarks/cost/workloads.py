@@ -1,18 +1,22 @@
 """Synthetic inputs, and the forward-and-backward steps that the speed benchmark times."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from hdfa_plugins import HDFA
 from hdfa_plugins.method.ball.distributions import Classes, wrap
+from hdfa_plugins.method.ball.inner_loop import fit_weights
 from hdfa_plugins.method.ball.losses import augmentation_loss
 from hdfa_plugins.method.meta_training import outer_loss
 from hdfa_plugins.method.paper.engine import PaperEngine
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
 from hdfa_plugins.method.settings import Loss, Settings
+from hdfa_plugins.method.shipped.flows import Neighbours, shipped_flows
 from hdfa_plugins.method.statistics.moments import Moments
 
 DIM, WAYS, QUERIES = 512, 5, 15
@@ -56,11 +60,29 @@ def loss_step(kind: Loss, count: int, device: str = "cpu", learned: bool = False
     return both_ways(loss, classes.prototype, *(classes if learned else ()))
 
 
+def forward_steps(device: str, classes: int = 1000, queries: int = 1024) -> dict[str, Step]:
+    """The work of the kernels that have no backward pass."""
+    x = torch.randn(classes, 20, 128, device=device)
+    model = HDFA().fit(x.flatten(0, 1), torch.arange(classes).repeat_interleave(20)).module()
+    flow, weights = shipped_flows().classes.to(device), x[:, 0] / 20
+    cues = {name: x[:, 0, k, None] for k, name in enumerate(flow.cues)}
+    others = Neighbours(torch.randint(classes, (classes, 4), device=device), x[:, 0, :4].softmax(1))
+    one = x.new_ones(1, 1)
+    steps = {
+        "The readout, forward": partial(model, x.flatten(0, 1)[:queries]),
+        "A flow, forward": partial(flow, cues, others, True, True),
+        "10 inner steps, forward": partial(fit_weights, torch.sin, weights, one, 10, one / 50, one),
+    }
+    return {name: torch.no_grad()(step) for name, step in steps.items()}
+
+
 class Episodes:
     """A batch of 5-way episodes, and the paper's six flows to meta-train on them."""
 
     def __init__(self, shots: int, device: str = "cpu", dim: int = DIM, **changes: Any) -> None:
-        settings = Settings.episodic(**{"estimator": "local", "pairs": 10} | changes)
+        settings = Settings.episodic(
+            **{"estimator": "local", "pairs": 10, "inner_steps": 3, "step_size": 0.2} | changes
+        )
         self.estimator = PaperEngine(dim, settings, EPISODIC_CONSTANTS).to(device)
         self.parameters = [p for p in self.estimator.parameters() if p.requires_grad]
         self.spectrum = torch.linspace(1.5, 0.1, dim, device=device) / dim

@@ -17,7 +17,7 @@ from torch.nn.functional import cosine_similarity, normalize
 from benchmarks.cost.workloads import DIM, random_classes
 from benchmarks.pages import RESULTS, markdown, write_page
 from hdfa_plugins.method.ball.distributions import Classes, wrap
-from hdfa_plugins.method.ball.inner_loop import fit_weights
+from hdfa_plugins.method.ball.inner_loop import by_autograd, fit_weights
 from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.classes import ClassStatistics
@@ -76,7 +76,10 @@ def against_all_rivals(classes: Classes, kappa: Tensor) -> Iterator[list[str]]:
         exact = augmentation_loss("geodesic", classes, kappa, scale)
         start = normalize(classes.prototype, dim=-1)
         with torch.no_grad():
-            fitted = fit_weights(exact, start, kappa, 10, torch.tensor(0.3 / scale), torch.ones(()))
+            gradient = by_autograd(exact, kappa)
+            fitted = fit_weights(
+                gradient, start, kappa, 10, torch.tensor(0.3 / scale), torch.ones(())
+            )
         losses = [augmentation_loss("geodesic", classes.with_rank(0), kappa, scale)]
         losses += [augmentation_loss("geodesic", classes, kappa, scale, rivals=k) for k in RIVALS]
         for name, weights in [("start", start), ("fitted", fitted)]:

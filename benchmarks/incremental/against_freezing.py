@@ -20,9 +20,9 @@ from benchmarks.published.finished import once
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features, read_images
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.experiments.pixels import to_float
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.streams import Stream, make_stream
-from hdfa_plugins.experiments.training import to_float
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.service.scores import calibration_error
 

@@ -14,8 +14,9 @@ from benchmarks.published.tables import Cell
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.incremental_recipes import base_network
+from hdfa_plugins.experiments.pixels import to_float
 from hdfa_plugins.experiments.results import Result, check_methods
-from hdfa_plugins.experiments.training import mixed_precision, run_network, to_float
+from hdfa_plugins.experiments.training import mixed_precision, run_network
 from hdfa_plugins.experiments.variants import VARIANTS
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, EpisodicLearner
 

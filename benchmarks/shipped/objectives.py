@@ -13,7 +13,7 @@ from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.meta_training import UNKNOWN
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS, INCREMENTAL_CONSTANTS
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.shipped.density import student
+from hdfa_plugins.method.shipped.density import student, with_unknown
 from hdfa_plugins.method.shipped.engine import ShippedEngine
 from hdfa_plugins.method.shipped.flows import SetFlow, SharedFlows
 from hdfa_plugins.method.shipped.mixture import fit_mixture
@@ -141,11 +141,13 @@ def _engine(flows: SharedFlows, kind: str, on: bool, augmented: bool) -> Shipped
 def _density(flows: SharedFlows, case: Case) -> tuple[Survey, StudentT]:
     moments = case.task.moments._replace(parts=None)
     found = survey(flows, moments, on=case.on, augmented=case.augmented)
-    return found, student(flows, moments, found, case.weights, on=case.on, augmented=case.augmented)
+    switches = {"on": case.on, "augmented": case.augmented}
+    return found, student(flows, moments, found, case.weights, {}, **switches)
 
 
 def _answers(flows: SharedFlows, case: Case) -> tuple[Tensor, Tensor]:
-    _, density = _density(flows, case)
+    found, bare = _density(flows, case)
+    density = with_unknown(flows, bare, found, case.weights, on=case.on, augmented=case.augmented)
     terms = density.terms(case.task.queries, nearness := density.nearness(case.distances))
     tensors = {path: t for path, t in leaves((density, terms)).items() if isinstance(t, Tensor)}
     fixed, read = with_leaves((density, terms), {path: t.detach() for path, t in tensors.items()})

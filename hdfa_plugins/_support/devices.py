@@ -18,3 +18,8 @@ def like(values: Tensor, other: Tensor) -> Tensor:
 def at_once(device: torch.device, each: int = 1) -> int:
     """How many things of `each` numbers to take together: a cache's fill, or enough for a GPU."""
     return max(1, (2**19 if device.type == "cpu" else 2**24) // max(1, each))
+
+
+def shuffled(values: Tensor, generator: torch.Generator) -> Tensor:
+    """In an order that a CPU's `generator` draws, whatever the default device is."""
+    return values[torch.randperm(len(values), generator=generator, device="cpu")]

@@ -1,4 +1,7 @@
-"""Refusing work that cannot fit in memory, before it starts."""
+"""Refusing work of an impossible size, before it starts."""
+
+from numbers import Integral
+from typing import Any
 
 import psutil
 
@@ -44,3 +47,11 @@ def require_room_for_classes(classes: int, rank: int, dim: int) -> None:
         f"Fitting {classes:,} classes of {dim:,} dimensions",
         "Lower the setting `rank`, or use narrower features.",
     )
+
+
+def check_counts(least: int, **counts: Any) -> None:
+    """Refuse those that are given, and are not whole numbers from `least` up."""
+    for name, count in counts.items():
+        whole = isinstance(count, Integral) and not isinstance(count, bool)
+        if count is not None and not (whole and count >= least):
+            raise ValueError(f"{name} must be a whole number from {least} up, but it is {count!r}.")

@@ -3,6 +3,7 @@
 A migration describes a past format, so it spells out its names and never imports today's.
 """
 
+import math
 from importlib.resources import files
 from typing import Any
 
@@ -179,13 +180,20 @@ def absent_hook(module: Any, state: Tensors, prefix: str, *_: Any) -> None:
             setattr(module, name, tensor.to(getattr(module, name)))
 
 
-def head_changes(state: Tensors, prefix: str, pairs: int) -> dict[str, Any]:
-    """The settings that a head's state dict shows. Version 1 had ten synthetic classes."""
+def head_changes(state: Tensors, prefix: str, settings: Any) -> dict[str, Any]:
+    """The settings that a head's state dict shows.
+
+    Version 1 had ten synthetic classes. Up to version 2, the inner loop took three steps of 0.2.
+    """
     start = f"{prefix}core.estimator."
     parts = {key.removeprefix(start).split(".")[0] for key in state if key.startswith(start)}
     flow = state.get(f"{start}mean_flow.write.weight")
     width = {} if flow is None else {"flow_width": flow.shape[1]}
+    name_knobs(state)
+    step = float(state.get(f"{start}knobs.start.step_size", settings.step_size))
+    short = math.isclose(step, 0.2, rel_tol=0.01) and settings.step_size != 0.2
+    steps = {"inner_steps": 3, "step_size": 0.2} if short else {}
     if "shared" in parts:
-        return width | {"estimator": "shipped", "meta_steps": len(width)}
-    pairs = (pairs or 10) * ("synthesiser" in parts)
-    return width | {"estimator": "local", "flows": bool(width), "pairs": pairs}
+        return width | steps | {"estimator": "shipped", "meta_steps": len(width)}
+    pairs = (settings.pairs or 10) * ("synthesiser" in parts)
+    return width | steps | {"estimator": "local", "flows": bool(width), "pairs": pairs}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -58,7 +59,8 @@ class Format:
                 f"{path} has format version {version}, and this release reads up to "
                 f"{self.version}. Upgrade hdfa-plugins."
             )
-        with self._blaming(path):
+        # What is read lies on the CPU, and so must all that is built from it.
+        with self._blaming(path), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             if version < 1:
                 raise ValueError(f"there is no version {version}")
             for name, tensor in tensors.items():

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+_copies = WeakIdKeyDictionary()
 
 
 def is_traced() -> bool:
@@ -26,6 +29,21 @@ def wanted(ctx: Any) -> list[bool]:
         node is not None and (hasattr(node, "variable") or torch._C._will_engine_execute_node(node))
         for node, _ in ctx.next_functions
     ]
+
+
+def on_host(values: Tensor) -> Tensor:
+    """`values.cpu()`, which a device is asked for only once until they change."""
+    if values.is_cpu or is_traced() or values.is_inference():
+        return values
+    version, copy = _copies.get(values, (None, None))
+    if version != values._version:
+        _, copy = _copies[values] = values._version, values.cpu()
+    return copy
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """A dense tensor itself, or a sparse one's values. `values` would need them coalesced."""
+    return tensor._values() if tensor.is_sparse else tensor
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

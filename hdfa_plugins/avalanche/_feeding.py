@@ -63,7 +63,7 @@ class Feeder:
     def labels(self, batch: Any) -> Tensor:
         with self.holding(batch) as strategy:
             labels = torch.as_tensor(strategy.mb_y)
-        if labels.ndim != 1 or (labels != labels.long()).any():
+        if labels.ndim != 1 or (labels.is_floating_point() and (labels != labels.long()).any()):
             raise ValueError(
                 "HDFAPlugin needs one whole-number class id for each sample, but a batch's labels "
                 f"are {labels.dtype} of shape {tuple(labels.shape)}. Give class ids."
@@ -82,8 +82,10 @@ class Feeder:
             found = []
             for network in networks:
                 with evaluating(network):
-                    found.append(checked(self.features(network, batch)))
-            yield torch.cat(found, 1), self.labels(batch)
+                    found.append(flat(self.features(network, batch)))
+            features, remedy = torch.cat(found, 1), "Check the inputs, or lower the learning rate."
+            check_finite(features, "The features that enter the head", remedy)
+            yield features, self.labels(batch)
 
     def labelled(self, samples: Samples, targets: Tensor | None) -> Samples:
         """With the labels that training sees, which a transform may have changed."""
@@ -133,14 +135,12 @@ def joined(first: Any, second: Any) -> Any | None:
     return with_leaves(first, {key: torch.cat([a[key], b[key]]) for key in a})
 
 
-def checked(features: Tensor) -> Tensor:
+def flat(features: Tensor) -> Tensor:
     if features.ndim != 2:
         raise ValueError(
             f"The head's input has shape {tuple(features.shape)}, not (samples, dimensions). "
             "Flatten or pool before the head, or name another layer with head=."
         )
-    remedy = "Check the inputs, or lower the learning rate."
-    check_finite(features, "The features that enter the head", remedy)
     return features
 
 

@@ -1,6 +1,5 @@
 """The plugin's callbacks."""
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
 from torch import Tensor
 
+from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._attachment import Attachment
@@ -22,7 +22,6 @@ from hdfa_plugins.avalanche._samples import Withholding, fed_samples, own_collat
 from hdfa_plugins.avalanche._step import Stepper, step_seed
 from hdfa_plugins.avalanche._tapped import Tapped
 from hdfa_plugins.method.classifier import widened
-from hdfa_plugins.method.sampling import check_draws
 from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.tasks.incremental.continual import Experience
 from hdfa_plugins.tasks.incremental.known import Known
@@ -66,7 +65,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._experience: Experience | None = None  # the one in hand
         self._pending: list[Samples] = []  # of an online stream
         self._seen: set[int] = set()
-        self._terms: dict[str, list[float]] = defaultdict(list)
+        self._terms: dict[str, tuple[Tensor, int]] = {}  # their sums since they were published
         self._tapped: Tapped | None = None
         self._guard: EvaluationGuard | None = None
         self._scorer: Known | None = None
@@ -100,7 +99,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         state = self._trained(finished=True)
         state.follow_device()
         seed = step_seed(state.feed.strategy, self.settings.seed) if seed is None else seed
-        return state.sample(check_draws(draws), seed)
+        check_counts(1, draws=draws)
+        return state.sample(draws, seed)
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         check_strategy(strategy, self)
@@ -161,7 +161,12 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
         if self._stepper is not None and self._tapped is not None:
             for name, value in self._stepper.add_losses(strategy, self._tapped.features()).items():
-                self._terms[name].append(value)
+                total, count = self._terms.get(name, (value * 0, 0))
+                self._terms[name] = total + value, count + 1
+
+    def after_backward(self, strategy: Any, **kwargs: Any) -> None:
+        if self._stepper is not None:
+            self._stepper.shield(strategy)
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
         if self._stepper is not None:
@@ -180,6 +185,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         experience, self._experience, stepper = self._experience, None, self._stepper
         if self._state is None or experience is None or stepper is None:
             return
+        stepper.faults.check()
         if self._iterations and not stepper.acted:
             raise RuntimeError(
                 f"{type(strategy).__name__} trained without the forward and backward callbacks, "
@@ -269,8 +275,10 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     def _publish(self, strategy: Any) -> None:
         if self._state is None:
             return
-        values = {name: sum(terms) / len(terms) for name, terms in self._terms.items()}
-        self._terms.clear()
+        terms, self._terms = self._terms, {}
+        if self._stepper is not None:
+            self._stepper.faults.check()
+        values = {name: float(total) / count for name, (total, count) in terms.items()}
         for name, value in (values | {"curvature": self._state.classifier.curvature}).items():
             metric = MetricValue(self, f"HDFA/{name}", value, strategy.clock.train_iterations)
             strategy.evaluator.publish_metric_value(metric)

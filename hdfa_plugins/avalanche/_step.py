@@ -10,9 +10,12 @@ from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._attachment import Attachment
-from hdfa_plugins.avalanche._feeding import checked, joined
+from hdfa_plugins.avalanche._faults import Faults
+from hdfa_plugins.avalanche._feeding import flat, joined
 from hdfa_plugins.tasks.incremental.samples import spread_over
 from hdfa_plugins.tasks.incremental.taps import Tap
+
+_LOOKS = 8  # batches without an old class, after which a strategy is taken not to replay
 
 
 class Stepper:
@@ -23,6 +26,7 @@ class Stepper:
         self.device = state.feed.device
         self._parameters: list[Tensor] = []
         self.acted = self.updated = self._replayed = False
+        self.faults, self._looks_left = Faults(), _LOOKS
         self._norms, self._held = state.standing_norms(), list[nn.Module]()
 
     def follow_growth(self) -> None:
@@ -52,7 +56,7 @@ class Stepper:
         self._replayed = both is not None
         return collated if both is None else both
 
-    def add_losses(self, strategy: Any, features: Tensor) -> dict[str, float]:
+    def add_losses(self, strategy: Any, features: Tensor) -> dict[str, Tensor]:
         """Add the weighted terms to `strategy.loss`, and return them unweighted."""
         state, settings, rehearsal = self.state, self.state.settings, self.rehearsal
         labels = strategy.mb_y
@@ -66,7 +70,9 @@ class Stepper:
         if self._exemplars_are_apart(_ids(parts[0][2])):
             parts.append(self._replay_apart(strategy))
         batches, own_features, own_labels = zip(*parts, strict=True)
-        features = rehearsal.take(checked(torch.cat(own_features)))
+        step, features = strategy.clock.train_iterations, flat(torch.cat(own_features))
+        self.faults.note(step, {"features": features})
+        features = rehearsal.take(features)
 
         terms = {}
         if state.owned or (parts[1:] and not state.own):
@@ -81,18 +87,14 @@ class Stepper:
             present, previous = map(torch.cat, zip(*pairs, strict=True))
             terms["distillation"] = rehearsal.distillation(present, previous)
 
-        named = {"strategy's own": strategy.loss.sum()} | terms
-        values = torch.stack([term.detach().float() for term in named.values()]).cpu()
-        for name, finite in zip(named, values.isfinite(), strict=True):
-            if not finite:
-                raise FloatingPointError(
-                    f"The {name} loss is not finite at step {strategy.clock.train_iterations}. "
-                    "No weight has been updated with it. Lower the learning rate."
-                )
+        self.faults.note(step, {"strategy's own": strategy.loss} | terms)
         weights = rehearsal.weights()
         strategy.loss = strategy.loss + sum(weights[name] * term for name, term in terms.items())
         self.acted = True
-        return dict(zip(terms, values[1:].tolist(), strict=True))
+        return {name: term.detach().float() for name, term in terms.items()}
+
+    def shield(self, strategy: Any) -> None:
+        self.faults.shield([*strategy.model.parameters(), *self._parameters])
 
     def update(self) -> None:
         """Step the plugin's own weights."""
@@ -109,7 +111,13 @@ class Stepper:
         state, known = self.state, self.state.trainer.statistics.classes
         if self._replayed or not (len(known) and state.exemplars):
             return False
-        return state.own is not None or not torch.isin(labels, known).any()
+        if state.own is not None:
+            return True
+        # Looking waits for the device, so the first batches decide for the whole experience.
+        if self._looks_left:
+            self._replayed = bool(torch.isin(labels, known).any())
+            self._looks_left -= 1
+        return not self._replayed
 
     def _replay_apart(self, strategy: Any) -> tuple[Any, Tensor, Tensor]:
         """A pass of their own. The plugin's exemplars also enter the strategy's loss."""

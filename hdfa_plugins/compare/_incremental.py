@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 from torch import nn
 
+from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.compare._table import check_counts, named, tabled
+from hdfa_plugins.compare._table import named, tabled
 from hdfa_plugins.experiments.incremental import Comparison
 from hdfa_plugins.experiments.incremental_methods import METHODS, Own
 from hdfa_plugins.experiments.incremental_protocol import Protocol
@@ -67,7 +68,7 @@ def compare_incremental(
         >>> table["final_accuracy"].to_dict()
         {'hdfa': 100.0, 'ncm': 100.0}
     """
-    check_counts(seeds=seeds, shots=shots, epochs=epochs, batch_size=batch_size)
+    check_counts(1, seeds=seeds, shots=shots, epochs=epochs, batch_size=batch_size)
     if isinstance(make_model, nn.Module) or not callable(make_model):
         raise ValueError("make_model must make a new model at each call, as `lambda: Net()` does.")
     chosen = named(methods, METHODS)

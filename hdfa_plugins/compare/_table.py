@@ -2,18 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import pandas as pd
 
 from hdfa_plugins.experiments.results import Result, Unfinished, check_methods
-
-
-def check_counts(**counts: Any) -> None:
-    for name, value in counts.items():
-        if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
-            raise ValueError(f"{name} must be a whole number, 1 or more, but it is {value!r}.")
 
 
 def named(methods: Iterable[Any] | Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:

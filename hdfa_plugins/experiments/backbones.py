@@ -58,7 +58,7 @@ class Adapted(nn.Module):
         self.network: Any
         self.network, config = extraction.load_backbone(name, size)
         mean, std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
-        # From the scale of `training.to_float` to the one that the weights expect.
+        # From the scale of `pixels.to_float` to the one that the weights expect.
         self.gain, self.offset = nn.Buffer(64 / 255 / std), nn.Buffer((120 / 255 - mean) / std)
         matcher = self.network.group_matcher(coarse=False)
         blocks = list(group_parameters(self.network, matcher, True).values())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import shuffled
 from hdfa_plugins._support.wording import some
 from hdfa_plugins.data import ClassSplit, FeatureSet, ZeroShotSet
 
@@ -32,7 +33,7 @@ def train_test_mask(
     for label in labels.unique():
         rows = (labels == label).nonzero()[:, 0]
         held_out = max(1, round(len(rows) / 5)) if len(rows) > 1 else 0
-        mask[rows[torch.randperm(len(rows), generator=generator)[:held_out]]] = False
+        mask[shuffled(rows, generator)[:held_out]] = False
     if mask.all():
         raise ValueError("Every class has one sample, which leaves none to test on. Add samples.")
     return mask
@@ -44,7 +45,7 @@ def random_split(n_classes: int, seed: int) -> ClassSplit:
         raise ValueError(
             f"Training, validation and test need a class each, and there are only {n_classes}."
         )
-    order = torch.randperm(n_classes, generator=torch.Generator().manual_seed(seed))
+    order = shuffled(torch.arange(n_classes, device="cpu"), torch.Generator().manual_seed(seed))
     val, test = max(1, round(0.16 * n_classes)), max(1, round(0.2 * n_classes))
     parts = order.split([n_classes - val - test, val, test])
     return ClassSplit(*(sorted(part.tolist()) for part in parts))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.data import ClassSplit, FeatureSet
 from hdfa_plugins.experiments.episode_baselines import BASELINES, Baseline, Own, WhitenedTogether
@@ -23,7 +24,7 @@ from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
 from hdfa_plugins.learn2learn._learner import refuse_overlap
-from hdfa_plugins.learn2learn._tasks import Tasks, check_counts
+from hdfa_plugins.learn2learn._tasks import Tasks
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, Fitted
 from hdfa_plugins.tasks.episodic.rejection import check_rate
 

@@ -77,13 +77,15 @@ class Comparison:
                 run.strategy.plugins.append(Answers())
             strategy, start = run.strategy, time.perf_counter() - run.seconds
             mixed = self.training.bundled_images and method.allows_autocast
+            # Bundled images are on the device already, where nothing can be pinned.
+            loading = {"pin_memory": False} if self.training.bundled_images else {}
             for index in progress(range(len(run.answers), len(arrivals)), name):
                 epochs = method.epochs(setup, strategy, index)
                 strategy.train_epochs = 0 if self.base_trained and not index else epochs
                 with mixed_precision(device) if mixed else full_precision(device):
-                    strategy.train(protocol.training[index])
+                    strategy.train(protocol.training[index], **loading)
                 with full_precision(device):
-                    strategy.eval(protocol.tests_after(index))
+                    strategy.eval(protocol.tests_after(index), **loading)
                 seen = [k for ids in arrivals[: index + 1] for k in ids]
                 run.answers.append(strategy.plugins[-1].take(seen))
                 run.seconds = time.perf_counter() - start

@@ -30,7 +30,7 @@ from hdfa_plugins.experiments.incremental_baselines import (
 )
 from hdfa_plugins.experiments.incremental_protocol import Protocol
 from hdfa_plugins.experiments.incremental_setup import Setup
-from hdfa_plugins.experiments.training import augment
+from hdfa_plugins.experiments.pixels import Mirrored
 from hdfa_plugins.experiments.variants import VARIANTS, Variant
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.tasks.incremental.stored import pack
@@ -132,7 +132,7 @@ class Icarl(Method):
             feature_extractor=network.backbone,
             classifier=network.head,
             memory_size=setup.settings.exemplars,
-            buffer_transform=_augment_again if setup.training.bundled_images else None,
+            buffer_transform=_AsPixels(setup.device) if setup.training.bundled_images else None,
             fixed_memory=False,
             **setup.options(network),
         )
@@ -171,6 +171,7 @@ class Hdfa(Method):
 class Ncm(Method):
     """The nearest class mean of a frozen network, which learns the base classes if it is new."""
 
+    allows_autocast = False  # Its statistics are gathered inside `train`.
     gives_probabilities = False
 
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
@@ -256,9 +257,14 @@ METHODS = Table[Method](
 )
 
 
-def _augment_again(image: Tensor) -> Tensor:
-    """iCaRL stores exemplars as floats."""
-    return augment(image * 64 + 120)
+@dataclass
+class _AsPixels:
+    """iCaRL stores exemplars as floats, on the CPU."""
+
+    device: torch.device
+
+    def __call__(self, image: Tensor) -> Tensor:
+        return Mirrored.mark((image * 64 + 120).round().byte().to(self.device))
 
 
 def _remembered(strategy: Any, sample: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from avalanche.benchmarks.utils import TaskLabels, make_avalanche_dataset
 
+from hdfa_plugins._support.devices import shuffled
 from hdfa_plugins.method.statistics.moments import by_label
 
 
@@ -52,7 +53,7 @@ class Protocol(NamedTuple):
 
         def few(experience: Any) -> Any:
             groups = _rows(experience).values()
-            rows = [own[torch.randperm(len(own), generator=generator)[:shots]] for own in groups]
+            rows = [shuffled(own, generator)[:shots] for own in groups]
             return _with_data(experience, experience.dataset.subset(torch.cat(rows).tolist()))
 
         return self._replace(training=[first, *map(few, later)])

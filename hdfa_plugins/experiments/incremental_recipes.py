@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,13 @@ from hdfa_plugins.experiments.incremental import Comparison
 from hdfa_plugins.experiments.incremental_methods import METHODS
 from hdfa_plugins.experiments.incremental_protocol import Protocol
 from hdfa_plugins.experiments.incremental_setup import Training
+from hdfa_plugins.experiments.pixels import Mirrored, Shifted, Still
 from hdfa_plugins.experiments.results import Result, check_methods, versions
 from hdfa_plugins.experiments.streams import Stream
 from hdfa_plugins.experiments.training import (
     Schedule,
-    augment,
     code_digest,
     fingerprint,
-    to_float,
     train,
 )
 
@@ -76,11 +75,12 @@ def run_incremental(
     """
     check_methods(methods, METHODS)
     target, images = torch.device(device), stream.inputs.dtype == torch.uint8
-    transforms = (partial(augment, mirror=recipe.mirror), to_float) if images else ()
+    transforms = ((Mirrored if recipe.mirror else Shifted).mark, Still.mark) if images else ()
     shorter, checkpoints = stream.first(experiences), None
     if cache and recipe.base:
         what = (recipe, target, versions(), *vars(shorter).values(), code_digest())
         checkpoints = cache / f"running-{fingerprint(*what)}"
+    shorter = replace(shorter, inputs=shorter.inputs.to(target)) if images else shorter
     return Comparison(
         partial(base_network, stream, recipe, device=target, cache=cache),
         Protocol.of(shorter.benchmark(*transforms)),
@@ -91,7 +91,7 @@ def run_incremental(
         head="head",
         base_trained=recipe.base is not None,
         checkpoints=checkpoints,
-        inputs=stream.inputs,
+        inputs=shorter.inputs,
     ).results({name: METHODS[name] for name in methods}, range(seed, seed + seeds))
 
 

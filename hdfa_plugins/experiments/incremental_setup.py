@@ -23,7 +23,7 @@ class Training:
     schedule: Schedule
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None = None
     stretches: bool = True  # whether a method may take more epochs, where they have few steps
-    bundled_images: bool = False  # They are augmented by `training.augment`, and may use bfloat16.
+    bundled_images: bool = False  # They are marked by `pixels`, and may use bfloat16.
 
 
 @dataclass(frozen=True)

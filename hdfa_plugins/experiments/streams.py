@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from hdfa_plugins._support.devices import shuffled
 from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.experiments.dividing import train_test_mask
 
@@ -82,7 +83,7 @@ def make_stream(
     generator = torch.Generator().manual_seed(0)
     for label in range(sum(sizes)):
         rows = (is_train & (labels == label)).nonzero()[:, 0]
-        held_out[rows[torch.randperm(len(rows), generator=generator)[: len(rows) // 10]]] = True
+        held_out[shuffled(rows, generator)[: len(rows) // 10]] = True
     train, test = (is_train & ~held_out, held_out) if validate else (is_train, ~is_train)
     if not (test & (labels < sizes[0])).any():
         raise ValueError(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hdfa_plugins._support.formats import TRAINING_CHECKPOINT
 from hdfa_plugins._support.modules import evaluating, seeded
 from hdfa_plugins._support.progress import progress
+from hdfa_plugins.experiments.pixels import augment, to_float
 
 
 @dataclass(frozen=True)
@@ -43,28 +44,12 @@ class Schedule:
         )
 
 
-def to_float(pixels: Tensor) -> Tensor:
-    return (pixels.float() - 120) / 64
-
-
-def augment(pixels: Tensor, mirror: bool = True) -> Tensor:
-    """One (3, H, W) uint8 image, shifted by up to an eighth and mirrored at random, as floats."""
-    height, width = pixels.shape[-2:]
-    margin = height // 8
-    top, left, flip = (
-        (torch.rand(3) * torch.tensor([2 * margin + 1, 2 * margin + 1, 2])).int().tolist()
-    )
-    crop = nn.functional.pad(to_float(pixels), (margin,) * 4)[
-        :, top : top + height, left : left + width
-    ]
-    return crop.flip(-1) if mirror and flip else crop
-
-
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """bfloat16 on a GPU, which needs no loss scaling; off on a CPU, where it is slower."""
+    """bfloat16, which needs no loss scaling, on a GPU that has it. Elsewhere it is slower."""
+    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     # Cached casts would go stale in a block that spans optimiser steps.
     return torch.autocast(
-        device.type, torch.bfloat16, enabled=device.type == "cuda", cache_enabled=False
+        device.type, torch.bfloat16 if native else None, enabled=native, cache_enabled=False
     )
 
 
@@ -73,7 +58,9 @@ def fingerprint(*parts: object) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(
-            part.contiguous().numpy().data if isinstance(part, Tensor) else repr(part).encode()
+            part.cpu().contiguous().numpy().data
+            if isinstance(part, Tensor)
+            else repr(part).encode()
         )
     return digest.hexdigest()[:16]
 
@@ -103,25 +90,25 @@ def train(
     done, seconds = (
         _resume(checkpoint, module, optimizer) if checkpoint and checkpoint.exists() else (0, 0.0)
     )
+    pixels, labels = pixels.to(device), labels.to(device)
     module.train()
     for epoch in progress(range(done, schedule.epochs), "Training the network"):
         start = time.perf_counter()
         with seeded(seed * 100_003 + epoch, device):
-            batches = torch.randperm(len(labels)).tensor_split(
-                math.ceil(len(labels) / schedule.batch_size)
-            )
+            order, total = torch.randperm(len(labels), device="cpu").to(device), torch.zeros(())
+            batches = order.tensor_split(math.ceil(len(labels) / schedule.batch_size))
             for step, rows in enumerate(batches):
                 optimizer.param_groups[0]["lr"] = schedule.rate(epoch + step / len(batches))
-                images = torch.stack([augment(image) for image in pixels[rows]]).to(device)
                 with mixed_precision(device):
-                    value = loss(images, labels[rows].to(device))
-                if not value.isfinite():
-                    raise FloatingPointError(
-                        f"The loss is not finite in epoch {epoch + 1}. Lower the learning rate."
-                    )
+                    value = loss(augment(pixels[rows]), labels[rows])
                 optimizer.zero_grad()
                 value.backward()
                 optimizer.step()
+                total = total + value.detach()
+        if not total.isfinite():
+            raise FloatingPointError(
+                f"The loss is not finite in epoch {epoch + 1}. Lower the learning rate."
+            )
         seconds += time.perf_counter() - start
         if checkpoint:
             momenta = {
@@ -151,6 +138,5 @@ def run_network(network: nn.Module, pixels: Tensor, batch_size: int = 256) -> Te
     """The network's outputs for uint8 images, in eval mode, on the CPU."""
     device = next(network.parameters()).device
     with evaluating(network), mixed_precision(device):
-        return torch.cat(
-            [network(to_float(part.to(device))).float().cpu() for part in pixels.split(batch_size)]
-        )
+        parts = [network(to_float(part.to(device))) for part in pixels.split(batch_size)]
+    return torch.cat(parts).float().cpu()

@@ -1,18 +1,19 @@
 """The Poincaré ball of curvature c < 0.
 
 Features are tangent vectors at the origin, and `pairwise_distance` and `distance` take them as
-they are: that stays exact where ball points would round to the boundary. The maps take and give
-ball points where their names say so. Everything broadcasts over leading dimensions, accepts a
-learnable `c`, is twice differentiable, and computes in at least float32, under autocast too.
-`c` may also be geoopt's `PoincareBall`, whose own attribute `c` has the opposite sign.
-`use_backend` chooses between PyTorch and the Triton kernels.
+they are: that stays exact where ball points would round to the boundary. `ball_distance` takes
+ball points, as the maps do where their names say so. Everything broadcasts over leading
+dimensions, accepts a learnable `c`, is twice differentiable, and computes in at least float32,
+under autocast too. `c` may also be geoopt's `PoincareBall`, whose own attribute `c` has the
+opposite sign. `use_backend` chooses between PyTorch and the Triton kernels.
 """
 
-from hdfa_plugins.geometry._distance import distance, pairwise_distance
+from hdfa_plugins.geometry._distance import ball_distance, distance, pairwise_distance
 from hdfa_plugins.geometry._maps import expmap, expmap0, logmap, logmap0, mobius_add, transport
 from hdfa_plugins.geometry.kernels import use_backend
 
 __all__ = [
+    "ball_distance",
     "distance",
     "expmap",
     "expmap0",

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins.geometry._maps import logmap0
 from hdfa_plugins.geometry._numerics import (
     Curvature,
     dot,
@@ -32,9 +33,19 @@ def distance(x: Tensor, w: Tensor, c: Curvature = -1.0) -> Tensor:
 
     Computed in float64 and in logarithms, so that it neither cancels nor overflows.
     """
+    return distance_at(x, w, kappa_of(c, in_float64(x[..., :0])))
+
+
+def ball_distance(x: Tensor, y: Tensor, c: Curvature = -1.0) -> Tensor:
+    """The geodesic distance between ball points, pair by pair, as geoopt's `dist` gives it."""
+    x, y = promote(x, y)
+    return like(distance(logmap0(in_float64(x), c), logmap0(in_float64(y), c), c), x)
+
+
+def distance_at(x: Tensor, w: Tensor, kappa: Tensor) -> Tensor:
+    """`distance`, for a κ that needs no check, which would make a GPU wait for the host."""
     x, w = promote(x, w)
-    given, x, w = x, in_float64(x), in_float64(w)
-    kappa = kappa_of(c, x)
+    given, x, w, kappa = x, in_float64(x), in_float64(w), in_float64(kappa)
     norm_x, norm_w = (dot(x, x) + _TINY).sqrt(), (dot(w, w) + _TINY).sqrt()
     # A and B go through each function together.
     big = torch.stack(torch.broadcast_tensors(2 * kappa * norm_x, 2 * kappa * norm_w))
@@ -88,5 +99,5 @@ def _remeasure_near(result: Tensor, is_near: Tensor, x: Tensor, w: Tensor, kappa
         near = near[result.detach()[near.unbind(1)].topk(limit, largest=False).indices]
     *batch, rows, columns = index = near.unbind(1)
     x, w = (t.expand(*result.shape[:-2], -1, -1) for t in (x, w))
-    c = -(kappa.expand(result.shape)[index].unsqueeze(-1) ** 2)
-    return result.index_put(index, distance(x[*batch, rows], w[*batch, columns], c))
+    kappa = kappa.expand(result.shape)[index].unsqueeze(-1)
+    return result.index_put(index, distance_at(x[*batch, rows], w[*batch, columns], kappa))

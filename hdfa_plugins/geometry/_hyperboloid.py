@@ -78,6 +78,10 @@ def riemannian_gradient(w: Tensor, gradient: Tensor, kappa: Tensor) -> Tensor:
     Across the radius, lengths at w are sinh A / A times what they are in the tangent space.
     `translate(w, step)` follows the geodesic along a step in that frame.
     """
+    return dispatch("riemannian_gradient", _riemannian_gradient, w, gradient, kappa)
+
+
+def _riemannian_gradient(w: Tensor, gradient: Tensor, kappa: Tensor) -> Tensor:
     k4 = 4 * kappa**2
     z = root(k4 * square_sum(w))
     shrink = z / z.sinh()

@@ -30,7 +30,10 @@ FAR = 18.0
 FLOOR = 1e-22
 # A pair is near, so that h has cancelled, when h is this share of a + b + 2ab or less.
 NEAR = 2e-3
+# The inner loop's step, whose kernel shares these too. The floor is under its squared size.
+MOMENTUM, STEP_FLOOR = 0.7, 1e-6
 
+_SMALL = 2**15  # Below this many numbers, a function in Python costs more than it saves.
 _SERIES_BELOW = 1e-3  # Four terms are then exact to 1e-13.
 
 
@@ -49,7 +52,7 @@ def promote(*tensors: Tensor) -> list[Tensor]:
 
 def kappa_of(c: Curvature, like: Tensor) -> Tensor:
     """κ = √|c|, in the dtype of `like`. Checking a tensor makes its device wait for the host."""
-    c = c if isinstance(c, Tensor) else getattr(c, "k", c)
+    c = _of_manifold(c) if isinstance(c, torch.nn.Module) else c
     if not isinstance(c, Tensor):
         valid = c < 0 and math.isfinite(c)  # type: ignore[operator, arg-type]
     elif c.is_meta or is_traced() or (c.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -68,6 +71,21 @@ def kappa_of(c: Curvature, like: Tensor) -> Tensor:
     return like.new_full((), math.sqrt(-c))  # type: ignore[operator]
 
 
+def _of_manifold(manifold: Any) -> Tensor:
+    """geoopt is not imported for this, as it is needed only by those who pass its manifolds."""
+    kinds = {kind.__name__ for kind in type(manifold).__mro__}
+    if "Stereographic" in kinds:
+        return manifold.k
+    remedy = "Pass a geoopt.PoincareBall, or the curvature as a negative number."
+    if "Scaled" in kinds:
+        remedy = "Pass its `base`, and multiply distances by its scale yourself."
+    elif "Lorentz" in kinds:
+        remedy = "Pass c=-1/k. Its logmap0(x)[..., 1:] / 2 are the tangent vectors taken here."
+    raise ValueError(
+        f"The manifold must be a Poincaré ball, not {type(manifold).__name__}. {remedy}"
+    )
+
+
 def exact_inner(a: Tensor, b: Tensor) -> Tensor:
     """`inner`, at about float32's precision even where the user has allowed TF32 or bfloat16.
 
@@ -82,6 +100,15 @@ def exact_inner(a: Tensor, b: Tensor) -> Tensor:
     return inner(high_a, high_b) + (inner(a - high_a, b) + inner(high_a, b - high_b))
 
 
+def cholesky(matrix: Tensor) -> Tensor:
+    """The lower factor, or NaN where there is none. Raising would make a GPU wait for the host.
+
+    Make `matrix` by `exact_inner`: TF32's rounding can leave a Gram matrix with no factor.
+    """
+    root, failed = torch.linalg.cholesky_ex(matrix)
+    return root.masked_fill(failed[..., None, None] > 0, torch.nan)
+
+
 def dot(x: Tensor, y: Tensor) -> Tensor:
     """(..., d), (..., d) -> (..., 1)."""
     return (x * y).sum(-1, keepdim=True)
@@ -89,7 +116,8 @@ def dot(x: Tensor, y: Tensor) -> Tensor:
 
 def square_sum(x: Tensor, dim: int = -1) -> Tensor:
     """Σ x² along `dim`, which is kept. Autograd would take three passes back where one will do."""
-    return x.square().sum(dim, keepdim=True) if is_traced() else _SquareSum.apply(x, dim)
+    plain = is_traced() or x.numel() < _SMALL
+    return x.square().sum(dim, keepdim=True) if plain else _SquareSum.apply(x, dim)
 
 
 class _SquareSum(torch.autograd.Function):

@@ -22,6 +22,7 @@ Plain autograd would make some 30 passes over the N × M pairs, as costly as the
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -36,10 +37,12 @@ def all_distances(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:
     return dispatch("pairwise_distance", _reference, x, w, kappa, in_place=_IN_PLACE)
 
 
-def _radial(q: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _radial(
+    q: Tensor, kappa: Tensor, ratio: Callable[[Tensor], Tensor] = sinhc
+) -> tuple[Tensor, Tensor, Tensor]:
     """a, the gain and the excess, from q = 4κ²‖x‖²."""
     quarter, beyond = q.clamp_max(FAR**2) / 4, q.clamp_min(FAR**2).sqrt()
-    half = sinhc(quarter)
+    half = ratio(quarter)
     a = quarter * half**2
     return a, half * (1 + a).sqrt() * (math.sqrt(2) * FAR * kappa / beyond), (beyond - FAR) / kappa
 
@@ -53,16 +56,40 @@ def _reference(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:
     return distances, h <= NEAR * apart
 
 
+def distances_to(w: Tensor, kappa: Tensor) -> Callable[[Tensor], Tensor]:
+    """`all_distances` from (N, d) vectors that are not FAR to these (M, d), without gradients.
+
+    All that depends on w alone is done here, which halves the time for a single vector.
+    """
+    b, gain, excess = (t.mT for t in _radial(4 * kappa**2 * dot(w, w), kappa))
+    time, pulled, step = 1 + 2 * b, w * (gain.mT * math.sqrt(2)), 1 / kappa
+
+    def distances(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(1e-15)
+        a = (norm * kappa).sinh_().square_()
+        h = exact_inner(x * (a.addcmul(a, a).sqrt_() / norm), pulled)
+        h = b.addcmul(a, time).sub_(h).clamp_min_(FLOOR)
+        return excess.addcmul(h.addcmul(h, h).sqrt_().add_(h).mul_(2).log1p_(), step)
+
+    return distances
+
+
 def _sides(terms: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """Terms of all vectors, (..., N + M, 1), as a column for x and a row for w."""
     return terms[..., : x.shape[-2], :], terms[..., x.shape[-2] :, :].mT
+
+
+def _plain_sinhc(z2: Tensor) -> Tensor:
+    """Only the derivative of sinh z / z needs a series."""
+    z = (z2 + 1e-30).sqrt()
+    return z.sinh() / z
 
 
 def _forward(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     batch = torch.broadcast_shapes(x.shape[:-2], w.shape[:-2], kappa.shape[:-2])
     norms = [torch.linalg.vector_norm(t, dim=-1, keepdim=True) for t in (x, w)]
     q = (torch.cat([t.expand(*batch, -1, 1) for t in norms], -2) * (2 * kappa)).square_()
-    terms = _radial(q, kappa)
+    terms = _radial(q, kappa, _plain_sinhc)
     (a, b), (gain_x, gain_w), (excess_x, excess_w) = (_sides(t, x) for t in terms)
 
     apart = (b * (1 + 2 * a)).add_(a)

@@ -1,8 +1,11 @@
 """Keeping an episode's support samples out of its queries."""
 
+import hashlib
 from collections.abc import Hashable, Sequence
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 
 from hdfa_plugins._support.structures import leaves
@@ -53,8 +56,8 @@ class QuerySet:
         drawn = self.sampler.describe(label, None if limit is None else limit + len(support))
         drawn = [sample for sample in drawn if self.sampler.origin(sample.index) not in taken]
         if not self.is_view:  # It may still hold the same samples, in another order.
-            copies = {_content(self.source.dataset[sample.index][0]) for sample in support}
-            drawn = [s for s in drawn if _content(self.sampler.dataset[s.index][0]) not in copies]
+            copies = {digest(self.source.dataset[sample.index][0]) for sample in support}
+            drawn = [s for s in drawn if digest(self.sampler.dataset[s.index][0]) not in copies]
         return drawn[:limit]
 
     def _unrelated(self, pairs: list[tuple[int, int]]) -> bool:
@@ -69,6 +72,8 @@ class QuerySet:
         return bool(paired > 0.9 * shifted)
 
 
-def _content(sample: Any) -> bytes:
-    parts = (torch.as_tensor(x).cpu().double().numpy() for x in leaves(sample).values())
-    return b"".join(part.tobytes() for part in parts)
+def digest(value: Any) -> str:
+    """Of all the numbers in a sample or an episode."""
+    numbers = (x for x in leaves(value).values() if isinstance(x, torch.Tensor | np.ndarray | Real))
+    parts = (torch.as_tensor(x).cpu().double().numpy().tobytes() for x in numbers)
+    return hashlib.sha256(b"".join(parts)).hexdigest()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -103,8 +104,8 @@ class ZeroShotEvaluation:
             raise ValueError("A paired difference needs two evaluations of the same tasks.")
         if parts == 1:
             return Interval.of(self.per_class.t1 - other.per_class.t1)
-        generator = torch.Generator().manual_seed(0)
-        draws = [torch.randint(len(p), (2000, len(p)), generator=generator) for p in self.per_class]
+        draw = partial(torch.randint, generator=torch.Generator().manual_seed(0), device="cpu")
+        draws = [draw(len(p), (2000, len(p))) for p in self.per_class]
         ours, theirs = (
             ZeroShotScores(*map(torch.take, e.per_class, draws)).harmonic() for e in (self, other)
         )

@@ -12,13 +12,14 @@ from torch.utils.data import Subset
 
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.formats import FEW_SHOT_LEARNER
+from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.learn2learn._encoder import stack
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
-from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, check_counts, root_dataset
+from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
 from hdfa_plugins.tasks.episodic.fitting import fit_episodic, train_backbone
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.tasks.episodic.rejection import check_rate
@@ -141,7 +142,8 @@ class FewShotLearner(Learner[EpisodicLearner]):
         """Classify `query` samples, given `support` samples and their labels, of any kind."""
         core = self._core
         classes, padded, mask = by_class(self._encoder(support), labels)
-        threshold = self._threshold(mask.sum(1))
+        shots = torch.full(padded.shape[:1], padded.shape[1]) if mask is None else mask.sum(1)
+        threshold = self._threshold(shots)
         with core.estimator.repeatable(padded.device):
             logits, unknown = core.score(core.fit(padded, mask), self._encoder(query))
         best = classes[logits.argmax(-1).cpu().numpy()]

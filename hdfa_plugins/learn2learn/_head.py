@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.cuda_graphs import replayed
 from hdfa_plugins._support.migrations import head_changes
 from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.method.statistics.moments import centred
-from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted, Scores
+from hdfa_plugins.method.statistics.ragged import padded_places
+from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted
 from hdfa_plugins.tasks.labels import index_labels, label_array
 
 
@@ -70,7 +72,8 @@ class HDFAHead(nn.Module):
         self.prototypes: Tensor | None
         self.register_buffer("prototypes", None, persistent=False)
         self.register_load_state_dict_pre_hook(_take_core)
-        self._fitted: Fitted | None = None
+        self._support: tuple[Tensor, Tensor | None] | None = None  # padded, and its mask
+        self._fitted: Fitted | None = None  # left to each call where graphs replay it
         self._batched = False
         if support is not None and labels is not None:
             self.fit_(support, labels)
@@ -96,28 +99,44 @@ class HDFAHead(nn.Module):
             )
         self.classes, padded, mask = (_by_episode if self._batched else by_class)(support, labels)
         # Assigned, never updated in place: clone_module's copies share what they start with.
-        self._fitted = self.core.fit(padded, mask)
+        self._support = padded, mask
+        self._fitted = None if self.core.estimator.replays else self.core.fit_logits(padded, mask)
         self.prototypes = centred(padded, mask)[1]
         return self.prototypes
 
     def forward(self, query: Tensor) -> Tensor:
-        return self._score(query).logits
+        core, query = self._placed(), self._features(query)
+        if self._fitted is not None:
+            return core.logits(self._fitted, query)
+
+        def logits(support: Any, query: Tensor) -> Tensor:
+            with outside_inference():
+                return core.logits(core.fit_logits(*support), query)
+
+        name = "head", core.settings
+        return replayed(name, logits, self._support, query, reads=core.buffers())
 
     def unknown_score(self, query: Tensor) -> Tensor:
         """(Q,): higher for a query that is of none of the support's classes."""
-        return self._score(query).unknown
+        core = self._placed()
+        assert self._support is not None
+        with outside_inference():
+            fitted = core.with_unknown(self._fitted or core.fit_logits(*self._support))
+        return core.score(fitted, self._features(query)).unknown
 
-    def _score(self, query: Tensor) -> Scores:
-        if self.core is None or self._fitted is None:
+    def _placed(self) -> EpisodicLearner:
+        """The core. `.to` has moved the prototypes, but knows nothing of what was fitted."""
+        if self.core is None or self._support is None:
             raise ValueError("The head has no classes yet. Call fit_(support, labels) first.")
         assert self.prototypes is not None
-        # `.to` has moved the prototypes, but knows nothing of what was fitted to them.
         device, dtype = self.prototypes.device, self.core.metric.gain.dtype
-        if (device, dtype) != (self._fitted.readout.kappa.device, self._fitted.readout.kappa.dtype):
-            self._fitted = _each(
-                self._fitted, lambda t: t.to(device, dtype if t.is_floating_point() else None)
+        held = self._fitted.readout.kappa if self._fitted else self._support[0]
+        if (device, dtype) != (held.device, held.dtype):
+            self._support, self._fitted = _each(
+                (self._support, self._fitted),
+                lambda t: t.to(device, dtype if t.is_floating_point() else None),
             )
-        return self.core.score(self._fitted, self._features(query))
+        return self.core
 
     def _features(self, x: Tensor) -> Tensor:
         if self._batched and x.ndim < 3:
@@ -130,7 +149,8 @@ class HDFAHead(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the fit, but not its graph, which torch cannot copy."""
-        own = {name: _each(vars(self)[name], Tensor.detach) for name in ("_fitted", "_buffers")}
+        names = "_support", "_fitted", "_buffers"
+        own = {name: _each(vars(self)[name], Tensor.detach) for name in names}
         return super().__getstate__() | own
 
 
@@ -145,16 +165,16 @@ def _each(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 def _take_core(head: HDFAHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A head takes the engine of the state dict that it is given."""
-    settings = head.settings
-    gain, changes = (
-        state.get(f"{prefix}core.metric.gain"),
-        head_changes(state, prefix, settings.pairs),
-    )
-    if gain is None or (head.core and settings.estimator == changes["estimator"]):
+    if (gain := state.get(f"{prefix}core.metric.gain")) is None:
         return
-    settings = head.settings = replace(settings, **changes)
+    changes = head_changes(state, prefix, head.settings)
+    deciding = changes.keys() & {"estimator", "inner_steps"}
+    if head.core and all(getattr(head.settings, name) == changes[name] for name in deciding):
+        return
+    settings = head.settings = replace(head.settings, **changes)
     place = gain if head.core is None else head.core.metric.gain
-    head.core, head._fitted = frozen(EpisodicLearner(len(gain), settings)).to(place), None
+    head.core = frozen(EpisodicLearner(len(gain), settings)).to(place)
+    head._support = head._fitted = None
 
 
 def frozen(core: EpisodicLearner) -> EpisodicLearner:
@@ -167,13 +187,38 @@ def frozen(core: EpisodicLearner) -> EpisodicLearner:
     return core
 
 
-def by_class(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor]:
+def by_class(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor | None]:
     """The sorted class ids, features (ways, most shots, d), and a mask that is False at padding."""
+    classes, rows = _classes_of(labels, len(features))
+    return classes, *_padded(features, rows, (len(classes),))
+
+
+def _by_episode(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor | None]:
+    """The same for (B, N, d) features: each has a leading dimension."""
+    labels = labels.cpu() if isinstance(labels, Tensor) else labels
+    classes, rows = zip(*(_classes_of(own, features.shape[1]) for own in labels), strict=True)
+    if len(ways := sorted({len(own) for own in classes})) > 1:
+        raise ValueError(f"The episodes of a batch need equally many classes, but have {ways}.")
+    flat = (np.stack(rows) + ways[0] * np.arange(len(rows))[:, None]).flatten()
+    return np.stack(classes), *_padded(features.flatten(0, 1), flat, (len(rows), ways[0]))
+
+
+def _padded(
+    features: Tensor, rows: np.ndarray, shape: tuple[int, ...]
+) -> tuple[Tensor, Tensor | None]:
+    """Features by the `rows` of their classes, which take that shape. Equal shots need no mask."""
+    places, present = (t.reshape(*shape, -1) for t in padded_places(np.bincount(rows)))
+    mask = None if present.all() else torch.tensor(present, device=features.device)
+    return features[torch.tensor(rows.argsort(kind="stable")[places], device=features.device)], mask
+
+
+def _classes_of(labels: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted class ids, and each label's place among them."""
     ids = labels.cpu().numpy() if isinstance(labels, Tensor) else labels
     ids = np.asarray(ids, dtype=None if isinstance(ids, np.ndarray) else object).reshape(-1)
-    if len(ids) != len(features) or not len(ids):
+    if len(ids) != count or not len(ids):
         raise ValueError(
-            f"There are {len(features)} support samples and {len(ids)} labels. Give at least one "
+            f"There are {count} support samples and {len(ids)} labels. Give at least one "
             "sample, and one label for each."
         )
     if ids.dtype.kind == "f" and not np.isnan(ids).any():
@@ -181,23 +226,4 @@ def by_class(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor]
     else:
         names, rows = index_labels(ids, len(ids))
         classes = label_array(names) if ids.dtype == object else np.array(names, ids.dtype)
-    counts = np.bincount(rows)
-    mask = np.arange(counts.max()) < counts[:, None]
-    index = np.zeros(mask.shape, dtype=np.int64)
-    index[mask] = rows.argsort(kind="stable")
-    device = features.device
-    return classes, features[torch.tensor(index, device=device)], torch.tensor(mask, device=device)
-
-
-def _by_episode(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor]:
-    """The same for (B, N, d) features: each has a leading dimension."""
-    labels = labels.cpu() if isinstance(labels, Tensor) else labels
-    classes, padded, masks = zip(*map(by_class, features, labels), strict=True)
-    if len(ways := sorted({len(own) for own in classes})) > 1:
-        raise ValueError(f"The episodes of a batch need equally many classes, but have {ways}.")
-    shots, pad = max(mask.shape[1] for mask in masks), nn.functional.pad
-    return (
-        np.stack(classes),
-        torch.stack([pad(x, (0, 0, 0, shots - x.shape[1])) for x in padded]),
-        torch.stack([pad(mask, (0, shots - mask.shape[1])) for mask in masks]),
-    )
+    return classes, rows

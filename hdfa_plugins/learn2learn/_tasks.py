@@ -1,10 +1,9 @@
 """Wrappers that turn a learn2learn Taskset into seeded, typed episodes."""
 
-import hashlib
 import math
 import operator
 from collections.abc import Hashable, Iterator, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hdfa_plugins._support.structures import leaves
-from hdfa_plugins.learn2learn._apart import QuerySet, divide
+from hdfa_plugins._support.limits import check_counts
+from hdfa_plugins.learn2learn._apart import QuerySet, digest, divide
 from hdfa_plugins.learn2learn._episodes import Episode, ZeroShotEpisode
 from hdfa_plugins.learn2learn._sampling import Sampler, as_taskset, l2l_data, seeded_generators
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN
@@ -63,7 +62,7 @@ class Tasks(Dataset[E]):
 
     def _identity(self) -> tuple[Any, ...]:
         """The classes and a digest of some samples, which tell this data from other data."""
-        return self.classes, _digest(next(self._samples(0, None, _TELLING)))
+        return self.classes, digest(next(self._samples(0, None, _TELLING)))
 
     def _samples(self, row: int, limit: int | None, chunk: int) -> Iterator[Tensor]:
         """At most `limit` samples of `classes[row]`, loaded `chunk` at a time."""
@@ -181,7 +180,7 @@ class FewShotTasks(Tasks[Episode]):
 
     def _identity(self) -> tuple[Any, ...]:
         """Equal seeds over equal data give equal episodes, so the first stands for them all."""
-        return self.seed, self.classes, _digest(self._episode(0))
+        return self.seed, self.classes, digest(self._episode(0))
 
 
 class OpenSetTasks(FewShotTasks):
@@ -291,11 +290,6 @@ def _shared_out(sizes: list[int], ways: int, skew: float) -> list[int]:
     return [int(count) for part in drawn for count in part]
 
 
-def _digest(value: Any) -> str:
-    tensors = (x.cpu().double().numpy() for x in leaves(value).values() if isinstance(x, Tensor))
-    return hashlib.sha256(b"".join(x.tobytes() for x in tensors)).hexdigest()
-
-
 def _load(sampler: Sampler, groups: list[list[Any]]) -> tuple[Tensor, Tensor]:
     """The samples of all groups, and the group of each."""
     rows = torch.tensor([row for row, group in enumerate(groups) for _ in group])
@@ -309,9 +303,3 @@ def _check_classes(sampler: Sampler, classes: tuple[Hashable, ...], need: int, w
             f"needs {need}. {len(short)} of the {len(classes)} classes have too few. Ask for fewer "
             "shots or queries, or leave those classes out."
         )
-
-
-def check_counts(least: int, **counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and not (isinstance(count, Integral) and count >= least):
-            raise ValueError(f"{name} must be a whole number from {least} up, but it is {count!r}.")

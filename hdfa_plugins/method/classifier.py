@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.migrations import classifier_hook
 from hdfa_plugins._support.modules import GrowingModule, check_finite, rows_of
+from hdfa_plugins._support.torch_internals import on_host
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.engine import UNLIKELY, Engine
@@ -117,7 +118,7 @@ class HyperbolicClassifier(GrowingModule):
             else:
                 weights, ids = self.to_tangent(self.weight), self.classes
                 logits = self.distance_logits(self.embedding(features), weights)
-        return widened(logits, ids, width or int(self.classes.max()) + 1)
+        return widened(logits, ids, width or int(on_host(self.classes).max()) + 1)
 
     def log_chances(self, logits: Tensor) -> Tensor:
         """Log-probabilities, whose order is kept but whose tail is short enough for any loss."""
@@ -131,15 +132,17 @@ class HyperbolicClassifier(GrowingModule):
 
         What does not depend on the query is computed once, so it holds until the next fit.
         """
-        return partial(self.read, self.fitted(self.readout), self.columns_by_id())
+        return partial(self.read, self.fitted(self.readout).fixed(), self.columns_by_id())
 
     def columns_by_id(self) -> Tensor:
         return self.classes[self.fit.rows].argsort()
 
-    def read(self, readout: Readout, columns: Tensor, features: Tensor) -> Tensor:
+    def read(
+        self, readout: Callable[[Tensor], Tensor], columns: Tensor, features: Tensor
+    ) -> Tensor:
         """Those `columns` of a fitted readout's log-probabilities."""
         with full_precision(features.device):
-            logits = readout.logits(self.inputs(features))
+            logits = readout(self.inputs(features))
         return self.log_chances(logits).index_select(-1, columns)
 
     def fitted(self, name: str) -> Readout:
@@ -171,9 +174,11 @@ class HyperbolicClassifier(GrowingModule):
 
     def observe(self, features: Tensor) -> None:
         """Let the centre and the scale follow a training batch, until they have settled."""
-        if not self.settled:
+        if on_host(self.settled):
+            return
+        if features.is_cpu:  # Elsewhere this would wait. `observe` passes over such a batch.
             check_finite(features, "The features", "Check the inputs, or lower the learning rate.")
-            self.embedding.observe(features.reshape(-1, features.shape[-1]), _RUNNING_SAMPLES)
+        self.embedding.observe(features.reshape(-1, features.shape[-1]), _RUNNING_SAMPLES)
 
     @property
     def kappa(self) -> Tensor:

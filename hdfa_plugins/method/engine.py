@@ -38,8 +38,12 @@ class Engine(Estimator, ABC):
         CHOICES["estimator"][name] = None
 
     @abstractmethod
-    def density(self, moments: Moments, weights: Tensor, notes: Any = None) -> Density | None:
+    def density(self, moments: Moments, weights: Tensor, notes: Any) -> Density | None:
         """Of the real classes, whose weights are (..., C, d). `notes` are their estimate's."""
+
+    def with_unknown(self, density: Any, weights: Tensor, notes: Any) -> Any:
+        """The density with what only its unknown score needs, which logits need not wait for."""
+        return density
 
     @classmethod
     def restore(cls, arrays: dict[str, Tensor]) -> Any:
@@ -58,7 +62,7 @@ class Engine(Estimator, ABC):
         self, moments: Moments, trace: list[Tensor] | None = None
     ) -> tuple[Readout, Estimate]:
         estimate, count, density = self.estimate(moments), moments.mean.shape[-2], None
-        weights, scale = self.fit(estimate, trace), self.knobs().readout_scale
+        weights, scale = self.fit(estimate, trace), estimate.knobs["readout_scale"]
         if self.settings.readout == "likelihood":
             density = self.density(moments, weights[..., :count, :], estimate.notes)
         readout = Readout(weights, count, estimate.kappa, scale, density, None, self.space)

@@ -133,6 +133,8 @@ def _save(
     history: History,
 ) -> None:
     parts = {"now": trained.state_dict(), "best": best, "generator": {"cpu": torch.get_rng_state()}}
+    if (device := _device(optimizer)).type != "cpu":
+        parts["generator"][device.type] = torch.get_device_module(device).get_rng_state(device)
     parts |= optimizer.state_dict()["state"]
     tensors = {f"{part}/{key}": t for part, state in parts.items() for key, t in state.items()}
     META_CHECKPOINT.write(path, tensors, {"losses": history.losses, "scores": history.scores})
@@ -159,7 +161,13 @@ def _resume(
         if next_inputs:
             next_inputs()
     torch.set_rng_state(generator)
+    if (device := _device(optimizer)).type in parts["generator"].keys() - {"cpu"}:
+        torch.get_device_module(device).set_rng_state(parts["generator"][device.type], device)
     return best, history
+
+
+def _device(optimizer: torch.optim.Optimizer) -> torch.device:
+    return next(p.device for group in optimizer.param_groups for p in group["params"])
 
 
 def _update(

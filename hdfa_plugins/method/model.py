@@ -112,7 +112,7 @@ class Model(nn.Module):
             if len(ids[chosen]):
                 weights = self.estimator.fit(estimate)[: len(ids)] @ moments.basis.mT
                 _require_finite(weights)
-                fitted_scale = self.estimator.knobs().readout_scale
+                fitted_scale = estimate.knobs["readout_scale"]
                 scale = fitted_scale if only is None else classifier.geometry[1]
                 classifier.set_weights(ids[chosen], weights[chosen], scale)
             curvature = estimate.kappa.square().clamp(1e-8, 10).flatten()
@@ -129,8 +129,10 @@ class Model(nn.Module):
         with full_precision(ids.device):
             moments = moments or self.moments()
             assert moments.basis is not None
-            weights = classifier.to_tangent(classifier.weight[rows])
-            density = self.estimator.density(moments, weights @ moments.basis, notes)
+            notes = notes or self.estimator.estimate(moments).notes
+            weights = classifier.to_tangent(classifier.weight[rows]) @ moments.basis
+            density = self.estimator.density(moments, weights, notes)
+            density = self.estimator.with_unknown(density, weights, notes)
         _require_finite(*(arrays_of(density).values() if density else ()))
         classifier.fit.hold(rows, moments.basis, self.estimator.name, density)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 EPISODIC: dict[str, Any] = {
     "whiten": True,
     "scale": 8.0,
-    "inner_steps": 3,
-    "step_size": 0.2,
+    "inner_steps": 1,  # The weights move so little that shorter steps end at the same place.
+    "step_size": 0.57,
     "meta_batch": 8,
     "meta_lr": 3e-4,
     "flow_width": 64,
@@ -17,7 +17,12 @@ EPISODIC: dict[str, Any] = {
 FINE_TUNING_STEPS = 48  # for a backbone that is to be tuned, where `meta_steps` is left at 0
 
 # On top of EPISODIC. Chosen on held-out seen classes of CUB.
-ZERO_SHOT: dict[str, Any] = {"meta_batch": 2, "readout": "distance"}
+ZERO_SHOT: dict[str, Any] = {
+    "meta_batch": 2,
+    "readout": "distance",
+    "inner_steps": 3,
+    "step_size": 0.2,
+}
 
 # The paper's method. docs/method.md says which values are printed there, and why the others differ.
 _PAPER: dict[str, Any] = {

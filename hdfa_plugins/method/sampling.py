@@ -1,8 +1,5 @@
 """Explicit draws from the distributions that the loss augments in closed form."""
 
-from numbers import Integral
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,12 +9,6 @@ from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.statistics.parts import LEAST_SAMPLES, Parts
 
 _AT_ONCE = 2**22  # numbers
-
-
-def check_draws(draws: Any) -> int:
-    if isinstance(draws, bool) or not isinstance(draws, Integral) or int(draws) < 1:
-        raise ValueError(f"Ask for a whole number of draws, 1 or more, not {draws!r}.")
-    return int(draws)
 
 
 @torch.no_grad()

@@ -52,7 +52,6 @@ class Settings:
     meta_optimizer: o.Meta[Literal["adam", "sgd"]] = "adam"
     meta_lr: o.Meta[float] = 1e-4
     meta_decay_every: o.Meta[int] = 0
-    cuda_graph: o.Meta[bool] = False
     flow_width: o.Meta[int] = 32
     flow_steps: o.Meta[int] = 1
     hierarchy_weight: o.Meta[o.Synthetic[float]] = 0.01
@@ -66,6 +65,7 @@ class Settings:
     rehearse_from: o.Plugin[o.Staged[int]] = 0
     refit: o.Incremental[bool] = True
     keep_first: o.Plugin[o.Refitted[bool]] = True
+    cuda_graph: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ from matplotlib.patches import Circle, Patch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from hdfa_plugins._support.devices import shuffled
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.plots._augmentation import Augmentation, augment, chosen
 from hdfa_plugins.plots._projection import PROJECTIONS
@@ -61,10 +62,7 @@ def disk(
         raise ValueError(
             f"The picture shows 2 to {_MAX_CLASSES} classes, not {len(names)}. Name that many."
         )
-    rows = {
-        name: group[torch.randperm(len(group), generator=generator)]
-        for name, group in zip(known, groups, strict=True)
-    }
+    rows = {name: shuffled(group, generator) for name, group in zip(known, groups, strict=True)}
     drawn = augment(model or _fit(x, rows, names, seed), names, draws=_POINTS, seed=seed)
     real = [drawn.embed(x[rows[name][:_POINTS]].to(drawn.augmented)) for name in names]
     parts = [*real, *drawn.augmented, *drawn.synthetic[:_MAX_PAIRS, :_PAIR_POINTS]]

@@ -25,7 +25,7 @@ def co_sne(x: Tensor, c: float, seed: int) -> Tensor:
     norms = x.norm(dim=-1, keepdim=True)
     norms = norms * (_TYPICAL_NORM / norms.median().clamp_min(1e-12))
     wanted = norms.tanh().square().squeeze(-1)
-    jitter = torch.randn(len(x), 2, generator=torch.Generator().manual_seed(seed))
+    jitter = torch.randn(len(x), 2, generator=torch.Generator().manual_seed(seed), device="cpu")
     y = (0.3 * _principal_plane(x) + 0.01 * jitter).requires_grad_()
     optimizer, apart, kappa = torch.optim.Adam([y]), 1 - torch.eye(len(x)), torch.ones(())
     for step in progress(range(_STEPS), "CO-SNE"):

@@ -101,7 +101,7 @@ def export_onnx(model: HDFA, path: Path, backbone: Backbone | None) -> str:
     if backbone is None and now.columns:
         metadata["columns"] = now.columns
     both = _Both(front, logits).eval()
-    example = torch.rand(3, *shape, generator=torch.Generator(), dtype=dtype)
+    example = torch.rand(3, *shape, generator=torch.Generator(), dtype=dtype, device="cpu")
     if (size := sum(t.nbytes for t in both.state_dict().values())) > _LARGEST:
         raise ValueError(f"An ONNX file holds 2 GB, and this is {size / 1e9:.1f}. Lower `rank`.")
     with torch.no_grad():

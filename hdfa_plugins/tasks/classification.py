@@ -129,7 +129,8 @@ class HDFALoss(nn.Module):
         seeds u, so that a resumed run draws the same and the user's random state is left alone.
         """
         number = self.seen[labels] + place
-        u = torch.rand(len(x), generator=torch.Generator().manual_seed(int(self.seen.sum())))
+        generator = torch.Generator().manual_seed(int(self.seen.sum()))
+        u = torch.rand(len(x), generator=generator, device="cpu")
         slot = number.where(number < _KEPT, (u.to(x.device) * (number + 1)).long())
         rows, wanted = torch.arange(len(x), device=x.device), slot < _KEPT
         last = labels.new_full((len(self.seen) * _KEPT,), -1)

@@ -20,6 +20,10 @@ from torch import nn
 from hdfa_plugins import HDFA, HDFALoss, HyperbolicClassifier, Settings, WrappedNormal, geometry
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.cli import main
+from hdfa_plugins.experiments.dividing import random_split
+from hdfa_plugins.experiments.incremental_recipes import Recipe, run_incremental
+from hdfa_plugins.experiments.streams import make_stream
+from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.learn2learn import (
     FewShotLearner,
     HDFAHead,
@@ -79,6 +83,33 @@ def plugin(device, head=None, settings=None):
 
 def plugin_as_in_the_paper(device):
     return plugin(device, HyperbolicClassifier(16), Settings.paper(meta_steps=0, flows=False))
+
+
+def plugin_at_a_fault(device):
+    """A device's fault is read at the epoch's end, and reaches no weight before."""
+    strategy = naive(model := mlp(), HDFAPlugin(), device=device)
+    model[1].register_forward_hook(lambda own, _, x: x * torch.nan if own.training else x)
+    try:
+        strategy.train(classic(per_class=12).train_stream[0])
+    except ValueError as error:
+        assert "NaN or infinity at step 0" in str(error)
+        return list(model.parameters())
+    raise AssertionError("NaN was trained on.")
+
+
+def images(device):
+    labels = torch.arange(16) % 4
+    pixels = (60 * labels[:, None, None, None] + torch.randint(20, (16, 3, 8, 8))).byte()
+    stream = make_stream(pixels, labels, torch.arange(16) < 12, (2, 2), validate=False)
+    recipe = Recipe("small", Schedule(1, 1e-3), Schedule(1, 1e-3), stretches=False)
+    results = run_incremental(stream, recipe, ["er-ace", "icarl"], device=device)
+    return [result.scores["final_accuracy"] / 100 for result in results]
+
+
+def by_default_there(device):
+    """Draws from a generator of the CPU must name it."""
+    with torch.device(device):
+        return [*classifier(device), *loss(device), *head(device), random_split(9, 0).test]
 
 
 def few_shot(device):
@@ -168,6 +199,7 @@ def service(device):
 
 CASES = (
     *(classifier, many_classes, first_release, plugin, plugin_as_in_the_paper),
+    *(plugin_at_a_fault, images, by_default_there),
     *(few_shot, zero_shot, head, loss, maps, comparisons, service),
 )
 # The package takes the same path on this device with float64 and without, so the stricter run,

@@ -53,14 +53,24 @@ def test_every_kernel_compiles_as_it_is_launched(capability, monkeypatch):
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
     x, kappa = torch.ones(2, 512), torch.ones(1, 1)
+    layers = [torch.ones(shape) for shape in [(48, 16), (48, 144), 48, (16, 48), 16]]
+    given = {
+        "expmap0": [x, kappa],
+        "logmap0": [x, kappa],
+        "geodesic_loss": [x] * 4 + [kappa] * 2,
+        "paper_loss": [x] * 4 + [kappa] * 2,
+        "inner_step": [x] * 3 + [kappa] * 3,
+        "energies": [torch.ones(2, 56, 512), x],
+        "student_logits": [x] * 4 + [x[:1]] * 5,
+        "flow_field": [x[:, :16], x[:, :48], *layers, x[:, :4].long(), x[:, :4]],
+    }
     for name, operation in _table.OPERATIONS.items():
-        inputs = [x] * 4 + [kappa] * 2 if "loss" in name else [x] * (1 if "map0" in name else 2)
-        inputs = inputs if "loss" in name else [*inputs, kappa]
         x.requires_grad_(name == "pairwise_distance")
-        before = len(compiled)
+        inputs, before = given.get(name, [x, x, kappa]), len(compiled)
         outputs, saved = operation.forward(*inputs)
-        operation.backward(outputs[0], *inputs, *saved)
-        assert len(compiled) >= before + 2
+        if operation.backward:
+            operation.backward(outputs[0], *inputs, *saved)
+        assert len(compiled) >= before + 1 + bool(operation.backward)
     for kernel in compiled:
         assert kernel.asm["cubin"] and f"sm_{capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= 99 * 1024  # What the smallest Ampere cards allow.

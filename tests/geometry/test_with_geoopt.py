@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hdfa_plugins import WrappedNormal
 from hdfa_plugins import geometry as g
+from hdfa_plugins.geometry._numerics import cholesky
+from hdfa_plugins.method.shipped.woodbury import invert
 
 
 def test_a_ball_stands_for_its_curvature_and_learns():
@@ -19,6 +21,28 @@ def test_a_ball_stands_for_its_curvature_and_learns():
     assert ball.isp_c.grad != 0
     with pytest.raises(ValueError, match=r"ball\.c has the other sign"):
         g.expmap0(x, ball.c)
+
+
+@pytest.mark.parametrize("c", [0.003, 1.0, 5.0])
+def test_the_distance_of_ball_points_is_geoopts(c):
+    ball = geoopt.PoincareBall(torch.tensor(c).double())
+    x, y = ball.expmap0(torch.randn(2, 6, 3).double() / c**0.5).requires_grad_()
+    torch.testing.assert_close(g.ball_distance(x[:, None], y, ball), ball.dist(x[:, None], y))
+    assert g.ball_distance(x.float(), x.float(), -c).abs().max() == 0
+    assert torch.autograd.gradcheck(
+        lambda x, y: g.ball_distance(x, y, ball), (x, y), fast_mode=True
+    )
+
+
+def test_other_manifolds_are_refused_with_advice_that_holds():
+    ball, lorentz, v = geoopt.PoincareBall(), geoopt.Lorentz(2.0), torch.randn(2, 3)
+    with pytest.raises(ValueError, match=r"not Scaled\. Pass its `base`"):
+        g.expmap0(v, geoopt.Scaled(ball, 2))
+    with pytest.raises(ValueError, match=r"not Lorentz\. Pass c=-1/k"):
+        g.expmap0(v, lorentz)
+    points = lorentz.expmap0(torch.nn.functional.pad(v, (1, 0)))
+    ours = g.distance(*lorentz.logmap0(points)[..., 1:] / 2, -1 / 2)
+    torch.testing.assert_close(ours, lorentz.dist(*points).float(), rtol=1e-4, atol=1e-4)
 
 
 def test_a_riemannian_optimiser_fits_a_wrapped_normal():
@@ -58,7 +82,14 @@ class RoundedProducts(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_distances_hold_under_tf32():
+@pytest.fixture
+def allow_tf32():
+    before = (matmul := torch.backends.cuda.matmul).fp32_precision
+    yield lambda: setattr(matmul, "fp32_precision", "tf32")
+    matmul.fp32_precision = before
+
+
+def test_distances_hold_under_tf32(allow_tf32):
     x = torch.randn(200, 8) / 3
     w = x + 0.03 * torch.randn(200, 8)
 
@@ -67,11 +98,23 @@ def test_distances_hold_under_tf32():
             return (g.pairwise_distance(x, w) / g.distance(x[:, None], w) - 1).abs().max()
 
     assert error() > 0.02
-    before, torch.backends.cuda.matmul.fp32_precision = (
-        torch.backends.cuda.matmul.fp32_precision,
-        "tf32",
-    )
-    try:
-        assert error() < 1e-3
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+    allow_tf32()
+    assert error() < 1e-3
+
+
+def test_a_covariance_of_few_directions_is_inverted_under_tf32(allow_tf32):
+    factor, gain = 300 * torch.randn(4, 12, 2) @ torch.randn(4, 2, 30), torch.ones(4, 30)
+
+    def largest_share_removed():
+        with RoundedProducts():
+            downdate, _ = invert(factor, gain)
+        return torch.linalg.matrix_norm(downdate, 2).max()
+
+    assert largest_share_removed() > 1.001  # Squared distances would be negative.
+    allow_tf32()
+    assert largest_share_removed() < 1.0001
+
+
+def test_a_matrix_without_a_factor_is_not_passed_over():
+    roots = cholesky(torch.stack([torch.eye(2), -torch.eye(2)]))
+    assert torch.equal(roots[0], torch.eye(2)) and roots[1].isnan().all()

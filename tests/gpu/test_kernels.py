@@ -7,10 +7,16 @@ import torch
 from torch.nn.functional import normalize
 
 from benchmarks.cost.workloads import Episodes, random_classes
+from hdfa_plugins import HDFA
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
 from hdfa_plugins.geometry._hyperboloid import translate
+from hdfa_plugins.geometry.kernels import dispatch
+from hdfa_plugins.learn2learn import HDFAHead
 from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.inner_loop import by_autograd, fit_weights
 from hdfa_plugins.method.ball.losses import augmentation_loss
+from hdfa_plugins.method.shipped import student
+from hdfa_plugins.method.shipped.flows import Neighbours, shipped_flows
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -120,8 +126,74 @@ def test_closed_form_losses(kind, batch, rivals):
 
 
 def test_a_meta_training_step_gives_pytorchs_gradients():
-    episodes = Episodes(2, DEVICE, dim=16, meta_batch=1, pairs=2, inner_steps=2, curvature=-0.3)
+    episodes = Episodes(2, DEVICE, dim=16, meta_batch=1, pairs=6, inner_steps=2, curvature=-0.3)
     with use_backend("triton") as ran:
         got = episodes.step()
-    assert ran == dict.fromkeys(["geodesic_loss", "translate", "pairwise_distance"], "triton")
+    assert {ran[name] for name in ("geodesic_loss", "translate", "pairwise_distance")} == {"triton"}
+    assert ran["inner_step"] == "torch"  # Its kernel has no backward pass.
     torch.testing.assert_close(got, episodes.step(), rtol=2e-3, atol=2e-5)
+
+
+def check_forward(name, function, *inputs):
+    def placed(dtype, device):
+        return [t.to(device, dtype if t.is_floating_point() else None) for t in inputs]
+
+    with torch.no_grad(), use_backend("triton") as ran:
+        got = function(*placed(torch.float32, DEVICE))
+    assert ran[name] == "triton"
+    expected = function(*placed(torch.float64, "cpu"))
+    options = {"check_device": False, "check_dtype": False, "rtol": 2e-4, "atol": 2e-5}
+    torch.testing.assert_close(got, expected, **options)
+
+
+@pytest.mark.parametrize("c", [-1e-6, -3.0])
+@pytest.mark.parametrize("name", ["inner_step", "riemannian_gradient"])
+def test_inner_steps(name, c):
+    def fitted(weights, kappa, rate, preconditioner):
+        gradient = by_autograd(lambda w: (3 * w + 1).sin().sum(-1), kappa)
+        return fit_weights(gradient, weights, kappa, 3, rate, preconditioner)
+
+    weights, kappa = vectors(2, 3, 19), (-c * torch.tensor([1, 0.5])).sqrt().view(2, 1, 1)
+    weights[0, 0] = 0
+    check_forward(name, fitted, weights, kappa, torch.tensor(0.1), torch.rand(19) + 0.5)
+
+
+@pytest.mark.parametrize(("batch", "rank", "queries"), [((2,), 3, 5), ((), 70, 67)])
+def test_energies(batch, rank, queries):
+    inputs = torch.randn(*batch, 2, rank, 37) / 9, torch.randn(*batch, queries, 74)[..., ::2]
+    check_forward("energies", student._energies, *inputs)
+
+
+def test_student_logits():
+    def logits(*inputs):
+        return dispatch("student_logits", student._logits, *inputs)
+
+    check_forward("student_logits", logits, *torch.rand(4, 2, 3, 7), *torch.rand(5, 2, 1, 7))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "neighbours"),
+    [("task", (1,), 0), ("classes", (2, 19), 4), ("unknown", (3,), 0)],
+)
+def test_a_flows_field(name, shape, neighbours):
+    def states(cues, *others):
+        flow = getattr(shipped_flows(), name).to(cues)
+        named = dict(zip(flow.cues, cues, strict=False))
+        return flow(named, Neighbours(*others) if neighbours else None, True, True)
+
+    rows = torch.randint(shape[-1], (*shape, neighbours))
+    inputs = torch.rand(28, *shape, 1) + 0.1, rows, torch.rand(rows.shape).softmax(-1)
+    check_forward("flow_field", states, *inputs)
+
+
+def test_the_default_reaches_every_kernel_that_no_map_or_other_loss_owns():
+    from hdfa_plugins.geometry.kernels._table import OPERATIONS
+
+    x, y = torch.randn(33, 5, device=DEVICE), torch.arange(33) % 11
+    with use_backend("triton") as in_training:
+        HDFAHead(x[:6].clone().requires_grad_(), [0, 1] * 3)
+    with use_backend("triton") as ran:
+        got = HDFA(inner_steps=1).fit(x, y).predict_proba(x[:2])
+    reached = {name for name, backend in (in_training | ran).items() if backend == "triton"}
+    assert OPERATIONS.keys() - reached == {"expmap0", "logmap0", "mobius_add", "paper_loss"}
+    assert abs(got - HDFA(inner_steps=1).fit(x, y).predict_proba(x[:2])).max() < 1e-3

@@ -11,6 +11,7 @@ from torch import nn
 from hdfa_plugins import Settings
 from hdfa_plugins.geometry import distance, pairwise_distance
 from hdfa_plugins.learn2learn import FewShotLearner, FewShotTasks
+from hdfa_plugins.method.meta_training import meta_train
 from tests.avalanche.support import classic, mlp, options, quick
 from tests.devices.worker import CASES, report
 from tests.learn2learn.support import three
@@ -73,3 +74,20 @@ def test_distances_hold_under_real_tf32():
         assert (pairwise_distance(x, w) / distance(x[:, None], w) - 1).abs().max() < 2e-3
     finally:
         matmul.fp32_precision = before
+
+
+def test_a_resumed_meta_training_run_draws_what_the_unbroken_one_does(tmp_path):
+    def run(stop=None, checkpoint=None):
+        torch.manual_seed(0)
+        layer, steps = nn.Linear(2, 1).cuda(), iter(range(99))
+
+        def loss():
+            if next(steps) == stop:
+                raise KeyboardInterrupt
+            return layer(torch.randn(4, 2, device="cuda")).square().mean()
+
+        return meta_train(layer, loss, None, Settings(meta_steps=6), checkpoint=checkpoint).losses
+
+    with pytest.raises(KeyboardInterrupt):
+        run(3, path := tmp_path / "checkpoint")
+    assert run(checkpoint=path) == run()

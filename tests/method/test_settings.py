@@ -16,8 +16,8 @@ from tests.learn2learn.support import three
 _random = np.random.default_rng(0)
 Y = np.arange(900) % 90
 X = _random.normal(size=(90, 12))[Y] + _random.normal(size=(900, 12))
-# It seeds only what draws at random, and every preset and command passes it on.
-ALWAYS_ACCEPTED = {"seed"}
+# One seeds only what draws at random, and the other changes only a GPU's speed.
+ALWAYS_ACCEPTED = {"seed", "cuda_graph"}
 
 
 def other_value(field):

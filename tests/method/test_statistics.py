@@ -74,6 +74,27 @@ def test_merging_equals_gathering_together():
     assert first.count.tolist() == [200, 200, 150]
 
 
+@pytest.mark.parametrize("dim", [5, 20, 60])
+def test_a_class_is_summarised_alike_whatever_others_come_with_it(dim):
+    sizes = [1, 2, 3, 7, 9, 12, 13, 15, 40, 55, 70, 100, 120]
+    blocks = [Block(k, samples(1, n, dim)[0], torch.rand(n) + 0.5) for k, n in enumerate(sizes)]
+    later = [Block(k, rows[:8] + 1) for k, rows, _ in blocks]
+
+    def summarised(*calls):
+        statistics = ClassStatistics(dim, 12).double()
+        for own in calls:
+            statistics.add(own)
+        share, offset, factor, spread = statistics.parts
+        within = torch.einsum("ck,ckqd,ckqe->cde", share, factor, factor)
+        scatters = statistics.factor.mT @ statistics.factor, offset.mT * share[:, None] @ offset
+        return statistics.mean, statistics.remainder, *scatters, within, (share * spread).sum(1)
+
+    for calls in ([blocks], [blocks, later]):
+        alone = (summarised(*([own[k]] for own in calls)) for k in range(len(sizes)))
+        expected = tuple(map(torch.cat, zip(*alone, strict=True)))
+        torch.testing.assert_close(summarised(*calls), expected)
+
+
 def test_state_does_not_grow_with_the_samples():
     sizes = [
         [t.shape for t in gathered(samples(count=n, dim=1024), 3).buffers()] for n in (300, 900)

@@ -41,3 +41,14 @@ def test_default_collate_fn_map():
 
     internals.teach_default_collate(Own, lambda batch, **_: len(batch))
     assert default_collate([Own(), Own()]) == 2
+
+
+def test_version_counts_changes_in_place():
+    before = (values := torch.zeros(2))._version
+    assert values.add_(1)._version != before
+
+
+def test_values_of_an_uncoalesced_tensor():
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,))
+    internals.stored_values(sparse).zero_()
+    assert not sparse.to_dense().any()

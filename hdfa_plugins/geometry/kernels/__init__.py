@@ -58,18 +58,22 @@ def dispatch(
         return reference(*inputs)
     backend, ran = _choices[-1]
     asked = backend == "triton" or (backend == "auto" and _TRITON_BY_DEFAULT and inputs[0].is_cuda)
-    if asked and all(_suits_kernels(t) for t in inputs):
-        ran[name], operation = "triton", _kernel(name, inputs[0].device)
-    else:
-        ran[name], operation = "torch", in_place
+    ran[name], operation = "torch", in_place
+    if asked and all(map(_suits_kernels, inputs)):
+        kernel = _kernel(name, inputs[0].device)
+        if kernel.backward or not (
+            torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
+        ):
+            ran[name], operation = "triton", kernel
     return reference(*inputs) if operation is None else _Fused.apply(operation, reference, *inputs)
 
 
 def _suits_kernels(t: Tensor) -> bool:
-    return t.dtype == torch.float32 and t.numel() > 0 and (t.ndim == 0 or t.shape[-1] <= _MAX_ROW)
+    short = t.ndim == 0 or t.shape[-1] <= _MAX_ROW
+    return t.dtype in (torch.float32, torch.long) and t.numel() > 0 and short
 
 
-def _kernel(name: str, device: torch.device) -> HandWritten | None:
+def _kernel(name: str, device: torch.device) -> HandWritten:
     try:
         table = importlib.import_module("hdfa_plugins.geometry.kernels._table")
     except ModuleNotFoundError as error:

@@ -1,12 +1,9 @@
 # Triton reads a kernel's annotations as its own types, so only constants have them.
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-# ruff: noqa: ANN
 """Pairwise distance: the norms, the matrix product and the law of cosines in one tiled kernel.
 
-geometry/_pairwise.py defines the operation and derives its gradient. The products run on tensor
-cores in three TF32 parts, which keeps about float32's precision. Triton has that mode only for
-NVIDIA, so AMD's GPUs multiply in plain float32.
+geometry/_pairwise.py defines the operation and derives its gradient.
 """
 
 from collections.abc import Sequence
@@ -18,10 +15,18 @@ import triton.language as tl
 from torch import Tensor
 
 from hdfa_plugins.geometry._numerics import FAR, FLOOR, NEAR
-from hdfa_plugins.geometry.kernels._shared import asinh_of_root, clamp_min, dense, launch, sinhc
+from hdfa_plugins.geometry.kernels._shared import (
+    PRECISION,
+    asinh_of_root,
+    clamp_min,
+    dense,
+    launch,
+    load_tile,
+    sinhc,
+    tile_of,
+)
 
 _FAR, _FLOOR, _NEAR = tl.constexpr(FAR), tl.constexpr(FLOOR), tl.constexpr(NEAR)
-_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 
 
 @triton.jit
@@ -42,29 +47,14 @@ def _radial(q, kappa):
 
 
 @triton.jit
-def _tile(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """This program's batch entry, rows and columns. Only a grid's first axis is long enough."""
-    program, down, across = tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
-    i = (program // across % down * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    j = (program % across * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
-    return (program // (down * across)).to(tl.int64), i, j
-
-
-@triton.jit
-def _load(MATRIX, batch, i, rows, j, columns):
-    at = (batch * rows + i[:, None]) * columns + j[None, :]
-    return tl.load(MATRIX + at, (i[:, None] < rows) & (j[None, :] < columns), 0.0)
-
-
-@triton.jit
 def _forward(X, W, KAPPA, OUT, CLOSE, H, QX, QW, n, m, dim, TILE: tl.constexpr, STEP: tl.constexpr):
-    batch, i, j = _tile(n, m, TILE, TILE)
+    batch, i, j = tile_of(n, m, TILE, TILE)
     gram = tl.zeros([TILE, TILE], tl.float32)
     xx, ww = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     for start in range(0, dim, STEP):
         k = start + tl.arange(0, STEP)
-        x, w = _load(X, batch, i, n, k, dim), _load(W, batch, j, m, k, dim)
-        gram = tl.dot(x, tl.trans(w), gram, input_precision=_PRECISION)
+        x, w = load_tile(X, batch, i, n, k, dim), load_tile(W, batch, j, m, k, dim)
+        gram = tl.dot(x, tl.trans(w), gram, input_precision=PRECISION)
         xx, ww = xx + tl.sum(x * x, 1), ww + tl.sum(w * w, 1)
     kappa = tl.load(KAPPA + batch)
     qx, qw = 4 * kappa * kappa * xx, 4 * kappa * kappa * ww
@@ -86,7 +76,7 @@ def _backward(
     TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The gradient in x, and x's part of the one in κ. By symmetry it serves w too."""
-    batch, i, k = _tile(n, dim, TILE, TILE)
+    batch, i, k = tile_of(n, dim, TILE, TILE)
     kappa, q = tl.load(KAPPA + batch), tl.load(QX + batch * n + i, i < n, 0.0)[:, None]
     a, gain, excess, a_slope, log_gain_slope, excess_slope = _radial(q, kappa)
     pulled = tl.zeros([TILE, TILE], tl.float32)
@@ -99,13 +89,13 @@ def _backward(
         column = _radial(tl.load(QW + batch * m + j, j < m, 0.0)[None, :], kappa)
         safe = clamp_min(h, _FLOOR)
         dh = tl.where(h < _FLOOR, 0.0, g / (kappa * tl.sqrt(safe) * tl.sqrt(1 + safe)))
-        w = _load(W, batch, j, m, k, dim)
-        pulled = tl.dot(dh * column[1], w, pulled, input_precision=_PRECISION)
+        w = load_tile(W, batch, j, m, k, dim)
+        pulled = tl.dot(dh * column[1], w, pulled, input_precision=PRECISION)
         d_log_gain = dh * (h - a - column[0] * (1 + 2 * a))
         through_a = dh * (1 + 2 * column[0]) * a_slope
         dq += tl.sum(through_a + d_log_gain * log_gain_slope + g * excess_slope, 1)
         explicit += tl.sum(d_log_gain - g * (asinh_of_root(safe) / kappa + excess), 1)
-    dx = 8 * kappa * kappa * dq[:, None] * _load(X, batch, i, n, k, dim) - gain * pulled
+    dx = 8 * kappa * kappa * dq[:, None] * load_tile(X, batch, i, n, k, dim) - gain * pulled
     rows = batch * n + i
     tl.store(DX + rows[:, None] * dim + k[None, :], dx, (i[:, None] < n) & (k[None, :] < dim))
     dkappa = (2 * tl.sum(q, 1) * dq + explicit) / kappa

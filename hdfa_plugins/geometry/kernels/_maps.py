@@ -1,7 +1,6 @@
 # Triton reads a kernel's annotations as its own types, so only constants have them.
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-# ruff: noqa: ANN
 """exp₀, log₀ and Möbius addition, of ball points and of tangent vectors. One program a vector."""
 
 from collections.abc import Sequence
@@ -79,7 +78,7 @@ def _mobius(x, y, g, k2):
 
 
 @triton.jit
-def _translate(p, x, g, k2):
+def translation(p, x, g, k2):
     """log₀(exp₀ p ⊕ exp₀ x) and its gradients, as `_mobius` gives them."""
     k4 = 4 * k2
     pp, xx, px = tl.sum(p * p), tl.sum(x * x), tl.sum(p * x)
@@ -109,7 +108,7 @@ def _translate(p, x, g, k2):
 @triton.jit
 def _sum(x, y, g, kappa, TANGENT: tl.constexpr):
     if TANGENT:
-        out, dx, dy, dk2 = _translate(x, y, g, kappa * kappa)
+        out, dx, dy, dk2 = translation(x, y, g, kappa * kappa)
     else:
         out, dx, dy, dk2 = _mobius(x, y, g, kappa * kappa)
     return out, dx, dy, 2 * kappa * dk2
@@ -138,7 +137,7 @@ def _broadcast(*inputs: Tensor) -> tuple[Any, ...]:
     return *dense(shape, *inputs[:-1]), *dense((*shape[:-1], 1), inputs[-1])
 
 
-def _forward(
+def by_rows(
     kernel: Any, inputs: Sequence[Tensor], **constants: Any
 ) -> tuple[list[Tensor], list[Tensor]]:
     inputs = _broadcast(*inputs)
@@ -157,7 +156,7 @@ def _backward(
 
 
 def radial_forward(*inputs: Tensor, inverse: bool) -> tuple[list[Tensor], list[Tensor]]:
-    return _forward(_radial_forward, inputs, INVERSE=inverse)
+    return by_rows(_radial_forward, inputs, INVERSE=inverse)
 
 
 def radial_backward(gradient: Tensor, *inputs: Tensor, inverse: bool) -> Sequence[Tensor | None]:
@@ -165,7 +164,7 @@ def radial_backward(gradient: Tensor, *inputs: Tensor, inverse: bool) -> Sequenc
 
 
 def sum_forward(*inputs: Tensor, tangent: bool) -> tuple[list[Tensor], list[Tensor]]:
-    return _forward(_sum_forward, inputs, TANGENT=tangent)
+    return by_rows(_sum_forward, inputs, TANGENT=tangent)
 
 
 def sum_backward(gradient: Tensor, *inputs: Tensor, tangent: bool) -> Sequence[Tensor | None]:

@@ -1,7 +1,6 @@
 # Triton reads a kernel's annotations as its own types, so only constants have them.
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-# ruff: noqa: ANN
 """Launching, and the scalar functions that Triton lacks.
 
 Its interpreter has no libdevice, so these are built from exp, log and sqrt. Each ratio f(z)/z
@@ -15,6 +14,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# Products run on tensor cores in three TF32 parts, which keeps about float32's precision. Triton
+# has that mode only for NVIDIA, so AMD's GPUs multiply in plain float32.
+PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 
 
 def launch(kernel: Any, grid: tuple[int], *arguments: Any, **constants: Any) -> None:
@@ -39,6 +42,21 @@ def row_of(length, BLOCK: tl.constexpr):
     """This program's row, the offsets of its entries, and which of them exist."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     return row, row * length + columns, columns < length
+
+
+@triton.jit
+def tile_of(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's batch entry, rows and columns. Only a grid's first axis is long enough."""
+    program, down, across = tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    i = (program // across % down * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    j = (program % across * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    return (program // (down * across)).to(tl.int64), i, j
+
+
+@triton.jit
+def load_tile(MATRIX, batch, i, rows, j, columns):
+    at = (batch * rows + i[:, None]) * columns + j[None, :]
+    return tl.load(MATRIX + at, (i[:, None] < rows) & (j[None, :] < columns), 0.0)
 
 
 @triton.jit

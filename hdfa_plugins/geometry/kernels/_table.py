@@ -5,7 +5,7 @@ from typing import Any
 
 import triton
 
-from hdfa_plugins.geometry.kernels import _distance, _losses, _maps
+from hdfa_plugins.geometry.kernels import _distance, _field, _losses, _maps, _readout, _step
 from hdfa_plugins.geometry.kernels._operation import HandWritten
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -23,4 +23,9 @@ OPERATIONS = {
     "translate": _variant(_maps.sum_forward, _maps.sum_backward, tangent=True),
     "geodesic_loss": _variant(_losses.forward, _losses.backward, geodesic=True),
     "paper_loss": _variant(_losses.forward, _losses.backward, geodesic=False),
+    "riemannian_gradient": HandWritten(_step.riemannian_gradient),
+    "inner_step": HandWritten(_step.step),
+    "energies": HandWritten(_readout.energies),
+    "student_logits": HandWritten(_readout.logits),
+    "flow_field": HandWritten(_field.field),
 }

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, constraints
 
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add
-from hdfa_plugins.geometry._hyperboloid import lift, stretch, translate
+from hdfa_plugins.geometry._hyperboloid import lift, root, stretch, translate
 from hdfa_plugins.geometry._numerics import (
     Curvature,
-    asinhc,
     dot,
     inner,
     kappa_of,
@@ -61,11 +60,11 @@ class WrappedNormal(Distribution):
             covariance = covariance + factor.mT @ factor
         if diagonal is not None:
             covariance = covariance + diagonal.diag_embed()
-        root, failed = torch.linalg.cholesky_ex(covariance)
+        lower, failed = torch.linalg.cholesky_ex(covariance)
         if failed.any():
             raise ValueError("The covariance is not positive definite. Add a positive `diagonal`.")
         self.prototype, mean = torch.broadcast_tensors(prototype, mean)
-        self.tangent, self.c = MultivariateNormal(mean, scale_tril=root), c
+        self.tangent, self.c = MultivariateNormal(mean, scale_tril=lower), c
         super().__init__(self.tangent.batch_shape, self.tangent.event_shape, validate_args=False)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
@@ -132,9 +131,10 @@ def wrap(mean: Tensor, diagonal: Tensor, factor: Tensor, kappa: Tensor) -> Class
     k4, p = 4 * kappa**2, lift(mean, kappa)
     trace = diagonal.sum(-1, keepdim=True) + square_sum(factor.flatten(-2))
     (gain, time), bend = stretch(k4 * (square_sum(mean) + trace)), k4 / (1 + p.time)
-    offset = gain * mean + (gain * bend * dot(p.space, mean) - time) * p.space
-    back = asinhc(k4 * (square_sum(offset) + gain**2 * trace))
+    offset = (gain * mean).addcmul(gain * bend * dot(p.space, mean) - time, p.space)
+    z = root(k4 * square_sum(offset).addcmul(gain**2, trace))
+    back = z.asinh() / z
     axis, scale = p.space.unsqueeze(-2), (back * gain).unsqueeze(-1)
     along = inner(factor, axis) * (scale * bend.unsqueeze(-1))
     scaled = (factor * scale).addcmul_(along, axis)
-    return Classes(mean, back * offset, diagonal * (back * gain) ** 2, scaled)
+    return Classes(mean, back * offset, diagonal * scale[..., 0] ** 2, scaled)

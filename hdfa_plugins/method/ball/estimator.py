@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.cuda_graphs import replayed
 from hdfa_plugins._support.migrations import name_knobs_hook
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.geometry._numerics import square_sum
+from hdfa_plugins.geometry._numerics import full_precision, square_sum
 from hdfa_plugins.method.ball.blocks import in_blocks
 from hdfa_plugins.method.ball.distributions import Classes, wrap
 from hdfa_plugins.method.ball.flows import Flow, bounded_exp, flow_vector, to_fixed_axes
-from hdfa_plugins.method.ball.inner_loop import descend_plainly, fit_weights, on_sphere
+from hdfa_plugins.method.ball.inner_loop import by_autograd, descend_plainly, fit_weights, on_sphere
 from hdfa_plugins.method.ball.knobs import TunedKnobs
 from hdfa_plugins.method.ball.losses import LOSSES, Objective, augmentation_loss
 from hdfa_plugins.method.ball.synthesis import Pairs, Synthesiser
@@ -33,6 +34,7 @@ class Estimate(NamedTuple):
     spectrum: Tensor  # the shared covariance's variances, in the ball
     gain: Tensor | float  # (..., C, 1): a class's features in the ball, against its moments'
     notes: Any  # for the engine's density
+    knobs: dict[str, Tensor]
 
     def all_classes(self) -> Classes:
         return self.real if self.synthetic is None else self.real.join(self.synthetic)
@@ -97,15 +99,15 @@ class Estimator(nn.Module):
         """
         knobs, basis = self.knobs(), moments.basis
         moments, gain, shares, notes = self._start(moments)
-        context = torch.cat([to_fixed_axes(moments.mean, basis), moments.count.rsqrt()], -1)
-        zero = torch.zeros_like(moments.count)
+        zero, context = torch.zeros_like(moments.count), None
+        if self.mean_flow:
+            context = torch.cat([to_fixed_axes(moments.mean, basis), moments.count.rsqrt()], -1)
         kappa = self._curvature(knobs.curvature, zero[..., :1, :], context).sqrt()
 
         # F3's state is L through three log-gains: of its shared part, its own part and its floor.
-        log_gains = zero.expand(*zero.shape[:-1], 3)
+        gains = (knobs.strength * gain**2).expand(*zero.shape[:-1], 3)
         if self.covariance_flow:
-            log_gains = self.covariance_flow(log_gains, context)
-        gains = knobs.strength * bounded_exp(log_gains) * gain**2
+            gains = gains * bounded_exp(self.covariance_flow(zero.expand_as(gains), context))
         freedom = moments.count - 1
         share = knobs.own_odds / (1 + knobs.own_odds) * freedom / (freedom + knobs.prior_count)
         shared_gain, own_gain, floor_gain = map(torch.mul, gains.chunk(3, -1), shares)
@@ -114,24 +116,25 @@ class Estimator(nn.Module):
         diagonal = diagonal + floor_gain * (_FLOOR * moments.spectrum.mean(-1, keepdim=True))
         mean = moments.mean.clone()  # It may be an inference tensor, which the inner loop refuses.
         real = wrap(mean, diagonal, moments.factor * own_gain.sqrt()[..., None], kappa)
-        if self.mean_flow:
+        if self.mean_flow and context is not None:
             real = real._replace(mean=flow_vector(self.mean_flow, real.mean, context, basis))
 
         synthetic, penalty = None, zero[..., 0, 0]
         if self.synthesiser is not None and moments.mean.shape[-2] > 1:
             synthetic, penalty = self.synthesiser(real, basis, pairs)
-        return Estimate(kappa, real, synthetic, penalty, moments.spectrum, gain, notes or real)
+        found = kappa, real, synthetic, penalty, moments.spectrum, gain, notes or real
+        return Estimate(*found, vars(knobs))
 
     def _start(self, moments: Moments) -> Start:
         return Start(moments)
 
-    def _curvature(self, start: Tensor, log_gain: Tensor, context: Tensor) -> Tensor:
+    def _curvature(self, start: Tensor, zero: Tensor, context: Tensor | None) -> Tensor:
         """|c|, which stays within e^±4 of the setting and at most 10."""
         if not self.settings.learn_curvature:
-            return log_gain - self.settings.curvature
+            return zero - self.settings.curvature
         if self.curvature_flow:
-            log_gain = self.curvature_flow(log_gain, context)
-        return (start * bounded_exp(log_gain, 2.0)).clamp_max(10)
+            start = start * bounded_exp(self.curvature_flow(zero, context), 2.0)
+        return start.clamp_max(10).expand_as(zero)
 
     def objective(self, classes: Classes, kappa: Tensor, scale: Tensor | float) -> Objective:
         s = self.settings
@@ -140,26 +143,34 @@ class Estimator(nn.Module):
 
     def fit(self, estimate: Estimate, trace: list[Tensor] | None = None) -> Tensor:
         """Weights (..., C + P, d) that start at the class means and descend the loss."""
-        knobs, classes = self.knobs(), estimate.all_classes()
         weights = self.starting_weights(estimate)
         if not self.settings.augment:
             return weights
-        spectrum = estimate.spectrum
-        objective = self.objective(classes, estimate.kappa, knobs.scale)
-        if self.settings.descent == "plain":
-            rate = knobs.step_size / _stiffness(spectrum, estimate.real, knobs.scale)
-            steps = self.settings.inner_steps
-            return descend_plainly(objective, weights, estimate.kappa, steps, rate, trace)
-        relative = spectrum / spectrum.mean(-1, keepdim=True)
-        return fit_weights(
-            objective,
-            weights,
-            estimate.kappa,
-            self.settings.inner_steps,
-            knobs.step_size / knobs.scale,
-            1 / (relative + knobs.damping),
-            trace,
-        )
+        descend, inputs = partial(self._descend, trace=trace), estimate._replace(notes=None)
+        with full_precision(weights.device):
+            if self.replays and trace is None:
+                return replayed(("inner loop", self.settings), descend, inputs, weights)
+            return descend(inputs, weights)
+
+    @property
+    def replays(self) -> bool:
+        """Whether to use CUDA graphs. Their backward pass computes again, so nothing may draw."""
+        return self.settings.cuda_graph and self.settings.loss != "sampled"
+
+    def _descend(self, estimate: Estimate, weights: Tensor, trace: list[Tensor] | None) -> Tensor:
+        """It reads nothing but its arguments and the settings, so that a graph can replay it."""
+        s, classes, kappa = self.settings, estimate.all_classes(), estimate.kappa
+        scale, step_size, damping = (estimate.knobs[k] for k in ("scale", "step_size", "damping"))
+        # The written-out gradient has no value to trace, and leaves out no rival.
+        plain = trace is None and weights.shape[-2] <= 3 * s.rivals
+        gradient = LOSSES[s.loss].written_out(classes, kappa, scale) if plain else None
+        gradient = gradient or by_autograd(self.objective(classes, kappa, scale), kappa, trace)
+        if s.descent == "plain":
+            rate = step_size / _stiffness(estimate.spectrum, estimate.real, scale)
+            return descend_plainly(gradient, weights, kappa, s.inner_steps, rate)
+        relative = estimate.spectrum / estimate.spectrum.mean(-1, keepdim=True)
+        preconditioner, rate = (relative + damping).reciprocal(), step_size / scale
+        return fit_weights(gradient, weights, kappa, s.inner_steps, rate, preconditioner)
 
     def starting_weights(self, estimate: Estimate) -> Tensor:
         kinds = [own for own in (estimate.real, estimate.synthetic) if own is not None]
@@ -168,7 +179,7 @@ class Estimator(nn.Module):
             return on_sphere(means)
         norms = means.norm(dim=-1, keepdim=True).clamp_min(1e-6)
         typical = norms[..., : estimate.real.mean.shape[-2], :].mean(-2, keepdim=True)
-        return means * (self.knobs().start_gain * typical / norms)
+        return means * (estimate.knobs["start_gain"] * typical / norms)
 
 
 def _stiffness(spectrum: Tensor, real: Classes, scale: Tensor) -> Tensor:

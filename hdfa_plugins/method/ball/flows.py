@@ -71,10 +71,10 @@ def three_eighths_rule(field: Callable[..., Tensor], z: Tensor, steps: int) -> T
     dt = 1 / steps
     for time in (step * dt for step in range(steps)):
         k1 = field(time, z)
-        k2 = field(time + dt / 3, z + dt / 3 * k1)
-        k3 = field(time + 2 * dt / 3, z + dt * (k2 - k1 / 3))
-        k4 = field(time + dt, z + dt * (k1 - k2 + k3))
-        z = z + dt / 8 * (k1 + 3 * (k2 + k3) + k4)
+        k2 = field(time + dt / 3, z.add(k1, alpha=dt / 3))
+        k3 = field(time + 2 * dt / 3, z.add(k2.add(k1, alpha=-1 / 3), alpha=dt))
+        k4 = field(time + dt, z.add(k1 - k2 + k3, alpha=dt))
+        z = z.add((k1 + k4).add(k2 + k3, alpha=3), alpha=dt / 8)
     return z
 
 

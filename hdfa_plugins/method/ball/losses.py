@@ -33,6 +33,7 @@ from hdfa_plugins.geometry._hyperboloid import gram_distance, lift, stretch
 from hdfa_plugins.geometry._numerics import dot, full_precision, inner, promote, square_sum, tanhc
 from hdfa_plugins.geometry.kernels import dispatch
 from hdfa_plugins.method.ball.distributions import Classes
+from hdfa_plugins.method.ball.few_classes import MOST_CLASSES, GeodesicGradient
 from hdfa_plugins.method.ball.spread import LogitSpread, own
 from hdfa_plugins.method.settings import CHOICES, Loss
 
@@ -84,6 +85,11 @@ class AugmentationLoss(ABC):
     @abstractmethod
     def __call__(self, weights: Tensor) -> Tensor:
         """Tangent weights (..., M, d) to each class's loss, (..., C)."""
+
+    @staticmethod
+    def written_out(classes: Classes, kappa: Tensor, scale: Scale) -> Objective | None:
+        """Weights (..., C, d) to the Riemannian gradient, where that can beat autograd."""
+        return None
 
 
 class Sampled(AugmentationLoss, name="sampled"):
@@ -161,6 +167,11 @@ class Geodesic(AugmentationLoss, name="geodesic"):
         h = torch.where(h < self.floor, self.floor, h)
         terms = self.spread(w.space, h.detach(), gram * self.bend - w.time.mT)
         return dispatch("geodesic_loss", partial(_cross_entropy, True), h, *terms, *self.scales)
+
+    @staticmethod
+    def written_out(classes: Classes, kappa: Tensor, scale: Scale) -> Objective | None:
+        few = classes.mean.shape[-2] <= MOST_CLASSES
+        return GeodesicGradient(classes, kappa, scale) if few else None
 
 
 def _cross_entropy(

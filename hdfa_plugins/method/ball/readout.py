@@ -1,10 +1,12 @@
 """From fitted weights and densities to logits."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from hdfa_plugins.geometry._hyperboloid import gram_distance
+from hdfa_plugins.geometry._pairwise import distances_to
 from hdfa_plugins.method.statistics.spaces import InBall, Space
 
 
@@ -55,6 +57,13 @@ class Readout(NamedTuple):
     def logits_and_unknown(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The logits (..., N, C), and a score (..., N) that is higher for no known class."""
         return self.density.logits_and_unknown(self._turned(x), self.distances(x), self)
+
+    def fixed(self) -> Callable[[Tensor], Tensor]:
+        """`logits` of (N, d) queries, for weights that will not change and need no gradient."""
+        if self.density is None or not self.weights.is_cpu:  # A GPU's kernel takes one launch.
+            return self.logits
+        distances, to_ball = distances_to(self.weights, self.kappa), self.space.to_ball
+        return lambda x: self.density.logits(self._turned(x), distances(to_ball(x)), self)
 
     def distances(self, x: Tensor) -> Tensor:
         return gram_distance(self.space.to_ball(x), self.weights, self.kappa)

@@ -24,7 +24,7 @@ class PaperEngine(Engine, name="local"):
             "log_det_weight": self.constants.log_det_weight,
         }
 
-    def density(self, moments: Moments, weights: Tensor, notes: Any = None) -> Gaussians | None:
+    def density(self, moments: Moments, weights: Tensor, notes: Any) -> Gaussians | None:
         """Each class's covariance is shrunk further toward the shared one.
 
         A mean of n samples is off by enough to add about dimensions / n to each squared
@@ -33,12 +33,11 @@ class PaperEngine(Engine, name="local"):
         if self.settings.readout == "distance":
             return None
         knobs, spectrum = self.knobs(), moments.spectrum
-        classes = notes or self.estimate(moments).real
         share = knobs.readout_odds / (1 + knobs.readout_odds)
         ridge = knobs.ridge * spectrum.mean(-1, keepdim=True)
         shared, share = (1 - share) * spectrum + ridge, share / knobs.strength
-        smooth = classes._replace(
-            diagonal=share * classes.diagonal + shared, factor=share.sqrt() * classes.factor
+        smooth = notes._replace(
+            diagonal=share * notes.diagonal + shared, factor=share.sqrt() * notes.factor
         )
         density = Gaussians.of(smooth, knobs.evidence)
         dimensions = (spectrum / (spectrum + ridge)).sum(-1, keepdim=True)

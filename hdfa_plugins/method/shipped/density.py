@@ -10,6 +10,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import at_once
 from hdfa_plugins.geometry._numerics import dot, square_sum
 from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours, SharedFlows
 from hdfa_plugins.method.shipped.layout import axis_variances, unit
@@ -36,12 +37,9 @@ def student(
     augmented: bool,
 ) -> StudentT:
     """`weights` (..., C, d) are the classes' in the ball. `offsets` shift the flow's states."""
-    spread, common, layout, cues = found
+    spread, common, layout, _ = found
     count, dimensions, dim = moments.count, layout.dimensions, moments.mean.shape[-1]
-    weights = weights - weights.mean(-2, keepdim=True)
-    swing = dot(weights.square(), spread.within + spread.between) + 1e-10
-    typical_swing = swing.mean(-2, keepdim=True)
-    cues = cues | {"weight_norm": (swing / typical_swing + 0.02).log()}
+    cues, typical_swing = _with_weights(found, weights)
     state = flows.classes(cues, layout.neighbours, on, augmented)
     state["task_sharpness"] = common["sharpness"]
     state |= {name: state[name] + offset for name, offset in offsets.items()}
@@ -71,14 +69,9 @@ def student(
     angular = dimensions.sqrt() * wide
     direction = unit(layout.means.lerp(layout.spanned, state["span_cosine"] / 2))
 
-    mean = stored["mean"] / layout.gain
-    mixture = moments.parts and fit_mixture(flows, moments, found, mean, on, augmented)
-
-    # The unknown score reads the classifier, and has no say in it.
-    cues = {name: cue.detach() for name, cue in cues.items()}
-    neighbours = layout.neighbours._replace(weights=layout.neighbours.weights.detach())
-    signs = flows.unknown(cues, neighbours, on, augmented)
-    known = flows.threshold(cues, neighbours, on, augmented)
+    mixture = moments.parts and fit_mixture(
+        flows, moments, found, stored["mean"] / layout.gain, on, augmented
+    )
     return StudentT(
         **stored | derived,
         centre=spread.centre,
@@ -92,12 +85,38 @@ def student(
         distance_unit=distance_unit,
         bias=bias.mT,
         background=layout.background,
-        signs=torch.cat([signs[n] for n in SIGNS], -1) * (1 + dimensions.detach()) ** _SIGN_POWER,
-        location=known["location"].mean(-2, keepdim=True),
-        width=known["width"].mean(-2, keepdim=True).exp(),
-        hollow=flows.hollow * (dimensions.detach() / _ANGLE_FROM - 1).clamp(0, 1),
         mixture=mixture,
     )
+
+
+def with_unknown(
+    flows: SharedFlows,
+    density: StudentT,
+    found: Survey,
+    weights: Tensor,
+    *,
+    on: bool,
+    augmented: bool,
+) -> StudentT:
+    """The same with its unknown score, which reads the classifier and has no say in it."""
+    cues = {name: cue.detach() for name, cue in _with_weights(found, weights)[0].items()}
+    (rows, attention), dimensions = found.layout.neighbours, found.layout.dimensions.detach()
+    signs = flows.unknown(cues, neighbours := Neighbours(rows, attention.detach()), on, augmented)
+    known = flows.threshold(cues, neighbours, on, augmented)
+    return density._replace(
+        signs=torch.cat([signs[name] for name in SIGNS], -1) * (1 + dimensions) ** _SIGN_POWER,
+        location=known["location"].mean(-2, keepdim=True),
+        width=known["width"].mean(-2, keepdim=True).exp(),
+        hollow=flows.hollow * (dimensions / _ANGLE_FROM - 1).clamp(0, 1),
+    )
+
+
+def _with_weights(found: Survey, weights: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """The cues with that of the weights, and the variance of a typical weight's logit."""
+    weights = weights - weights.mean(-2, keepdim=True)
+    swing = dot(weights.square(), found.spread.within + found.spread.between) + 1e-10
+    typical = swing.mean(-2, keepdim=True)
+    return found.cues | {"weight_norm": swing / typical}, typical
 
 
 def derive(stored: dict[str, Tensor], factor: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -126,8 +145,8 @@ def _downdated(downdate: Tensor, shapes: Neighbours, mean: Tensor) -> Tensor:
         flat = downdate.flatten(-3, -2)
         images = (mean @ flat.mT).unflatten(-1, (classes, rank)) * mix.unsqueeze(-1)
         return images.flatten(-2) @ flat
-    parts = []
-    for rows, loans, own in zip(*(t.split(32) for t in (*shapes, mean)), strict=True):
+    parts, most = [], at_once(mean.device, shapes.rows.shape[-1] * downdate[0].numel())
+    for rows, loans, own in zip(*(t.split(most) for t in (*shapes, mean)), strict=True):
         lent = downdate[rows].flatten(1, 2)
         images = (lent @ own.unsqueeze(-1)).mT * loans.repeat_interleave(rank, -1).unsqueeze(1)
         parts.append((images @ lent).squeeze(1))

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.storage import under
+from hdfa_plugins._support.wording import some
 from hdfa_plugins.method.ball.estimator import Start
 from hdfa_plugins.method.engine import UNLIKELY, Engine
 from hdfa_plugins.method.presets import Constants
 from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.shipped.density import derive, student
+from hdfa_plugins.method.shipped.density import derive, student, with_unknown
 from hdfa_plugins.method.shipped.flows import shipped_flows, shipped_weights
 from hdfa_plugins.method.shipped.mixture import DERIVED, Mixture, derive_mixture
 from hdfa_plugins.method.shipped.shapes import start
 from hdfa_plugins.method.shipped.student import StudentT
-from hdfa_plugins.method.shipped.survey import survey
 from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.method.statistics.spaces import Raw
 
@@ -52,20 +52,27 @@ class ShippedEngine(Engine, name="shipped"):
         return self.settings.flows and self.settings.meta_steps > 0
 
     def _start(self, moments: Moments) -> Start:
-        return start(self.shared, moments, on=self.settings.flows, augmented=self.settings.augment)
+        return start(self.shared, moments, **self._switches)
 
-    def density(self, moments: Moments, weights: Tensor, notes: Any = None) -> StudentT:
-        switches = {"on": self.settings.flows, "augmented": self.settings.augment}
-        found = notes or survey(self.shared, moments, **switches)
+    def density(self, moments: Moments, weights: Tensor, notes: Any) -> StudentT:
         narrow = min(1, _NARROW / moments.mean.shape[-1])
         offsets = {name: (1 - narrow) * value for name, value in _WIDE.items() if self.own_features}
         if self.carried:
             offsets["own_shape"] = offsets.get("own_shape", 0) + narrow * _CARRIED
-        return student(self.shared, moments, found, weights, offsets, **switches)
+        return student(self.shared, moments, notes, weights, offsets, **self._switches)
+
+    def with_unknown(self, density: Any, weights: Tensor, notes: Any) -> StudentT:
+        return with_unknown(self.shared, density, notes, weights, **self._switches)
+
+    @property
+    def _switches(self) -> dict[str, bool]:
+        return {"on": self.settings.flows, "augmented": self.settings.augment}
 
     @classmethod
     def restore(cls, arrays: dict[str, Tensor]) -> StudentT:
         whole = {name: t for name, t in arrays.items() if not name.startswith(_MIXTURE)}
+        if lacking := set(StudentT._fields) - {*whole, "mixture"}:
+            raise TypeError(f"its density lacks {some(sorted(lacking))}")
         parts = under(_MIXTURE, arrays)
         return StudentT(**whole, mixture=Mixture(**parts) if parts else None)
 

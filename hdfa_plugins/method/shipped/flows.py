@@ -10,7 +10,9 @@ from safetensors.torch import load
 from torch import Tensor, nn
 
 from hdfa_plugins._support.migrations import flows_hook
-from hdfa_plugins.method.ball.flows import solve
+from hdfa_plugins.geometry.kernels import dispatch
+from hdfa_plugins.method.ball.flows import three_eighths_rule
+from hdfa_plugins.method.shipped.scales import scale_table, scaled
 
 WEIGHTS = files(__package__) / "weights.safetensors"
 State = dict[str, Tensor]
@@ -61,7 +63,7 @@ class Neighbours(NamedTuple):
         """(..., C, n) -> (..., C, n)."""
         rows = self.rows.flatten(-2).unsqueeze(-1)
         theirs = values.gather(-2, rows.expand(*rows.shape[:-1], values.shape[-1]))
-        return (theirs.unflatten(-2, self.rows.shape[-2:]) * self.weights.unsqueeze(-1)).sum(-2)
+        return (self.weights.unsqueeze(-2) @ theirs.unflatten(-2, self.rows.shape[-2:])).squeeze(-2)
 
 
 class SetFlow(nn.Module):
@@ -74,6 +76,7 @@ class SetFlow(nn.Module):
     def __init__(self, cues: Sequence[str], state: Sequence[str]) -> None:
         super().__init__()
         self.cues, self.state = cues, state
+        self.scales = nn.Buffer(scale_table(cues), persistent=False)
         self.start = nn.Parameter(torch.zeros(2, len(state)))
         self.read_cues = nn.Linear(len(cues), _WIDTH)
         self.read_state = nn.Linear(len(state), _WIDTH, bias=False)
@@ -86,18 +89,27 @@ class SetFlow(nn.Module):
         self, cues: Mapping[str, Tensor], neighbours: Neighbours | None, on: bool, augmented: bool
     ) -> State:
         """Cues and states are (..., C, 1) each; a cue may broadcast."""
-        inputs = _limited(torch.cat(torch.broadcast_tensors(*(cues[n] for n in self.cues)), -1))
-        drive, state = self.read_cues(inputs), self.start[int(augmented)]
-        state = state.expand(*inputs.shape[:-1], -1)
+        inputs = torch.cat(torch.broadcast_tensors(*(cues[name] for name in self.cues)), -1)
+        drive, state = self.read_cues(_limited(scaled(inputs, self.scales))), self.start
+        state = state[int(augmented)].expand(*inputs.shape[:-1], -1)
+        layers = self.attend.weight, self.attend.bias, self.write.weight, self.write.bias
+        given = drive, self.read_state.weight, *layers, *(neighbours or ())
 
         def field(time: Tensor | float, z: Tensor) -> Tensor:
-            own = nn.functional.silu(drive + self.read_state(z))
-            near = own if neighbours is None else neighbours.mean(own)
-            seen = torch.cat([own, near, own.mean(-2, keepdim=True).expand_as(own)], -1)
-            return self.write(own + self.attend(seen).tanh())
+            return dispatch("flow_field", _field, z, *given)
 
-        state = _limited(solve(field, state, 1) if on else state)
+        # For one step of so small a field, odeint would double the time.
+        state = _limited(three_eighths_rule(field, state, 1) if on else state)
         return dict(zip(self.state, state.split(1, -1), strict=True))
+
+
+def _field(z: Tensor, drive: Tensor, read: Tensor, *others: Tensor) -> Tensor:
+    """`others` are the weights and biases of `attend` and `write`, and then any neighbours."""
+    own = nn.functional.silu(drive + nn.functional.linear(z, read))
+    near = Neighbours(*others[4:]).mean(own) if others[4:] else own
+    everyone = own.mean(-2, keepdim=True).expand_as(own) if own.shape[-2] > 1 else own
+    attended = nn.functional.linear(torch.cat([own, near, everyone], -1), *others[:2])
+    return nn.functional.linear(own + attended.tanh(), *others[2:4])
 
 
 class SharedFlows(nn.Module):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import dot, square_sum
+from hdfa_plugins.geometry._numerics import cholesky, dot, exact_inner, square_sum
 from hdfa_plugins.method.shipped.flows import Neighbours, State
 from hdfa_plugins.method.statistics.moments import Moments
 
@@ -36,12 +36,12 @@ class Spread(NamedTuple):
         origin = torch.zeros_like(centre) if moments.origin is None else moments.origin
         between = (moments.mean - centre).square().mean(-2, keepdim=True)
         freedom = (moments.count - 1).sum(-2, keepdim=True)
-        freedom = freedom + _BASE_FREEDOM * (moments.shared_from == "base")
+        freedom = freedom + _BASE_FREEDOM if moments.shared_from == "base" else freedom
         trust, spectrum, apart = freedom / (freedom + 0.5), moments.spectrum, between.mean(-1, True)
-        level = trust * spectrum.mean(-1, True) + (1 - trust).square() * apart / 2
-        level = level + 1e-6 * apart + 1e-9 / dim
-        doubt = 1 / (1 + freedom / (_FREEDOM_PER_AXIS * dim))
-        return cls(centre, origin, between, freedom, level, (1 - doubt) * spectrum + doubt * level)
+        level = (trust * spectrum.mean(-1, True)).addcmul((1 - trust).square(), apart, value=0.5)
+        level = level.add(apart, alpha=1e-6) + 1e-9 / dim
+        belief = freedom / (freedom + _FREEDOM_PER_AXIS * dim)
+        return cls(centre, origin, between, freedom, level, level.lerp(spectrum, belief))
 
 
 class Layout(NamedTuple):
@@ -86,9 +86,9 @@ class Layout(NamedTuple):
     def moved(self, state: State, count: Tensor) -> Tensor:
         """The paper's F2: the means, each moved in proportion to how much of it may be noise."""
         means = self.means
-        moves = state["own_mean"] * means + state["span_mean"] * (self.spanned - means)
-        moves = moves + state["neighbour_mean"] * (self.neighbours.mean(means) - means)
-        return means + moves * (1 + count * self.energy).rsqrt() / 2
+        moves = (state["own_mean"] * means).addcmul(state["span_mean"], self.spanned - means)
+        moves = moves.addcmul(state["neighbour_mean"], self.neighbours.mean(means) - means)
+        return means.addcmul(moves, (1 + count * self.energy).rsqrt(), value=0.5)
 
 
 def whitening(relative: Tensor, freedom: Tensor, state: State) -> Tensor:
@@ -107,15 +107,15 @@ def _regress_on_others(means: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     scaled, (classes, dim) = means * noise.rsqrt(), means.shape[-2:]
     small = scaled if classes <= dim else scaled.mT
     identity = torch.eye(small.shape[-2], dtype=means.dtype, device=means.device)
-    root = torch.linalg.cholesky_ex(small @ small.mT + identity).L
+    root = cholesky(exact_inner(small, small) + identity)
     inverse = torch.linalg.solve_triangular(root, identity.expand_as(root), upper=False)
     if classes <= dim:
         downdate = inverse @ scaled
         solved, diagonal = inverse.mT @ downdate, inverse.square().sum(-2).unsqueeze(-1)
     else:
-        half = scaled @ inverse.mT
+        half = exact_inner(scaled, inverse)
         solved, diagonal = half @ inverse, (1 - square_sum(half)).clamp_min(1e-4)
-        downdate = torch.linalg.cholesky_ex(identity * 1.0001 - inverse.mT @ inverse).L.mT
+        downdate = cholesky(identity * 1.0001 - exact_inner(inverse.mT, inverse.mT)).mT
     return means - noise.sqrt() * solved / diagonal, downdate
 
 

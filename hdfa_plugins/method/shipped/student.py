@@ -1,11 +1,12 @@
 """The shipped readout's classes: a Student-t each, and the few numbers that weigh its terms."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hdfa_plugins._support.torch_internals import is_traced
+from hdfa_plugins.geometry.kernels import dispatch
 from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.shipped.flows import SIGNS, Neighbours
 from hdfa_plugins.method.shipped.mixture import Mixture
@@ -21,8 +22,7 @@ class Terms(NamedTuple):
     """What the logits are made of, (..., N, C) each, and what the unknown score also reads."""
 
     logits: Tensor
-    own: Tensor  # q over its typical value
-    shared: Tensor  # the same under the shared covariance
+    own: Tensor  # q
     cosine: Tensor
     origin: Tensor
     white: Tensor  # (..., N, d)
@@ -63,10 +63,11 @@ class StudentT(NamedTuple):
     distance_unit: Tensor  # (..., 1, 1)
     bias: Tensor
     background: Tensor  # (..., min(C, d), d): the downdate of one Gaussian of all classes
-    signs: Tensor  # (..., C, signs): their weights in the unknown score
-    location: Tensor  # (..., 1, 1): that score's expected quantiles for known classes are
-    width: Tensor  # location + width · logit(level)
-    hollow: Tensor  # (..., 1, 1): the slope of that score, for features that are nearly zero
+    # Tensors, once `with_unknown` has added them:
+    signs: Any = None  # (..., C, signs): their weights in the unknown score
+    location: Any = None  # (..., 1, 1): that score's expected quantiles for known classes are
+    width: Any = None  # location + width · logit(level)
+    hollow: Any = None  # (..., 1, 1): the slope of that score, for features that are nearly zero
     mixture: Mixture | None = None  # where a class has several parts
 
     def logits(self, x: Tensor, distances: Tensor, readout: Readout) -> Tensor:
@@ -90,21 +91,20 @@ class StudentT(NamedTuple):
         """From (..., N, d) features, and their nearness (..., N, C) to the weights in the ball."""
         z = (x - self.centre) * self.whiten
         norm2 = z.square().sum(-1, keepdim=True)
-        shared = (norm2 - 2 * z @ self.mean.mT + self.mean_norm2).clamp_min(0)
         cosine = z @ self.direction.mT * (norm2 + 0.01).rsqrt()
         origin = _unit(z - self.zero) @ self.from_zero.mT
-        rest = cosine + self.origin_weight * origin + self.distance_weight * nearness + self.bias
-        rough = shared * self.kept
+        weights = self.origin_weight, self.distance_weight, self.bias, self.sharpness, self.reach
 
         def logits(q: Tensor) -> Tensor:
-            return rest - self.sharpness * (q / self.reach).log1p()
+            return dispatch("student_logits", _logits, q, cosine, origin, nearness, *weights)
 
         if self.mean.shape[-2] <= MANY_CLASSES:
             q = self._distances(z, norm2)
         else:
+            rough = self._shared(z, norm2) * self.kept
             best = logits(rough).topk(_SHORTLIST).indices
             q = rough.scatter(-1, best, self._listed_distances(z, norm2, best))
-        return Terms(logits(q), q / self.typical, shared / self.typical, cosine, origin, z)
+        return Terms(logits(q), q, cosine, origin, z)
 
     def unknown(self, terms: Terms, nearness: Tensor) -> Tensor:
         """The log-odds (..., N) that a query is of none of the classes, at even prior odds.
@@ -119,7 +119,8 @@ class StudentT(NamedTuple):
 
         norm2 = z.square().sum(-1, keepdim=True)
         background = (norm2 - (z @ self.background.mT).square().sum(-1, keepdim=True)).clamp_min(0)
-        own, shared = (expected((q + 0.05).log()) for q in (terms.own, terms.shared))
+        relative, plain = terms.own / self.typical, self._shared(z, norm2)
+        own, shared = (expected((q + 0.05).log()) for q in (relative, plain / self.typical))
         length = self.direction.square().sum(-1).unsqueeze(-2).add(1e-12).rsqrt()
         around = self.mean_norm2.mean(-1, keepdim=True) + 1
         from_zero = (z - self.zero).square().sum(-1, keepdim=True)
@@ -132,21 +133,25 @@ class StudentT(NamedTuple):
             "norm": (norm2 / around + 0.05).log(),
             "background": (background + 0.05).log(),
             "origin_norm": (from_zero / (around + self.zero.square().sum(-1, True)) + 0.05).log(),
-            "excess": expected(terms.shared * self.typical - background).asinh(),
+            "excess": expected(plain - background).asinh(),
             "confidence": expected(terms.logits.log_softmax(-1)) / 4,
             "constant": torch.ones_like(own),
         }
         # Bounded, so that no mix of weights can make a distant input look known.
         values = 3 * (torch.cat([signs[name] for name in SIGNS], -1) / 3).tanh()
-        far = 30 * (expected(terms.own) / _FAR).clamp_min(1).log()
+        far = 30 * (expected(relative) / _FAR).clamp_min(1).log()
         # In many dimensions the middle of the classes is empty, yet near them all.
         usual = expected((self.mean - self.zero).square().sum(-1).unsqueeze(-2) + 1)
         far = far + self.hollow * (_SHORT * usual / (from_zero + 1e-3 * usual)).clamp_min(1).log()
         return (values * (chance @ self.signs)).sum(-1) + far.squeeze(-1)
 
+    def _shared(self, z: Tensor, norm2: Tensor) -> Tensor:
+        """q under the shared covariance."""
+        return (norm2 + self.mean_norm2).add(z @ self.mean.mT, alpha=-2).clamp_min(0)
+
     def _distances(self, z: Tensor, norm2: Tensor) -> Tensor:
         lent = Neighbours(self.lenders, self.loans).mean(_energies(self.downdate, z)).mT
-        return (norm2 - lent - 2 * z @ self.pull.mT + self.offset).clamp_min(0)
+        return (norm2 - lent + self.offset).add(z @ self.pull.mT, alpha=-2).clamp_min(0)
 
     def _listed_distances(self, z: Tensor, norm2: Tensor, listed: Tensor) -> Tensor:
         """q for the classes `listed` (..., N, s)."""
@@ -162,10 +167,22 @@ class StudentT(NamedTuple):
         return (norm2 - lent - 2 * along + self.offset[0, listed]).clamp_min(0)
 
 
+def _logits(
+    q: Tensor, cosine: Tensor, origin: Tensor, nearness: Tensor, *weights: Tensor
+) -> Tensor:
+    of_origin, of_nearness, bias, sharpness, reach = weights
+    rest = (cosine + bias).addcmul(of_origin, origin).addcmul(of_nearness, nearness)
+    return rest.addcmul(sharpness, (q / reach).log1p(), value=-1)
+
+
 def _energies(downdate: Tensor, z: Tensor) -> Tensor:
     """‖D_j z‖², (..., C, N)."""
     if not downdate.shape[-2]:  # ONNX cannot reshape an empty tensor.
         return downdate.new_zeros(*downdate.shape[:-2], 1) * z[..., :1].mT
+    return dispatch("energies", _squared_images, downdate, z)
+
+
+def _squared_images(downdate: Tensor, z: Tensor) -> Tensor:
     images = downdate.flatten(-3, -2) @ z.mT
     return images.square().unflatten(-2, downdate.shape[-3:-1]).sum(-2)
 

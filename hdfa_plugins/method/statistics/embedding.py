@@ -8,6 +8,7 @@ from torch import Tensor
 from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.migrations import embedding_hook
 from hdfa_plugins._support.modules import GrowingModule
+from hdfa_plugins._support.torch_internals import is_traced
 from hdfa_plugins.method.statistics.taming import WIDE, choose_bends, tame, typical_deviation
 
 # The radius is bounded softly, so that features of different norms keep different radii.
@@ -111,8 +112,9 @@ class Embedding(GrowingModule):
         spread = ((features - mean) * self.gain).square().sum(-1).mean()
         spread = spread + (1 - share) * (step * self.gain).square().sum()
         # New tensors, not updates in place: an earlier forward pass may still need the old ones.
-        self.typical2 = self.typical2.lerp(spread, share)
-        self.centre = self.centre + share * step
+        sound = ~spread.isnan()
+        self.typical2 = self.typical2.lerp(spread, share).where(sound, self.typical2)
+        self.centre = (self.centre + share * step).where(sound, self.centre)
         self.observed = self.observed + len(features)
 
     def prepare(self, features: Tensor) -> Tensor:
@@ -122,8 +124,11 @@ class Embedding(GrowingModule):
                 f"{len(self.centre)}. Use the backbone that it was fitted with."
             )
         x = self.magnified(features.to(torch.promote_types(features.dtype, self.centre.dtype)))
-        x = tame(torch.where(self.rooted, root(x, self.softness), x), self.bends)
-        return ((x - self.shift) / self.unit).to(self.centre.dtype)
+        if is_traced() or not x.is_cpu:  # Neither can read the flag.
+            x = torch.where(self.rooted, root(x, self.softness), x)
+        elif self.rooted:
+            x = root(x, self.softness)
+        return ((tame(x, self.bends) - self.shift) / self.unit).to(self.centre.dtype)
 
     def magnified(self, x: Tensor, sign: int = 1) -> Tensor:
         if not len(self.doublings):

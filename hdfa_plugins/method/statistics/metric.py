@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import GrowingModule
+from hdfa_plugins.geometry._numerics import cholesky, exact_inner
 from hdfa_plugins.method.statistics.embedding import Embedding, bound
 from hdfa_plugins.method.statistics.moments import principal_axes, within_classes
 
@@ -97,11 +98,11 @@ class BaseMetric(GrowingModule):
         if not rank:
             return bound(z, 1.0)
         means = (self.class_means * self.gain) @ self.axes
-        moment = means.mT @ (means if kept is None else means * kept.unsqueeze(-1))
+        moment = exact_inner(means.mT if kept is None else means.mT * kept.unsqueeze(-2), means.mT)
         tau = _BOOST_FLOOR * means.square().sum() / rank + 1e-12
         identity = torch.eye(rank, dtype=z.dtype, device=z.device)
         # B (B + τ)⁻¹ = I − τ (B + τ)⁻¹. A batched LU would go to MAGMA, which waits for the host.
-        root = torch.linalg.cholesky_ex(moment + tau * identity).L
+        root = cholesky(moment + tau * identity)
         inverse = torch.linalg.solve_triangular(root, identity.expand_as(root), upper=False)
         trust = self.boost * (identity - tau * inverse.mT @ inverse)
         return bound((((z @ self.axes) @ trust) @ self.axes.mT).add_(z), 1.0)

@@ -91,6 +91,26 @@ class EpisodicLearner(GrowingModule):
         trace: list[Tensor] | None = None,
     ) -> Fitted:
         """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
+        return self.with_unknown(self.fit_logits(support, mask, kept, trace))
+
+    def with_unknown(self, fitted: Fitted) -> Fitted:
+        """Complete what `fit_logits` gave."""
+        readout, notes = fitted.readout, fitted.estimate.notes
+        if not self.reads_unknown:
+            return fitted
+        with full_precision(readout.weights.device):
+            weights = readout.weights[..., : readout.real, :]
+            density = self.estimator.with_unknown(readout.density, weights, notes)
+        return fitted._replace(readout=readout._replace(density=density))
+
+    def fit_logits(
+        self,
+        support: Tensor,
+        mask: Tensor | None = None,
+        kept: Tensor | None = None,
+        trace: list[Tensor] | None = None,
+    ) -> Fitted:
+        """As much of `fit` as `logits` needs."""
         with full_precision(support.device):
             if self.prior is not None and (self.uses_prior or not len(self.metric.class_means)):
                 support = support.to(self.metric.gain.dtype)
@@ -110,11 +130,13 @@ class EpisodicLearner(GrowingModule):
     def score(self, fitted: Fitted, query: Tensor) -> Scores:
         logits, cues = self._read(fitted, query)
         with full_precision(query.device):
-            logits = logits[..., : fitted.readout.real]
-            if fitted.placed is not None and query.shape[-2]:
-                support, mask = fitted.placed
-                logits = transduce(logits, support, self._place(fitted, query), mask)
-            return Scores(logits, self.rejector(cues))
+            return Scores(self._together(fitted, logits, query), self.rejector(cues))
+
+    def logits(self, fitted: Fitted, query: Tensor) -> Tensor:
+        """Those of `score`, without the work of the unknown score."""
+        with full_precision(query.device):
+            logits = fitted.readout.all_logits(self._place(fitted, query))
+            return self._together(fitted, self._with_prior(fitted, logits, query), query)
 
     def alone(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
         """Each query by itself, whatever the settings."""
@@ -166,6 +188,18 @@ class EpisodicLearner(GrowingModule):
     def _place(self, fitted: Fitted, features: Tensor, kept: Tensor | None = None) -> Tensor:
         return self.metric(features, kept) if fitted.frame is None else fitted.frame(features)
 
+    def _with_prior(self, fitted: Fitted, logits: Tensor, query: Tensor) -> Tensor:
+        if self.prior is None or fitted.expected is None:
+            return logits
+        return (logits + self.prior.logits(query, *fitted.expected)) / 2
+
+    def _together(self, fitted: Fitted, logits: Tensor, query: Tensor) -> Tensor:
+        """The real classes' logits, after any transduction."""
+        logits = logits[..., : fitted.readout.real]
+        if fitted.placed is None or not query.shape[-2]:
+            return logits
+        return transduce(logits, fitted.placed[0], self._place(fitted, query), fitted.placed[1])
+
     def _read(
         self, fitted: Fitted, query: Tensor, kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -174,13 +208,13 @@ class EpisodicLearner(GrowingModule):
         with full_precision(query.device):
             plain, query = query, self._place(fitted, query, kept)
             if self.reads_unknown:
-                logits, unknown = readout.logits_and_unknown(query)
-                closeness = -readout.distances(query)[..., : readout.real]
+                distances = readout.distances(query)
+                logits, unknown = readout.density.logits_and_unknown(query, distances, readout)
+                closeness = -distances[..., : readout.real]
             else:
                 logits, unknown = readout.all_logits(query), None
                 closeness = logits[..., : readout.real] / readout.scale
-            if self.prior is not None and fitted.expected is not None:
-                logits = (logits + self.prior.logits(plain, *fitted.expected)) / 2
+            logits = self._with_prior(fitted, logits, plain)
             landmarks = self.metric.landmarks(kept)
             if fitted.frame is not None:
                 landmarks, kept = landmarks[..., :0, :], None

@@ -29,7 +29,7 @@ class Logits(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         classifier = self.classifier
-        return classifier.read(classifier.fitted(classifier.readout), self.columns, features)
+        return classifier.read(classifier.fitted(classifier.readout).logits, self.columns, features)
 
     def unknown_score(self, features: Tensor) -> Tensor:
         return self.detector(self.classifier, features)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import rows_of
-from hdfa_plugins.geometry import distance
+from hdfa_plugins.geometry._distance import distance_at
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.losses import LOSSES
@@ -122,7 +122,9 @@ class Rehearsal:
         head, known, settings = self.classifier, self.model.statistics.classes, self.model.settings
         assert self._classes is not None
         classes = self._rehearsed(self._classes)
-        others = head.weight[~torch.isin(head.classes, known)]
+        # The others' rows come first in this order. A mask would wait for the device.
+        old = (head.classes[:, None] == known).any(1).byte()
+        others = head.weight[old.argsort(stable=True)[: len(old) - len(known)]]
         weights = torch.cat([head.weight[rows_of(head.classes, known)], self.synthetic])
         order = torch.randperm(len(weights), device=weights.device)
         classes = classes.select(order[:_CLASSES])
@@ -145,5 +147,5 @@ class Rehearsal:
         with full_precision(features.device):
             x, target = embed(features), embed(previous)
             if self.projector is None:
-                return distance(x, target, -self.classifier.geometry[0]).mean()
+                return distance_at(x, target, self.classifier.kappa).mean()
             return self._stiffness * (x + x @ self.projector - target).square().sum(-1).mean()

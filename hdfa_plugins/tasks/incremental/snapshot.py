@@ -107,10 +107,14 @@ class Snapshot:
         with locally():
             return self.model.classifier.by_class()
 
+    @cached_property
+    def _chunk(self) -> int:
+        return self.model.classifier.chunk()
+
     @torch.no_grad()
     def _in_chunks(self, features: Any, read: Callable[[Tensor], Tensor]) -> NDArray[Any]:
         model, rows = self.model, Rows(features, self.columns)
-        size, answers = model.classifier.chunk(), np.empty(0)
+        size, answers = self._chunk, np.empty(0)
         blocks = enumerate(rows.blocks(size, model.statistics.mean.device))
         for k, x in progress(blocks, "Predicting", len(rows) // size, len(rows) >= LONG):
             part = read(x).cpu().numpy()

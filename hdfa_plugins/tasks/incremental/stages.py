@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import rows_of
-from hdfa_plugins.geometry import distance
+from hdfa_plugins.geometry._distance import distance_at
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.inner_loop import on_sphere
@@ -121,7 +121,7 @@ class PaperRehearsal(Rehearsal):
         """The mean squared geodesic distance. Unsquared, its pull never eases near the target."""
         embed = self.classifier.embedding
         with full_precision(features.device):
-            gaps = distance(embed(features), embed(previous), -self.classifier.geometry[0])
+            gaps = distance_at(embed(features), embed(previous), self.classifier.kappa)
         return _DISTILLATION_UNIT * gaps.square().mean()
 
     def _on_sphere(self, weights: Tensor) -> Tensor:

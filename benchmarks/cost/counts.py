@@ -1,0 +1,37 @@
+"""Count the operations, the trips to the host and the memory of each job. Needs no data."""
+
+import argparse
+
+import torch
+
+from benchmarks.cost.counting import Counts, count
+from benchmarks.cost.jobs import JOBS
+from benchmarks.pages import RESULTS, markdown, write_page
+
+
+def measure() -> dict[str, Counts]:
+    torch.manual_seed(0)
+    return {name: count(prepare) for name, prepare in JOBS.items()}
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    rows = [
+        [name, f"{own.operations:,}", f"{own.trips:,}", f"{own.peak_bytes / 1e6:.1f}"]
+        for name, own in measure().items()
+    ]
+    write_page(
+        RESULTS / "counts.md",
+        "What each job asks of a GPU",
+        "The jobs run with default settings on an emulated device, in plain PyTorch, without "
+        "kernels or graphs. An operation is one that would launch work on the device; views are "
+        "free. A trip is a moment at which the host would wait for the device: it reads a value, "
+        "the size of a result or a solver's status. Memory is the most that the job's own tensors "
+        "hold at once. Episodes have 512 dimensions and 15 queries a class. A plugin step is "
+        "Avalanche's whole iteration, for a network of two layers, 60 classes and 64 new samples.",
+        markdown(["Job", "Operations", "Trips to the host", "Peak memory, MB"], rows),
+    )
+
+
+if __name__ == "__main__":
+    main()

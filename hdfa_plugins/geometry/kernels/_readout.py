@@ -1,0 +1,73 @@
+# Triton reads a kernel's annotations as its own types, so only constants have them.
+# mypy: ignore-errors
+# ruff: noqa: ANN001, ANN202
+"""The default readout's two largest steps, which method/shipped/student.py defines."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hdfa_plugins.geometry.kernels._shared import (
+    PRECISION,
+    dense,
+    launch,
+    launch_rows,
+    load_tile,
+    log1p,
+    row_of,
+)
+
+_QUERIES, _STEP = 64, 32
+
+
+@triton.jit
+def _energies(
+    DOWNDATE, Z, OUT, classes, rank, n, dim,
+    RANK: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """‖D z‖² for one class and a tile of queries. The images D z never reach memory."""
+    program, across = tl.program_id(0).to(tl.int64), tl.cdiv(n, QUERIES)
+    own, j = program // across, program % across * QUERIES + tl.arange(0, QUERIES)
+    total = tl.zeros([QUERIES], tl.float32)
+    for first in range(0, rank, RANK):
+        i, images = first + tl.arange(0, RANK), tl.zeros([RANK, QUERIES], tl.float32)
+        for start in range(0, dim, STEP):
+            k = start + tl.arange(0, STEP)
+            rows = load_tile(DOWNDATE, own, i, rank, k, dim)
+            z = load_tile(Z, own // classes, j, n, k, dim)
+            images = tl.dot(rows, tl.trans(z), images, input_precision=PRECISION)
+        total += tl.sum(images * images, 0)
+    tl.store(OUT + own * n + j, total, j < n)
+
+
+@triton.jit
+def _logits(
+    Q, COSINE, ORIGIN, NEARNESS, OF_ORIGIN, OF_NEARNESS, BIAS, SHARPNESS, REACH, OUT,
+    n, classes, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, at, inside = row_of(classes, BLOCK)
+    own = row // n * classes + tl.arange(0, BLOCK)
+    rest = tl.load(COSINE + at, inside, 0.0) + tl.load(BIAS + own, inside, 0.0)
+    rest += tl.load(OF_ORIGIN + own, inside, 0.0) * tl.load(ORIGIN + at, inside, 0.0)
+    rest += tl.load(OF_NEARNESS + own, inside, 0.0) * tl.load(NEARNESS + at, inside, 0.0)
+    tail = log1p(tl.load(Q + at, inside, 0.0) / tl.load(REACH + own, inside, 1.0))
+    tl.store(OUT + at, rest - tl.load(SHARPNESS + own, inside, 0.0) * tail, inside)
+
+
+def energies(downdate: Tensor, z: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    batch = torch.broadcast_shapes(downdate.shape[:-3], z.shape[:-2])
+    (classes, rank, dim), n = downdate.shape[-3:], z.shape[-2]
+    inputs = *dense((*batch, classes, rank, dim), downdate), *dense((*batch, n, dim), z)
+    out, grid = z.new_empty(*batch, classes, n), batch.numel() * classes * triton.cdiv(n, _QUERIES)
+    tiles = {"RANK": 16 if rank <= 16 else 64, "QUERIES": _QUERIES, "STEP": _STEP}
+    launch(_energies, (grid,), *inputs, out, classes, rank, n, dim, **tiles)
+    return [out], []
+
+
+def logits(*inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    shape = torch.broadcast_shapes(*(t.shape for t in inputs))
+    pairs, numbers = dense(shape, *inputs[:4]), dense((*shape[:-2], 1, shape[-1]), *inputs[4:])
+    out = torch.empty_like(pairs[0])
+    launch_rows(_logits, shape, *pairs, *numbers, out, shape[-2])
+    return [out], []

@@ -1,0 +1,79 @@
+"""Replayed work gives the eager results: on a GPU, and under a recorder of operations on a CPU."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from benchmarks.cost import jobs
+from hdfa_plugins import HDFA
+from hdfa_plugins._support import cuda_graphs
+from hdfa_plugins.learn2learn import HDFAHead
+from tests.support import recorded_graphs
+
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Also fails a test in which nothing was replayed."""
+    if request.param == "cpu":
+        recorded_graphs.install(monkeypatch)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    yield request.param
+    cuda_graphs._graph.cache_clear()
+    assert replays
+
+
+def episodes(device, count=6):
+    return [torch.randn(10, 12, device=device, requires_grad=True) for _ in range(count)]
+
+
+def loss_of(head, x, labels=(0, 1, 2, 0, 1, 2)):
+    head.fit_(x[:6], labels)
+    return head(x[6:]).log_softmax(-1)[:, 0].sum()
+
+
+@pytest.mark.parametrize("changes", [{}, {"transductive": True, "pairs": 2}], ids=str)
+def test_episodes_that_wait_for_one_backward_pass_keep_their_own_gradients(changes, device):
+    xs, found = episodes(device), []
+    for graph in (True, False):
+        head = HDFAHead(cuda_graph=graph, **changes)
+        losses = torch.stack([loss_of(head, x) for x in xs])
+        found.append((losses, torch.autograd.grad(losses.sum(), xs)))
+    assert_close(*found, **CLOSE)
+
+
+def test_second_derivatives_unequal_shots_and_another_heads_weights(device):
+    head, xs = HDFAHead(cuda_graph=True), episodes(device)
+    for x in xs:
+        loss_of(head, x, [0, 0, 0, 1, 1, 2])
+    other, found = copy.deepcopy(head), []
+    other.core.estimator.shared.classes.start.add_(0.5)
+    eager = HDFAHead().to(device)
+    loss_of(eager, xs[0])
+    eager.load_state_dict(other.state_dict())
+    for own in (other, eager, head):
+        loss = loss_of(own, xs[0], [0, 1, 1, 1, 2, 2])
+        (gradient,) = torch.autograd.grad(loss, xs[0], create_graph=True)
+        found.append((loss, torch.autograd.grad(gradient.square().sum(), xs[0])))
+    assert_close(found[0], found[1], **CLOSE)
+    assert (found[0][0] - found[2][0]).abs() > 1e-2
+
+
+def test_the_inner_loops_of_fits_of_one_shape(device):
+    for _ in range(5):
+        x, y = torch.randn(48, 6, device=device), torch.arange(48) % 12
+        graphed, eager = (HDFA(inner_steps=2, cuda_graph=own).fit(x, y) for own in (True, False))
+        assert_close(graphed.predict_proba(x), eager.predict_proba(x), **CLOSE)
+
+
+def test_a_meta_training_step_of_the_default_engine(device):
+    found = []
+    for graph in (True, False):
+        torch.manual_seed(0)
+        step = jobs.meta_step(device, cuda_graph=graph)
+        found.append([step() for _ in range(5)][-1])
+    assert_close(*found, **CLOSE)
