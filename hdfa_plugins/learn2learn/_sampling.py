@@ -63,10 +63,13 @@ def as_taskset(source: Any, ways: int | None, shots: int, queries: int | None) -
 
 
 def _indexed(dataset: Any) -> Any:
-    """A MetaDataset. Where torchvision's `targets` give the labels, no image is loaded for it."""
-    targets = getattr(dataset, "targets", None)
-    if targets is None or getattr(dataset, "target_transform", None):
-        with seeded_generators(0):
+    """A MetaDataset. Where torchvision's `targets` give the labels, it loads few images."""
+    targets: Any = getattr(dataset, "targets", None)
+    with seeded_generators(0):
+        # A subclass or a transform may give other labels, which a few samples show.
+        some = range(0, len(dataset), 1 + len(dataset) // 8)
+        unsure = targets is None or getattr(dataset, "target_transform", None)
+        if unsure or len(targets) != len(dataset) or any(dataset[k][1] != targets[k] for k in some):
             targets = [dataset[row][1] for row in range(len(dataset))]
     labels = [label.item() if hasattr(label, "item") else label for label in targets]
     rows: Groups = {}
