@@ -84,11 +84,12 @@ def _table_rows(table: pd.DataFrame, classes: NameIndex) -> list[Row]:
 
 def _numbers(rows: list[Row]) -> Tensor:
     names, values, lines = zip(*rows, strict=True)
+    longest = max(map(len, values))
     for name, row in zip(names, values, strict=True):
-        if not row or len(row) != max(map(len, values)):
+        if not row or len(row) != longest:
             raise ValueError(
                 f"class {name!r} has {len(row)} attributes, and the longest row has "
-                f"{max(map(len, values))}. Give every class the same attributes, one or more."
+                f"{longest}. Give every class the same attributes, one or more."
             )
     words = TRUTH | {"yes": "1", "no": "0"}
     matrix = torch.tensor(numbers_of(pd.DataFrame(values, lines), words)).float()

@@ -123,7 +123,7 @@ def _levels(images: Iterable[np.ndarray]) -> dict[str, Sequence[float]]:
 
     No file says which range it means: 12-bit scans come in 16 bits, and floats run to 1 or to 255.
     """
-    ends, found = [(_kind(x), _finite(x).min(), _finite(x).max()) for x in images], {}
+    ends, found = [(_kind(x), *np.percentile(_finite(x), [0, 100])) for x in images], {}
     for kind in {kind for kind, *_ in ends}:
         values = [float(end) for own, *both in ends if own == kind for end in both]
         least, most, ranges = min(values), max(values), (1, *_RANGES) if kind == "f" else _RANGES
