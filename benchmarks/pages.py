@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from scipy import stats
 
+from benchmarks.digest import digest, running_script
 from hdfa_plugins._support.atomic import atomic_path
 
 RESULTS = Path(__file__).parent / "results"
@@ -29,22 +30,25 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
 
 def paired(gains: np.ndarray) -> str:
     """The mean of paired differences, one a seed, and half the width of its 95% interval."""
-    half = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
-    return f"{gains.mean():+.2f} ± {half:.2f}"
+    return f"{gains.mean():+.2f} ± {half_width(gains):.2f}"
 
 
-def write_page(path: Path | None, title: str, *paragraphs: str) -> None:
-    """Print the page and write it, with the command that is running and the hardware."""
-    script = Path(sys.argv[0])
-    module = f"{script.parent.name}.{script.stem}".removesuffix(".__main__")
-    command = shlex.join(["python", "-m", f"benchmarks.{module}", *sys.argv[1:]])
+def half_width(values: np.ndarray) -> float:
+    """Of the 95% interval of their mean."""
+    return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+
+
+def write_page(name: str | Path | None, title: str, *paragraphs: str, code: str = "") -> None:
+    """Print the page and write it, with the running command, the hardware and the code's digest."""
+    script, words = running_script(), ["DATA" if Path(w).is_dir() else w for w in sys.argv[1:]]
+    command = shlex.join(["python", "-m", script.removesuffix(".__main__"), *words])
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     machine = (
-        f"{torch.cpu.get_capabilities()['cpu_name']} ({platform.machine()}){gpu}, "
-        f"threads: {torch.get_num_threads()}, PyTorch {torch.__version__}."
+        f"{torch.cpu.get_capabilities()['cpu_name']} ({platform.machine()}){gpu}, threads: "
+        f"{torch.get_num_threads()}, PyTorch {torch.__version__}. Code: {code or digest(script)}."
     )
     page = "\n\n".join([f"# {title}", f"    {command}", machine, *paragraphs]) + "\n"
     print(page)
-    if path is not None:
-        with atomic_path(path) as scratch:
+    if name is not None:
+        with atomic_path(name if isinstance(name, Path) else RESULTS / f"{name}.md") as scratch:
             scratch.write_text(page, encoding="utf-8")

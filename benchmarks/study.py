@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from benchmarks.finished import once
 from benchmarks.pages import markdown, paired
-from benchmarks.published.finished import once
 from hdfa_plugins.experiments.results import Result
-
-CACHE = Path(".cache/studies")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Study:
 
     def scores(self, choice: Choice, seed: int, final: bool) -> dict[str, float]:
         key = choice, seed, final
-        return once(CACHE, (self.name, *key), lambda: self.run(*key))
+        return once((self.name, *key), partial(self.run, *key))
 
     def accuracy(self, choice: Choice, seed: int, final: bool) -> float:
         score = self.scores(choice, seed, final)[self.measure]

@@ -1,6 +1,5 @@
 """Pretrained image backbones: 5-shot accuracy through HDFA, and time."""
 
-import argparse
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 
 from benchmarks.classifier.scarce import drawn, flat
-from benchmarks.pages import RESULTS, markdown, spread, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, spread, write_page
 from benchmarks.shipped.sources import archived_images
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import ImageSet
@@ -46,9 +46,7 @@ def accuracies(features: torch.Tensor) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    data, rows = parser.parse_args().data, []
+    data, rows = arguments(__doc__).data, []
     sets = [some_images(data / archive, part, size) for archive, part, size in SETS.values()]
     for name in CANDIDATES:
         size = sum(p.nbytes for p in load_backbone(name, SIZE)[0].parameters())
@@ -63,7 +61,7 @@ def main() -> None:
         )
         print(rows[-1], flush=True)
     write_page(
-        RESULTS / "backbones.md",
+        "backbones",
         "Image backbones",
         f"{CLASSES} classes of {IMAGES} training images each, at {SIZE} px. HDFA learns {SHOTS} of "
         f"each and is scored on the others. Cells are the mean and standard deviation over {DRAWS} "

@@ -1,6 +1,5 @@
 """The default estimator at every shape of data, with its controls, and its unknown score."""
 
-import argparse
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.classifier import scarce
 from benchmarks.episodes.episode_tables import cifar
-from benchmarks.pages import RESULTS, markdown, spread, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins import HDFA
 from hdfa_plugins.experiments.episodes import split_tasks
@@ -104,10 +104,7 @@ def unfitted_head(data: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    parser.add_argument("--jobs", type=int, default=2)
-    args = parser.parse_args()
+    args = arguments(__doc__, jobs=2)
     jobs = [(args.data, n, v, seed) for n in TITLES for v in VARIANTS for seed in SEEDS]
     found: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for (_, name, variant, _), scores in zip(
@@ -128,7 +125,7 @@ def main() -> None:
 
     names = list(TITLES.values())
     write_page(
-        RESULTS / "few_samples.md",
+        "few_samples",
         "Any number of classes and samples",
         "The first 60% of the classes, in the order `RandomState(1993)`, have all their samples, "
         "and the others are new. H is the harmonic mean of the accuracies on the two. A gain is "
@@ -158,7 +155,7 @@ def main() -> None:
     )
     methods = ("HDFA", "Top probability", "Nearest mean", "Relative Mahalanobis")
     write_page(
-        RESULTS / "unknown.md",
+        "unknown",
         "Unknown inputs",
         "The classifier learns 60% of the classes, and the other 40% are unknown. For the last "
         "column it learns all of CLINC150, whose own 1,000 out-of-scope texts are unknown. Cells "

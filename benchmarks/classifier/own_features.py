@@ -1,13 +1,12 @@
 """A frozen network's own features: the 50 CIFAR-100 classes that it trained on, and 50 more."""
 
-import argparse
 from pathlib import Path
 
 import torch
 
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments, cifar_images
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins import HDFA
-from hdfa_plugins.cli.options import CACHE
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier
 from hdfa_plugins.experiments.incremental_recipes import RECIPES, base_network
@@ -18,10 +17,8 @@ BASE = 50
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", type=Path, help="CIFAR-100, as {train,test}/CLASS/")
-    stream = open_stream(read_images(parser.parse_args().images), BASE, 1)
-    network, _ = base_network(stream, RECIPES["small"], 0, torch.device("cpu"), CACHE / "runs")
+    stream = open_stream(read_images(cifar_images(arguments(__doc__).data)), BASE, 1)
+    network, _ = base_network(stream, RECIPES["small"], 0, torch.device("cpu"), Path(".cache/runs"))
     x, y = run_network(network.backbone, stream.inputs), stream.labels  # type: ignore[arg-type]
     arrivals, test = (stream.base, stream.train & ~stream.base), stream.test
     gaussians, models = (
@@ -36,7 +33,7 @@ def main() -> None:
     answers["Gaussians with full covariances"] = gaussians(x[test]).argmax(1)
     groups = y[test] >= 0, y[test] < BASE, y[test] >= BASE
     write_page(
-        RESULTS / "own_features.md",
+        "own_features",
         "A network's own features",
         "The base network of `hdfa cil --recipe small --base 50` at seed 0 is frozen, and gives "
         "1,024 features. It did not train the shipped flows, but a network of its kind did, on "

@@ -1,21 +1,17 @@
 """How near removing classes comes to never having seen them."""
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 
 from benchmarks.classifier import scarce
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins import HDFA
 
 CLASSES, REMOVED = 40, 4
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    data, rows = parser.parse_args().data, []
+    data, rows = arguments(__doc__).data, []
     for name, title in scarce.SETS.items():
         split = scarce.read_split(data, name, validate=False)
         x, _ = scarce.flat(split.test[:CLASSES])
@@ -36,7 +32,7 @@ def main() -> None:
                 ]
             )
     write_page(
-        RESULTS / "removal.md",
+        "removal",
         "Removing classes",
         f"A classifier of {CLASSES + REMOVED} classes loses {REMOVED}, and is compared with one "
         "that never saw those. A test sample's gap is the largest difference between its "

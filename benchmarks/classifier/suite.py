@@ -1,6 +1,5 @@
 """Twelve data sets that the shipped flows never saw, beside scikit-learn's classifiers."""
 
-import argparse
 import tempfile
 import warnings
 from collections import defaultdict
@@ -17,7 +16,8 @@ from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.svm import SVC
 from threadpoolctl import threadpool_limits
 
-from benchmarks.pages import RESULTS, markdown, spread, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import read_features
@@ -109,10 +109,7 @@ def _rejected(model: HDFA, x: np.ndarray, y: np.ndarray, test: Any, truth: Any) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    parser.add_argument("--jobs", type=int, default=2)
-    args, names = parser.parse_args(), (*TABLES, *EMBEDDINGS)
+    args, names = arguments(__doc__, jobs=2), (*TABLES, *EMBEDDINGS)
     cells = [(n, r, s) for n in names for r in REGIMES for s in SEEDS[: 1 if r == "full" else None]]
     runs = in_parallel(measure, [(args.data / "suite", *cell) for cell in cells], args.jobs)
     found: dict[tuple[str, ...], list[float]] = defaultdict(list)
@@ -144,7 +141,7 @@ def main() -> None:
         return markdown(["Data", *keys], [*rows, ["Mean", *means]])
 
     write_page(
-        RESULTS / "suite.md",
+        "suite",
         "Twelve data sets that the flows never saw",
         "Scores are the balanced accuracy on the test rows, and ± is the standard deviation of "
         "three draws of the training samples. `full` has all of those, `mixed` has 5 for 40% of "

@@ -1,12 +1,11 @@
 """Count the operations, the trips to the host and the memory of each job. Needs no data."""
 
-import argparse
-
 import torch
 
 from benchmarks.cost.counting import Counts, count
 from benchmarks.cost.jobs import JOBS
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 
 
 def measure() -> dict[str, Counts]:
@@ -15,13 +14,13 @@ def measure() -> dict[str, Counts]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    arguments(__doc__, data=False)
     rows = [
         [name, f"{own.operations:,}", f"{own.trips:,}", f"{own.peak_bytes / 1e6:.1f}"]
         for name, own in measure().items()
     ]
     write_page(
-        RESULTS / "counts.md",
+        "counts",
         "What each job asks of a GPU",
         "The jobs run with default settings on an emulated device, in plain PyTorch, without "
         "kernels or graphs. An operation is one that would launch work on the device; views are "

@@ -1,6 +1,5 @@
 """Time the jobs and the kernels on a GPU, beside eager PyTorch and geoopt. Needs no data."""
 
-import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,7 +11,8 @@ from benchmarks.cost import straightforward
 from benchmarks.cost.jobs import JOBS
 from benchmarks.cost.timing import CELLS, HEADING, Cost, beside, measure, within
 from benchmarks.cost.workloads import DIM, Episodes, Step, both_ways, forward_steps, loss_step
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
@@ -72,12 +72,12 @@ def kernel_rows(device: str) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    arguments(__doc__, data=False)
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no CUDA GPU. For a CPU, run benchmarks.cost.speed.")
     torch.manual_seed(0)
     write_page(
-        RESULTS / "gpu.md",
+        "gpu",
         f"Speed on an {torch.cuda.get_device_name()}",
         f"{CELLS} A graph's own memory is not counted. The jobs are those of counts.md. Kernels "
         "run forward and backward, unless their row says otherwise.",

@@ -12,13 +12,15 @@ from avalanche.training.plugins import ReplayPlugin
 from torch import Tensor, nn
 
 from benchmarks.cost.strategies import naive, one_step, stream
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ROUNDS = 9
+ROUNDS, BACKBONE, CLASSES, WIDTHS = 9, "resnet18", 1000, (512, 2048)
+REMEMBERED = 90  # classes of 100
 
 
 class _Distil(SupervisedPlugin):
@@ -39,7 +41,7 @@ class _Distil(SupervisedPlugin):
 
 
 def step_rows() -> list[list[str]]:
-    experiences = stream([(range(90), 2), (range(90, 100), 7)], 3, 32, 32)
+    experiences = stream([(range(REMEMBERED), 2), (range(90, 100), 7)], 3, 32, 32)
     variants = {
         "Replay": [],
         "Replay + distillation": [_Distil()],
@@ -47,7 +49,7 @@ def step_rows() -> list[list[str]]:
     }
     steps, times = {}, {name: list[float]() for name in variants}
     for name, plugins in variants.items():
-        model = nn.Sequential(make_backbone("resnet18"), nn.Linear(512, 100))
+        model = nn.Sequential(make_backbone(BACKBONE), nn.Linear(512, 100))
         steps[name] = one_step(naive(model, 64, DEVICE, ReplayPlugin(180), *plugins), experiences)
     for _ in range(ROUNDS + 1):
         for name, step in steps.items():
@@ -68,9 +70,8 @@ def step_rows() -> list[list[str]]:
 
 def scale_row(dim: int, per_class: int) -> list[str]:
     plugin, start = HDFAPlugin(), time.perf_counter()
-    naive(nn.Linear(dim, 1000), 1000, DEVICE, plugin).train(
-        stream([(range(500), per_class), (range(500, 1000), per_class)], dim)
-    )
+    halves = [(range(first, first + CLASSES // 2), per_class) for first in (0, CLASSES // 2)]
+    naive(nn.Linear(dim, CLASSES), 1000, DEVICE, plugin).train(stream(halves, dim))
     seconds, state = time.perf_counter() - start, plugin._state
     assert state is not None and state.own is not None
     held = sum(t.nbytes for t in state.known.model.state_dict().values())
@@ -78,19 +79,20 @@ def scale_row(dim: int, per_class: int) -> list[str]:
     sizes = (held, len(state.own.samples) * dim * 4, peak)
     return [
         f"{dim:,}",
-        f"{1000 * per_class:,}",
+        f"{CLASSES * per_class:,}",
         *(f"{size / 1e6:,.0f}" for size in sizes),
         f"{seconds:.0f}",
     ]
 
 
 def main() -> None:
+    arguments(__doc__, data=False)
     torch.manual_seed(0)
     with without_avalanche_warnings():
-        scale = [scale_row(512, 50), scale_row(2048, 50)]
+        scale = [scale_row(dim, 50) for dim in WIDTHS]
         steps = step_rows()
     write_page(
-        RESULTS / "plugin_cost.md",
+        "plugin_cost",
         "The plugin's cost",
         f"One step on {DEVICE}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 "
         f"classes. Medians of {ROUNDS} alternating rounds. Distillation there is the squared "

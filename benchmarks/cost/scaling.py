@@ -1,6 +1,5 @@
 """Time and memory against scikit-learn's LDA, from 12 classes to 10,000."""
 
-import argparse
 import resource
 import subprocess
 import sys
@@ -19,8 +18,10 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
-from benchmarks.pages import RESULTS, markdown, write_page
-from benchmarks.parallel import in_parallel
+from benchmarks import pages
+from benchmarks.inputs import CIFAR_FEATURES, arguments
+from benchmarks.pages import markdown, write_page
+from benchmarks.parallel import in_processes
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import read_features
 
@@ -100,13 +101,11 @@ def plot(runs: dict[tuple[str, int], dict[str, float]]) -> None:
         axes.set_xlabel(f"Classes of {SHOTS} samples")
     axes.set_ylim(0)
     axes.legend(frameon=False)
-    figure.savefig(RESULTS / "scaling.png", dpi=110)
+    figure.savefig(pages.RESULTS / "scaling.png", dpi=110)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the CIFAR-100 feature file")
-    found = read_features(parser.parse_args().data)
+    found = read_features(arguments(__doc__).data / CIFAR_FEATURES)
     x, y = (part[found.is_train].numpy() for part in (found.features, found.labels))
     small = np.concatenate([np.flatnonzero(y == k)[:SHOTS] for k in range(12)])
     torch.set_num_threads(1)
@@ -119,7 +118,7 @@ def main() -> None:
         HDFA().fit(x, y).save(path := Path(folder) / "model")
         stored = path.stat().st_size / len(found.class_names)
     jobs = [(m, n) for m in METHODS for n in COUNTS if m == "HDFA" or n <= MOST_FOR_BASELINES]
-    runs = {job: in_parallel(alone, [job], 1)[0] for job in jobs}
+    runs = {job: in_processes(alone, [job], 1)[0] for job in jobs}
     plot(runs)
     helps = []
     for _ in range(5):
@@ -134,15 +133,15 @@ def main() -> None:
         "Fit CIFAR-100, as a multiple of LDA": whole["HDFA"] / whole["LDA"],
         "Fit 12 classes of 20, as a multiple of LDA": few["HDFA"] / few["LDA"],
         **{
-            f"Fit {4 * n:,} classes, as a multiple of {n:,}": ours[4 * n]["fit"] / ours[n]["fit"]
-            for n in (250, 2500)
+            f"Fit {b:,} classes, as a multiple of {a:,}": ours[b]["fit"] / ours[a]["fit"]
+            for a, b in (COUNTS[:2], COUNTS[2:])
         },
-        "GB to fit, save, load and predict 10,000 classes": ours[10_000]["peak"],
+        "GB to fit, save, load and predict 10,000 classes": ours[COUNTS[-1]]["peak"],
         "One prediction among 1,000 classes, as a multiple of one product": (
-            ours[1000]["predict"] / ours[1000]["product"]
+            ours[COUNTS[1]]["predict"] / ours[COUNTS[1]]["product"]
         ),
         "kB a stored class of CIFAR-100": stored / 1e3,
-        "kB a stored class of 20 samples, among 1,000": ours[1000]["bytes"] / 1e3,
+        "kB a stored class of 20 samples, among 1,000": ours[COUNTS[1]]["bytes"] / 1e3,
         "Seconds for `hdfa --help`": median(helps),
     }
     times = [["Fit 12 classes of 20", *few.values()], ["Fit CIFAR-100's 50,000", *whole.values()]]
@@ -150,9 +149,9 @@ def main() -> None:
         [f"Fit {n:,} classes of 20", *(runs.get((m, n), {}).get("fit") for m in METHODS)]
         for n in COUNTS
     ]
-    times.append(["One prediction among 1,000", *(runs[m, 1000]["predict"] for m in METHODS)])
+    times.append(["One prediction among 1,000", *(runs[m, COUNTS[1]]["predict"] for m in METHODS)])
     write_page(
-        RESULTS / "scaling.md",
+        "scaling",
         "Speed against LDA",
         f"CPU time on one thread, at {DIM} dimensions, with default settings. A fit is timed up to "
         'its first answer. LDA is `LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1)`, '

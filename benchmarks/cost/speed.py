@@ -1,6 +1,5 @@
 """Time the jobs and the core's operations against their baselines, on a CPU. Needs no data."""
 
-import argparse
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,7 +9,8 @@ from torch import nn
 from benchmarks.cost import jobs, straightforward
 from benchmarks.cost.timing import CELLS, HEADING, Cost, beside, measure, uses_cpu_time, within
 from benchmarks.cost.workloads import DIM, Episodes, both_ways, loss_step
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins._support.optional import import_learn2learn
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.geometry import pairwise_distance
@@ -67,11 +67,11 @@ def loss_rows() -> Iterator[list[str]]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    arguments(__doc__, data=False)
     torch.manual_seed(0)
     settings, sections = Settings(), (job_rows, distance_rows, episode_rows, loss_rows)
     write_page(
-        RESULTS / "speed.md",
+        "speed",
         "Speed on a CPU",
         f"{CELLS} Times are {'CPU' if uses_cpu_time() else 'elapsed'} times, in float32. From the "
         "episodes on, each row is forward and backward, in 512 dimensions. The losses have rank "

@@ -1,12 +1,10 @@
 """HDFALoss against cross-entropy and ISDA, from pixels, on a small part of CIFAR-100."""
 
-import argparse
-from pathlib import Path
-
 import torch
 
 from benchmarks.elsewhere.classification_run import Recipe, run_classification
-from benchmarks.pages import RESULTS, write_page
+from benchmarks.inputs import arguments, cifar_images
+from benchmarks.pages import write_page
 from benchmarks.study import Choice, Study
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.results import Result
@@ -49,14 +47,9 @@ def tune(study: Study) -> dict[str, Choice]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds train/ and test/")
-    parser.add_argument("--tune", action="store_true", help="choose the settings again")
-    parser.add_argument("--methods", nargs="+", choices=TUNED, default=list(TUNED))
-    options = parser.parse_args()
-    images = read_images(options.data)
-    if images.is_train is None:
-        parser.error("The data has no test images. Give CIFAR-100 with train/ and test/.")
+    options = arguments(__doc__, tune=False)
+    images = read_images(cifar_images(options.data))
+    assert images.is_train is not None
     rows = (images.labels % EVERY == 0).nonzero()[:, 0]
     pixels, labels = images.decode(SIZE, rows), images.labels[rows] // EVERY
     train, validation = torch.zeros(2, len(rows), dtype=torch.bool)
@@ -75,11 +68,9 @@ def main() -> None:
         )[0]
 
     study = Study(run, fingerprint(pixels, labels, train, validation, EPOCHS, BATCH))
-    tuned = tune(study) if options.tune else TUNED
-    chosen = {name: tuned[name] for name in options.methods}
-    comparisons = [row for row in COMPARISONS if chosen.keys() >= set(row[1:])]
+    chosen = tune(study) if options.tune else TUNED
     write_page(
-        RESULTS / "classification.md",
+        "classification",
         "General classification",
         f"**The protocol differs from the paper's** (CIFAR-10, WRN-28-10): {len(labels.unique())} "
         f"classes of CIFAR-100 at {SIZE} px, {int(train.sum()):,} training images, the `small` "
@@ -87,7 +78,7 @@ def main() -> None:
         f"training images, and the other {int(test.sum()):,} images of those classes test. Within "
         "a seed, all methods share the backbone's first weights and the batches. `hfa` is "
         "`HDFALoss` as it comes.",
-        *study.report(chosen, comparisons, SEEDS),
+        *study.report(chosen, COMPARISONS, SEEDS),
     )
 
 

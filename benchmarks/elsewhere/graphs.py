@@ -1,15 +1,13 @@
 """Node classification on Cora, PubMed or Disease, with and without the augmentation."""
 
-import argparse
 import statistics
-from pathlib import Path
 
 import torch
-from scipy import stats
 
-from benchmarks.elsewhere.graph_data import GRAPHS, Graph, read_graph
+from benchmarks.elsewhere.graph_data import Graph, read_graph
 from benchmarks.elsewhere.graph_networks import DIM, Training, f1, refit, train
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, paired, write_page
 from hdfa_plugins._support.progress import progress
 
 BASELINE, AUGMENTED = "HGCN", "HGCN + HDFALoss"
@@ -37,8 +35,7 @@ def choose(graph: Graph, candidates: list[Training]) -> Training:
 
 def gain(scores: list[float], reference: list[float]) -> str:
     differences = (torch.tensor(scores) - torch.tensor(reference)).numpy()
-    half_width = stats.t.ppf(0.975, len(scores) - 1) * stats.sem(differences)
-    return "" if scores is reference else f"{differences.mean():+.1f} ± {half_width:.1f}"
+    return "" if scores is reference else paired(differences)
 
 
 def describe(training: Training) -> str:
@@ -48,18 +45,11 @@ def describe(training: Training) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds the graph's files, at any depth")
-    parser.add_argument("--graph", choices=GRAPHS, default="cora", type=str.lower)
-    parser.add_argument("--runs", type=int, default=10)
-    parser.add_argument("--out", type=Path, help="default: results/graphs_GRAPH.md")
-    options = parser.parse_args()
-    if options.runs < 2:
-        parser.error("a deviation needs --runs 2 or more")
+    options = arguments(__doc__, graph="cora", runs=10)
     try:
-        graph = read_graph(options.folder, options.graph)
+        graph = read_graph(options.data, options.graph)
     except (ValueError, OSError, ImportError) as error:
-        parser.error(str(error))
+        raise SystemExit(f"Error: {error}") from error
     chosen = {name: choose(graph, candidates) for name, candidates in CANDIDATES.items()}
     scores: dict[str, list[float]] = {name: [] for name in (*chosen, REFITTED)}
     for seed in progress(range(options.runs), "Runs"):
@@ -69,7 +59,7 @@ def main() -> None:
         for name, predicted in predictions.items():
             scores[name].append(f1(graph, predicted, graph.test))
 
-    without, augmented = PUBLISHED[options.graph]
+    without, augmented = PUBLISHED[options.graph.lower()]
     published = {BASELINE: without, PLAIN: "", AUGMENTED: augmented, REFITTED: augmented}
     rows = [
         [
@@ -82,15 +72,15 @@ def main() -> None:
         for name, values in scores.items()
     ]
     write_page(
-        options.out or RESULTS / f"graphs_{options.graph}.md",
+        f"graphs_{options.graph.lower()}",
         f"Graph node classification: {options.graph}",
         f"Test F1, as the mean and deviation of {options.runs} runs. Gains are paired by seed, "
         "with 95% intervals. F1 is that of class 1 for two classes, and accuracy for more.",
         markdown(["method", "F1", "published", "over HGCN", "over strength 0"], rows),
         f"The encoder is two hyperbolic graph convolutions of {DIM} dimensions, without attention. "
         "HGCN has a linear head. `HDFALoss` replaces that head and augments during training, from "
-        "running statistics and without flows. The last row fits `HDFA(Settings(pairs=0))`, flows "
-        "included, to HGCN's features of the training nodes. The supplement states neither its "
+        "running statistics and without flows. The last row fits the default `HDFA` "
+        "to HGCN's features of the training nodes. The supplement states neither its "
         "settings nor its split, so the protocols may differ.",
         "Validation nodes choose each run's epoch, and one of four settings for each network:",
         "\n".join(f"- {name}: {describe(training)}" for name, training in chosen.items()),

@@ -3,7 +3,6 @@
 The backbone and the generator, a variational autoencoder's decoder, are trained here.
 """
 
-import argparse
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,11 +11,13 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor, nn
 
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins import HDFA, plots
 from hdfa_plugins.experiments.pictures import save_figure
 
 LATENT, DRAWS, PAIRS, SHOWN = 8, 20, 10, 3
+STEPS = 300
 
 
 def train(
@@ -37,7 +38,7 @@ def train_backbone(images: Tensor, labels: Tensor) -> nn.Module:
     def loss(rows: Tensor) -> Tensor:
         return nn.functional.cross_entropy(head(backbone(images[rows])), labels[rows])
 
-    train([backbone, head], loss, len(images), 300)
+    train([backbone, head], loss, len(images), STEPS)
     return backbone
 
 
@@ -52,15 +53,12 @@ def train_generator(images: Tensor) -> nn.Module:
         divergence = (mean**2 + log_variance.exp() - log_variance - 1).sum() / 2
         return (20 * (made - images[rows]).square().sum() + divergence) / len(rows)
 
-    train([encoder, generator], loss, len(images), 1500)
+    train([encoder, generator], loss, len(images), 5 * STEPS)
     return generator
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--picture", type=Path, default=Path("docs/images/reverse-mapping.png"))
-    parser.add_argument("--out", type=Path, default=RESULTS / "reverse_mapping.md")
-    options = parser.parse_args()
+    options = arguments(__doc__, data=False, picture=Path("docs/images/reverse-mapping.png"))
     torch.manual_seed(0)
     digits = load_digits()
     images, labels = torch.tensor(digits.images / 16).float(), torch.tensor(digits.target)
@@ -76,7 +74,7 @@ def main() -> None:
     for kind, (features, wanted) in kinds.items():
         targets, wanted = features.flatten(0, 1), wanted.repeat_interleave(DRAWS, 0)
         latents = torch.randn(len(targets), LATENT)
-        for stage, steps in (("at the random start", 0), ("optimised", 300)):
+        for stage, steps in (("at the random start", 0), ("optimised", STEPS)):
             found = plots.reverse_map(targets, drawn, backbone, generator, latents, steps=steps)
             read = torch.tensor(judge.predict(found.images.flatten(1)))
             share = 100 * (read[:, None] == wanted).any(1).float().mean()
@@ -91,7 +89,7 @@ def main() -> None:
     grid |= {"second parent": parents[:, 1]}
     save_figure(plots.image_grid({name: 1 - row for name, row in grid.items()}), options.picture)
     write_page(
-        options.out,
+        "reverse_mapping",
         "Reverse mapping",
         f"scikit-learn's digits, one seed, {DRAWS} features for each of 10 real and {PAIRS} "
         "synthetic classes. An image is read by its 5 nearest real images in pixel space. A "

@@ -1,11 +1,14 @@
 """Does the rate of false rejections hold for supports of other ways and shots?"""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
 from benchmarks import pages
-from benchmarks.episodes.episode_tables import cifar, options
-from hdfa_plugins.data import FeatureSet, read_features
+from benchmarks.episodes.episode_tables import cifar
+from benchmarks.inputs import SPLITS, arguments
+from hdfa_plugins.data import ClassSplit, FeatureSet, read_features
 from hdfa_plugins.experiments.dividing import random_split
 from hdfa_plugins.experiments.episodes import split_tasks
 from hdfa_plugins.learn2learn import FewShotLearner
@@ -21,6 +24,7 @@ SUPPORTS = {
     "15 × 2": [2] * 15,
     "5 × 30": [30] * 5,
 }
+SETS, SHOTS = (*SPLITS, "CLINC150"), (1, 5)
 QUERIES, CLASSES_DRAWN = 10, 600
 
 
@@ -35,19 +39,24 @@ def rate(learner: FewShotLearner, data: FeatureSet, classes: list[int], shots: l
     return 100 * float(torch.cat(rejected).float().mean())
 
 
+def read(folder: Path, name: str) -> tuple[FeatureSet, ClassSplit]:
+    if name in SPLITS:
+        return cifar(folder, name)
+    data = read_features(folder / "clinc150-minilm.npz")
+    return data, random_split(len(data.class_names), 0)
+
+
 def main() -> None:
-    args, rows = options(__doc__), []
-    sets = {name: cifar(args.data, name) for name in ("CIFAR-FS", "FC100")}
-    clinc = read_features(args.data / "clinc150-minilm.npz")
-    sets["CLINC150"] = clinc, random_split(len(clinc.class_names), 0)
-    for name, (data, split) in sets.items():
-        for shots in (1, 5):
+    args, rows = arguments(__doc__, seed=0), []
+    for name in SETS:
+        data, split = read(args.data, name)
+        for shots in SHOTS:
             tasks = split_tasks(data, split, open_set=True, shots=shots, seed=args.seed)
             learner = FewShotLearner(seed=args.seed).fit(tasks.train, tasks.val)
             rates = [f"{rate(learner, data, split.test, own):.1f}" for own in SUPPORTS.values()]
             rows.append([f"{name}, 5 × {shots}", *rates])
     pages.write_page(
-        pages.RESULTS / "any_support.md",
+        "any_support",
         "Rejection with any support",
         "The percent of known queries that are rejected where 5 are asked for, on the test "
         "classes. A column is a support, as ways × shots or as each class's shots. A cell has "

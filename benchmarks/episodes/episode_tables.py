@@ -1,15 +1,13 @@
-"""What the episodic benchmarks share: their options, their data, and the page that they write."""
+"""What the episodic benchmarks share: their data, and the page that they write."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import pages
+from benchmarks.inputs import CIFAR_FEATURES, SPLITS
 from hdfa_plugins.data import ClassSplit, FeatureSet, read_features, read_split
 from hdfa_plugins.experiments.results import Result
 
-SPLITS = {"CIFAR-FS": "cifar-fs.json", "FC100": "fc100.json"}
-# `no-aug` is in the ablation.
 METHODS = ("hdfa", "protonet", "simpleshot", "whitened")
 # Each column's score, and the score that holds its interval.
 _COLUMNS = {
@@ -27,17 +25,8 @@ _COLUMNS = {
 }
 
 
-def options(description: str | None, episodes: int | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="the folder of data files")
-    parser.add_argument("--seed", type=int, default=0)
-    if episodes:
-        parser.add_argument("--episodes", type=int, default=episodes)
-    return parser.parse_args()
-
-
 def cifar(folder: Path, name: str) -> tuple[FeatureSet, ClassSplit]:
-    data = read_features(folder / "cifar100-resnet18.npz")
+    data = read_features(folder / CIFAR_FEATURES)
     return data, read_split(folder / "splits" / SPLITS[name], data.class_names)
 
 
@@ -59,4 +48,4 @@ def section(title: str, results: Sequence[Result]) -> str:
 
 def write_page(name: str, title: str, summary: str, sections: Sequence[str]) -> None:
     summary += " Scores are percent, and ± is a 95% interval."
-    pages.write_page(pages.RESULTS / f"{name}.md", title, summary, *sections)
+    pages.write_page(name, title, summary, *sections)

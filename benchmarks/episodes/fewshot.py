@@ -1,11 +1,12 @@
 """Five-way few-shot accuracy on ResNet18 features of CIFAR-100."""
 
-from benchmarks.episodes.episode_tables import METHODS, SPLITS, cifar, options, section, write_page
+from benchmarks.episodes.episode_tables import METHODS, cifar, section, write_page
+from benchmarks.inputs import SPLITS, arguments
 from hdfa_plugins.experiments.episodes import run_episodes
 
 
 def main() -> None:
-    args, sections = options(__doc__, episodes=2000), []
+    args, sections = arguments(__doc__, seed=0, episodes=2000), []
     for name in SPLITS:
         data, split = cifar(args.data, name)
         for shots in (1, 5):

@@ -1,6 +1,5 @@
 """The wrappers on pixels: Omniglot through learn2learn's CNN4, beside ProtoNet."""
 
-import argparse
 import copy
 import tarfile
 import time
@@ -17,8 +16,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from benchmarks.pages import RESULTS, markdown, spread, write_page
-from benchmarks.published.finished import once
+from benchmarks.finished import once
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, spread, write_page
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.experiments.episode_baselines import BASELINES
 from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline
@@ -30,7 +30,7 @@ from hdfa_plugins.method.settings import Settings
 
 WAYS, QUERIES, PRETRAINING, TUNING = 20, 3, 400, FINE_TUNING_STEPS
 RATE, TUNING_RATE = 1e-3, 3e-4
-RIVAL, CACHE = "protonet, fine-tuned", Path(".cache/omniglot")
+RIVAL, VALIDATING = "protonet, fine-tuned", 100  # characters
 ROWS = (
     *("protonet", RIVAL, "whitened", "hdfa", "hdfa, after ProtoNet's fine-tuning"),
     *("hdfa, fine-tuned", "hdfa, from scratch"),
@@ -56,7 +56,7 @@ def make_tasks(archive: Path, episodes: int, seed: int) -> SplitTasks:
     names, labels = np.unique(folders, return_inverse=True)
     dataset = l2l.data.MetaDataset(TensorDataset(images, torch.from_numpy(labels)))
     background = sum("images_background" in name for name in names)
-    edges = [0, background - 100, background, len(names)]
+    edges = [0, background - VALIDATING, background, len(names)]
     tasks = []
     for part, length in enumerate((None, 40, episodes)):
         classes = list(range(edges[part], edges[part + 1]))
@@ -111,19 +111,15 @@ def compare(archive: Path, episodes: int, seed: int) -> Result:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data files")
-    parser.add_argument("--episodes", type=int, default=200)
-    parser.add_argument("--seeds", type=int, default=3)
-    args = parser.parse_args()
+    args = arguments(__doc__, episodes=200, seeds=3)
     jobs = [(args.data / "omniglot.tar.xz", args.episodes, seed) for seed in range(args.seeds)]
-    runs = [once(CACHE, job, partial(compare, *job)) for job in jobs]
+    runs = [once(job[1:], partial(compare, *job)) for job in jobs]
     rows = [
         [name, spread((r[name] for r in runs), 2), spread((r[name] - r[RIVAL] for r in runs), 2)]
         for name in ROWS
     ]
     write_page(
-        RESULTS / "omniglot.md",
+        "omniglot",
         "Omniglot from pixels",
         f"One CNN4 is trained as a ProtoNet for {PRETRAINING} episodes at 28 px without rotations, "
         "which is far short of published schedules. The fine-tuned rows get the same "

@@ -1,11 +1,12 @@
 """Few-shot open-set recognition on ResNet18 features of CIFAR-FS."""
 
-from benchmarks.episodes.episode_tables import METHODS, cifar, options, section, write_page
+from benchmarks.episodes.episode_tables import METHODS, cifar, section, write_page
+from benchmarks.inputs import arguments
 from hdfa_plugins.experiments.episodes import run_episodes
 
 
 def main() -> None:
-    args, sections = options(__doc__, episodes=2000), []
+    args, sections = arguments(__doc__, seed=0, episodes=2000), []
     data, split = cifar(args.data, "CIFAR-FS")
     for shots in (1, 5):
         results = run_episodes(

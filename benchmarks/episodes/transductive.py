@@ -2,14 +2,15 @@
 
 from itertools import product
 
-from benchmarks.episodes.episode_tables import SPLITS, cifar, options, section, write_page
+from benchmarks.episodes.episode_tables import cifar, section, write_page
+from benchmarks.inputs import SPLITS, arguments
 from hdfa_plugins.experiments.episodes import run_episodes
 
 KINDS = {"even": (None, False), "skewed": (2.0, False), "skewed, half unknown": (2.0, True)}
 
 
 def main() -> None:
-    args, sections = options(__doc__, episodes=1000), []
+    args, sections = arguments(__doc__, seed=0, episodes=1000), []
     for name in SPLITS:
         data, split = cifar(args.data, name)
         for shots, (kind, (skew, open_set)) in product((1, 5), KINDS.items()):

@@ -1,12 +1,13 @@
 """Zero-shot and generalised zero-shot accuracy on ResNet50 features of 100 CUB species."""
 
-from benchmarks.episodes.episode_tables import options, section, write_page
+from benchmarks.episodes.episode_tables import section, write_page
+from benchmarks.inputs import arguments
 from hdfa_plugins.data import read_xlsa17
 from hdfa_plugins.experiments.zero_shot import run_zero_shot
 
 
 def main() -> None:
-    args = options(__doc__)
+    args = arguments(__doc__, seed=0)
     data = read_xlsa17(args.data / "cub100-resnet50")
     sections = [section(f"CUB, seed {args.seed}", run_zero_shot(data, seed=args.seed))]
     summary = (

@@ -1,11 +1,5 @@
-"""The closed-form losses' error against Monte Carlo, and the error of the rivals shortcut.
+"""The closed-form losses' error against Monte Carlo, and the error of the rivals shortcut."""
 
-python -m benchmarks.gain.closed_forms [FEATURES.npz]
-
-Classes are a feature file's training classes, centred and of about unit norm, or else synthetic.
-"""
-
-import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from benchmarks.cost.workloads import DIM, random_classes
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import CIFAR_FEATURES, arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins.method.ball.distributions import Classes, wrap
 from hdfa_plugins.method.ball.inner_loop import by_autograd, fit_weights
 from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
@@ -88,27 +82,19 @@ def against_all_rivals(classes: Classes, kappa: Tensor) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("features", type=Path, nargs="?")
-    options, rank = parser.parse_args(), Settings().rank
-    if options.features and not options.features.is_file():
-        parser.error(f"{options.features} is not a file. Leave it out for synthetic classes.")
+    moments = read_moments(arguments(__doc__).data / CIFAR_FEATURES, Settings().rank)
     torch.manual_seed(0)
-    moments = read_moments(options.features, rank) if options.features else None
     sampling, shortcut = [], []
     for c in CURVATURES:
         kappa = torch.full((1, 1), (-c) ** 0.5)
-        if moments is None:
-            classes = random_classes(100, DIM, rank, kappa)
-        else:
-            classes = wrap(moments.mean, moments.residual, moments.factor, kappa)
+        classes = wrap(moments.mean, moments.residual, moments.factor, kappa)
         sampling += [[f"{c:g}", *row] for row in against_sampling(classes, kappa)]
         shortcut += [[f"{c:g}", *row] for row in against_all_rivals(classes, kappa)]
     count, rank, dim = classes.factor.shape
     write_page(
-        RESULTS / "closed_forms.md",
+        "closed_forms",
         "Error of the closed forms",
-        f"{count} {'real' if options.features else 'synthetic'} classes, {dim} dimensions, "
+        f"The features of {count} CIFAR-100 classes, {dim} dimensions, "
         f"rank {rank}. Weights "
         "start at the class means, scaled to unit norm. A cell gives the relative error of the "
         "mean loss, then the cosine between the two gradients for the weights.",

@@ -1,15 +1,14 @@
 """Whether curvature pays when a network must fit 100 classes into few dimensions."""
 
-import argparse
 import time
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from benchmarks.elsewhere.classification_run import CrossEntropy
-from benchmarks.pages import RESULTS, write_page
+from benchmarks.inputs import CIFAR_FEATURES, arguments
+from benchmarks.pages import write_page
 from benchmarks.study import Choice, Study
 from hdfa_plugins import HDFALoss
 from hdfa_plugins._support.modules import seeded
@@ -60,9 +59,7 @@ def tune(study: Study, dim: int) -> dict[str, Choice]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the feature file")
-    data = read_features(parser.parse_args().data)
+    data = read_features(arguments(__doc__).data / CIFAR_FEATURES)
     stream = open_stream(data, len(data.class_names), 0)
     name = fingerprint(*vars(stream).values(), EPOCHS, BATCH, HIDDEN)
     study = Study(lambda *run: train_and_score(stream, *run), name)
@@ -73,7 +70,7 @@ def main() -> None:
         for dim in DIMENSIONS
     ]
     write_page(
-        RESULTS / "curvature.md",
+        "curvature",
         "Curvature in few dimensions",
         f"A perceptron of {HIDDEN} hidden units maps cached features to a few dimensions, and is "
         f"trained for {EPOCHS} epochs under `HDFALoss(strength=0)`, in flat space and in the ball, "

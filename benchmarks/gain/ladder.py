@@ -1,6 +1,5 @@
 """The paper's ablation, with the paper's method, on ResNet18 features of CIFAR-100."""
 
-import argparse
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.episodes.episode_tables import cifar
-from benchmarks.pages import RESULTS, markdown, paired, spread, write_page
+from benchmarks.finished import once
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, paired, spread, write_page
 from benchmarks.parallel import in_parallel
-from benchmarks.published.finished import once
 from benchmarks.published.tables import NAMES, Cell, figures
-from benchmarks.study import CACHE
 from hdfa_plugins.experiments.episodes import run_episodes
 from hdfa_plugins.experiments.incremental_methods import METHODS, Hdfa
 from hdfa_plugins.experiments.incremental_recipes import FEATURES, run_incremental
@@ -28,7 +27,6 @@ from hdfa_plugins.experiments.variants import LADDER, VARIANTS, Variant
 TASKS = {
     "incremental": Cell("incremental", "tiny-imagenet", "B100-S5", "resnet18"),
     "1-shot": Cell("fewshot", "mini-imagenet", "1-shot", "resnet12"),
-    "5-shot": Cell("fewshot", "mini-imagenet", "5-shot", "resnet12"),
 }
 EXEMPLAR_WEIGHT = 8.0  # It validated best of 2, 4, 8 and 16.
 
@@ -70,7 +68,7 @@ def run(folder: Path, task: str, method: str, seed: int) -> Result:
 
 
 def accuracy(folder: Path, *job: Any) -> float:
-    score = once(CACHE, ("ladder", *job), partial(run, folder, *job))["accuracy"]
+    score = once(job, partial(run, folder, *job))["accuracy"]
     print(job, f"{score:.2f}", flush=True)
     return score
 
@@ -109,14 +107,9 @@ def section(folder: Path, task: str, seeds: int, jobs: int) -> Sequence[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=["incremental", "1-shot"])
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2)
-    args = parser.parse_args()
+    args = arguments(__doc__, seeds=3, jobs=2)
     write_page(
-        RESULTS / "ladder.md",
+        "ladder",
         "The paper's ablation ladder",
         "The first five rows of each table are the paper's rungs, run with the paper's method on "
         "fixed features from an ImageNet ResNet18. The rows below them are controls. Accuracy is "
@@ -125,7 +118,7 @@ def main() -> None:
         "class. An episodic seed has "
         "2,000 five-way episodes, which all rows share. The paper trains its own networks on other "
         "data, so only the sizes of the steps compare.",
-        *(p for task in args.tasks for p in section(args.data, task, args.seeds, args.jobs)),
+        *(p for task in TASKS for p in section(args.data, task, args.seeds, args.jobs)),
     )
 
 

@@ -1,12 +1,10 @@
 """Flows against direct estimates and tuned shrinkage, on distributions with known parameters."""
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 
 from benchmarks.gain.recovery_trial import DIM, LEAST_CURVED, MOST_CURVED, SHOTS, run_recovery
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 
 
 def section(curved: bool, seeds: int, steps: int) -> str:
@@ -25,13 +23,9 @@ def section(curved: bool, seeds: int, steps: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=600, help="of training the flows")
-    parser.add_argument("--out", type=Path, default=RESULTS / "recovery.md")
-    options = parser.parse_args()
+    options = arguments(__doc__, data=False, seeds=3, steps=600)
     write_page(
-        options.out,
+        "recovery",
         "Distribution recovery",
         f"Squared error of each parameter over 1,000 new distributions in {DIM} dimensions, from "
         f"{SHOTS} samples each; lower is better. In brackets is its ratio to the direct "

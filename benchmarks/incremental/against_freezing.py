@@ -1,6 +1,5 @@
 """Is the plugin ever worse than freezing the network? Small steps, and pretrained models."""
 
-import argparse
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
@@ -14,9 +13,10 @@ from avalanche.training.plugins import EvaluationPlugin
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from benchmarks.pages import RESULTS, markdown, spread, write_page
+from benchmarks.finished import once
+from benchmarks.inputs import CIFAR_FEATURES, arguments, cifar_images
+from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
-from benchmarks.published.finished import once
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features, read_images
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
@@ -26,7 +26,7 @@ from hdfa_plugins.experiments.streams import Stream, make_stream
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.service.scores import calibration_error
 
-CACHE, STEPS, EXEMPLARS, TESTED = Path(".cache/against_freezing"), (1, 2, 5, 10), (20, 0), 100
+STEPS, EXEMPLARS, TESTED = (1, 2, 5, 10), (20, 0), 100
 Data = tuple[Tensor, Tensor, Tensor]  # inputs, labels, and which of them train
 
 
@@ -71,7 +71,7 @@ def read(name: str, data: Path, images: Path, validate: bool) -> Data:
         x, y = map(torch.tensor, load_digits(return_X_y=True))
         return x.float() / 16, y, torch.arange(len(y)) % 2 == validate
     setup = (SETUPS | HARD)[name]
-    found = read_images(images) if name == "timm" else read_features(data / "cifar100-resnet18.npz")
+    found = read_images(images) if name == "timm" else read_features(data / CIFAR_FEATURES)
     assert found.is_train is not None
     groups = list(by_label(found.labels).values())[validate::3][: setup.classes]
     train = [rows[found.is_train[rows]] for rows in groups]
@@ -121,26 +121,20 @@ def run(name: str, step: int, exemplars: int | None, seed: int, *source: object)
 
 
 def measure(*job: object) -> dict[str, float]:
-    scores = once(CACHE, job, partial(run, *job))  # type: ignore[arg-type]
+    scores = once((*job[:4], job[-1]), partial(run, *job))  # type: ignore[arg-type]
     print(job[:4], {key: round(value, 1) for key, value in scores.items()}, flush=True)
     return scores
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    parser.add_argument("images", type=Path, help="CIFAR-100, as {train,test}/CLASS/")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--validate", action="store_true", help="for choosing settings")
-    parser.add_argument("--jobs", type=int, default=2)
-    args = parser.parse_args()
+    args = arguments(__doc__, seeds=3, jobs=2, validate=False)
     cells: list[tuple[str, int, int | None]]
     cells = [(name, step, count) for name in SETUPS for step, count in product(STEPS, EXEMPLARS)]
     cells += [(name, STEPS[-1], None) for name in SETUPS]
     cells += [
         (name, (own.classes - own.base) // 2, n) for name, own in HARD.items() for n in EXEMPLARS
     ]
-    source = args.data, args.images, args.validate
+    source = args.data, cifar_images(args.data), args.validate
     jobs = [(*cell, seed, *source) for cell in cells for seed in range(args.seeds)]
     runs = iter(in_parallel(measure, jobs, args.jobs))
     found = {cell: [next(runs) for _ in range(args.seeds)] for cell in cells}
@@ -166,7 +160,7 @@ def main() -> None:
         ]
     hard = [[HARD[c[0]].title, str(c[2]), *checks(c)] for c in cells if c[0] in HARD]
     write_page(
-        RESULTS / "against_freezing.md",
+        "against_freezing",
         "The plugin against a frozen network",
         "`Naive` with `HDFAPlugin()`, and no other care. The frozen network has the same plugin. "
         "It is frozen after the first classes, or from the start if it is pretrained. Figures are "

@@ -1,10 +1,8 @@
 """Choosing the settings of the baselines that read frozen features, on held-out training data."""
 
-import argparse
 import copy
 from collections import defaultdict
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,8 @@ import torch
 from avalanche.models.fecam import compute_covariance, compute_means
 
 from benchmarks.classifier import scarce
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins.experiments.incremental_baselines import (
     CalibratedMeans,
     GaussianClassifier,
@@ -35,9 +34,7 @@ class Fecam(RowwiseFeCAM):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    data, scores = parser.parse_args().data, defaultdict(list)
+    data, scores = arguments(__doc__).data, defaultdict(list)
     torch.manual_seed(0)
     for name in scarce.SETS:
         split = scarce.read_split(data, name, validate=True)
@@ -72,7 +69,7 @@ def main() -> None:
         for key, own in scores.items()
     ]
     write_page(
-        RESULTS / "baseline_settings.md",
+        "baseline_settings",
         "The baselines' settings",
         "Accuracy on a held-out tenth of the training data, as the mean of CIFAR-100, Banking77 "
         f"and CLINC150, with at most {MOST} samples a class and {WIDTH:,} random features. `acil` "

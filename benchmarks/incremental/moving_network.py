@@ -1,16 +1,16 @@
 """Does training the network pay? Fifty CIFAR-100 classes at 16 px, in five experiences."""
 
-import argparse
 from itertools import product
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.finished import once
 from benchmarks.incremental import moving_run
-from benchmarks.pages import RESULTS, markdown, spread, write_page
+from benchmarks.inputs import arguments, cifar_images
+from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
-from benchmarks.published.finished import once
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
 from hdfa_plugins.experiments.results import Result
@@ -56,19 +56,14 @@ def measure(kind: str, method: str, exemplars: int, seed: int, device: str) -> d
         with without_avalanche_warnings():
             return Result(method, 0, moving_run.run(data, kind, method, seed, device, changes))
 
-    scores = once(CACHE, job := (kind, method, exemplars, seed, device), run)
+    scores = once(job := (kind, method, exemplars, seed, device), run)
     print(job, scores, flush=True)
     return scores
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="CIFAR-100's folder that holds train/ and test/")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
-    parser.add_argument("--device", default="cpu")
-    args = parser.parse_args()
-    prepare(args.data)
+    args = arguments(__doc__, seeds=3, jobs=2, device="cpu")
+    prepare(cifar_images(args.data))
     seeds, runs = range(args.seeds), dict.fromkeys(row[1:3] for row in ROWS)
     jobs = [(kind, *run, seed, args.device) for seed, kind, run in product(seeds, SETUPS, runs)]
     found = dict(zip(jobs, in_parallel(measure, jobs, args.jobs), strict=True))
@@ -77,7 +72,7 @@ def main() -> None:
         for name, *run, key in ROWS
     ]
     write_page(
-        RESULTS / "moving_network.md",
+        "moving_network",
         "A network that keeps training",
         f"Fifty CIFAR-100 classes arrive ten at a time, with {IMAGES} images each at {SIZE} px. "
         "Cells are the final test accuracy, and ± is the standard deviation of "

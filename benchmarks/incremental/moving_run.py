@@ -7,12 +7,11 @@ from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
-from avalanche.training.storage_policy import ClassBalancedBuffer
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from hdfa_plugins import HDFA, Settings
+from hdfa_plugins import HDFA
 from hdfa_plugins.avalanche import HDFAPlugin
 
 CLASSES, EXPERIENCES, EPOCHS, RATE, BATCH = 50, 5, 10, 0.05, 64
@@ -75,13 +74,8 @@ def run(
     torch.manual_seed(seed)
     model, count = network(kind), 1 if method == "joint" else EXPERIENCES
     stream = nc_benchmark(train, test, count, False, seed=seed, train_transform=_augment)
-    plugin = HDFAPlugin((Settings.paper if method == "paper" else Settings)(seed=seed, **changes))
-    fixed = ClassBalancedBuffer(20 * CLASSES, adaptive_size=False, total_num_classes=CLASSES)
-    added = {
-        "joint": [],
-        "replay-20": [ReplayPlugin(20 * CLASSES, storage_policy=fixed)],
-        "replay": [ReplayPlugin(20 * CLASSES)],
-    }.get(method, [plugin])
+    plugin = HDFAPlugin(seed=seed, **changes)
+    added = {"joint": [], "replay": [ReplayPlugin(20 * CLASSES)], "hdfa": [plugin]}[method]
     strategy = Naive(
         model=model,
         optimizer=torch.optim.SGD(model.parameters(), RATE, 0.9, weight_decay=5e-4),

@@ -1,6 +1,5 @@
 """Adapting a pretrained backbone as classes arrive, against leaving it frozen."""
 
-import argparse
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,8 +9,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.pages import RESULTS, markdown, spread, write_page
-from benchmarks.published.finished import once
+from benchmarks.finished import once
+from benchmarks.inputs import arguments
+from benchmarks.pages import markdown, spread, write_page
 from benchmarks.shipped.sources import archived_images
 from hdfa_plugins.experiments.incremental_recipes import RECIPES, run_incremental
 from hdfa_plugins.experiments.results import Result
@@ -47,17 +47,13 @@ def run(name: str, frozen: bool, seed: int, device: str, validate: bool = False)
 
 
 def accuracy(*job: Any) -> float:
-    score = once(CACHE, (RECIPE, *job), partial(run, *job))["final_accuracy"]
+    score = once(job, partial(run, *job))["final_accuracy"]
     print(job, score, flush=True)
     return score
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--device", default="cpu")
-    args = parser.parse_args()
+    args = arguments(__doc__, seeds=3, device="cpu")
     prepare(args.data)
     runs = [(True, 0), *((False, seed) for seed in range(args.seeds))]
     scores = np.transpose([[accuracy(name, *own, args.device) for name in SETS] for own in runs])
@@ -71,7 +67,7 @@ def main() -> None:
         for name, (frozen, *adapted) in zip(SETS, scores, strict=True)
     ]
     write_page(
-        RESULTS / "pretrained.md",
+        "pretrained",
         "Adapting a pretrained backbone",
         f"`{RECIPE.backbone}` at {RECIPE.size} px, with the recipe of `hdfa cil --recipe "
         "pretrained`: the last quarter of its blocks trains. The classes arrive in five equal "

@@ -1,7 +1,5 @@
 """Each Avalanche strategy without and with HDFAPlugin, on cached features."""
 
-import argparse
-from pathlib import Path
 from statistics import mean, stdev
 
 import torch
@@ -10,7 +8,8 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
 from benchmarks.incremental.strategy_zoo import STRATEGIES, build
-from benchmarks.pages import RESULTS, markdown, write_page
+from benchmarks.inputs import CIFAR_FEATURES, arguments
+from benchmarks.pages import markdown, write_page
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
@@ -44,9 +43,7 @@ def final_accuracy(name: str, stream: Stream, plugin: bool, seed: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the feature file")
-    data = read_features(parser.parse_args().data)
+    data = read_features(arguments(__doc__).data / CIFAR_FEATURES)
     assert data.is_train is not None, "the file needs a test split"
     kept = (data.labels < sum(SIZES)) & ~data.is_train
     for label in range(sum(SIZES)):
@@ -59,9 +56,9 @@ def main() -> None:
         return f"{mean(values):.1f} ± {stdev(values):.1f}"
 
     write_page(
-        RESULTS / "strategies.md",
+        "strategies",
         "Avalanche strategies without and with the plugin",
-        f"Final accuracy on the file's first {sum(SIZES)} classes (10 + 5 + 5), {PER_CLASS} "
+        f"Final accuracy on features of {sum(SIZES)} CIFAR-100 classes (10 + 5 + 5), {PER_CLASS} "
         "training samples each, a trainable hidden layer of 128 units, 3 epochs. Strategies with a "
         "buffer hold 400 samples; to the others the plugin adds 20 a class. No strategy is tuned, "
         f"so this shows that the plugin works and is no ranking. Mean ± SD of {SEEDS} seeds.",

@@ -10,8 +10,8 @@ import typer
 from typer import Option
 
 from benchmarks.pages import write_page
-from benchmarks.published.comparison import compare, markdown
-from benchmarks.published.record import add_rows
+from benchmarks.published.comparison import choose_cells, compare, markdown
+from benchmarks.published.needs import listing
 from benchmarks.published.runs import Plan
 from benchmarks.published.tables import TABLES
 
@@ -34,14 +34,15 @@ def main(
     only: Annotated[str, Option(help="Words that a cell must have, as in cifar100,B50-S5.")] = "",
     methods: Annotated[str, Option(help="In place of the table's own, as in replay,hdfa.")] = "",
     seed: int = 0,
+    seeds: Annotated[int, Option(min=1, help="Average so many, from --seed on.")] = 1,
     device: Annotated[str, Option(help="By default a GPU, if there is one.")] = "",
     cache: Annotated[Path, Option(help="Checkpoints and finished runs.")] = Path(".cache/runs"),
     download: Annotated[bool, Option(help="Fetch the data sets that are not there.")] = True,
     trial: Annotated[bool, Option("--trial", help="A step or two, to check the set-up.")] = False,
     out: Annotated[Path | None, Option(help="Write the table to this file too.")] = None,
-    record: Annotated[
-        Path | None, Option(help="Add the rows to this JSON file, and show all of its rows.")
-    ] = None,
+    cells: Annotated[
+        bool, Option("--list", help="Run nothing, and list the cells' needs.")
+    ] = False,
 ) -> None:
     """Run a table of the HDFA paper, and print our figures beside the published ones."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -49,11 +50,12 @@ def main(
         print("The paper recipe is meant for a GPU, and this run is on a CPU.", file=sys.stderr)
     plan = Plan(recipe.value, data.expanduser(), cache.expanduser(), seed, device, download, trial)
     try:
-        rows = compare(table.value, plan, _words(only), _words(methods))
-        title = f"{table.value}: {recipe.value} recipe, seed {seed}, {device}"
-        rows = add_rows(record, title, rows) if record else rows
-        gathered = ["The rows come from such a command for each cell and method."] * bool(record)
-        write_page(out, title, *gathered, markdown(rows))
+        if cells:
+            print(listing(choose_cells(table.value, plan.recipe, _words(only)), plan))
+            return
+        rows = compare(table.value, plan, _words(only), _words(methods), seeds)
+        used = f"seed {seed}" if seeds == 1 else f"the mean of {seeds} seeds"
+        write_page(out, f"{table.value}: {recipe.value} recipe, {used}, {device}", markdown(rows))
     except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(1) from error

@@ -2,12 +2,16 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.elsewhere import classification_run
+from benchmarks.finished import once
+from benchmarks.pages import half_width
 from benchmarks.published import cost, datasets, runs, tables
-from benchmarks.published.finished import once
 from benchmarks.published.tables import Cell
 from hdfa_plugins.experiments import episodes, incremental_methods, zero_shot
 from hdfa_plugins.experiments.results import check_methods
@@ -46,13 +50,25 @@ def choose_cells(table: str, recipe: str, only: Sequence[str]) -> list[Cell]:
 
 
 def compare(
-    table: str, plan: runs.Plan, only: Sequence[str] = (), methods: Sequence[str] = ()
+    table: str,
+    plan: runs.Plan,
+    only: Sequence[str] = (),
+    methods: Sequence[str] = (),
+    seeds: int = 1,
 ) -> list[Row]:
+    """Over several `seeds`, from the plan's on, an interval is that of their mean."""
     cells = choose_cells(table, plan.recipe, only)
     methods = methods or tables.TABLES[table].methods
     for cell in cells:
         check_methods(methods, _METHODS[cell.task])
-    return [row for cell in cells for row in _rows(table, plan, cell, methods)]
+    plans = (replace(plan, seed=plan.seed + k) for k in range(seeds))
+    found = ([row for cell in cells for row in _rows(table, own, cell, methods)] for own in plans)
+    return [_mean(same) for same in zip(*found, strict=True)]
+
+
+def _mean(rows: Sequence[Row]) -> Row:
+    values = np.array([row.ours for row in rows])
+    return rows[0]._replace(ours=values.mean(), ci95=half_width(values)) if rows[1:] else rows[0]
 
 
 def _rows(table: str, plan: runs.Plan, cell: Cell, methods: Sequence[str]) -> Iterator[Row]:
@@ -91,7 +107,7 @@ def _scores(plan: runs.Plan, cell: Cell, method: str, timed: bool) -> dict[str, 
     what = (cell, method, timed, datasets.identity(plan.data(cell)))
     how = (plan.recipe, plan.trial, plan.seed, plan.device, plan.size(cell), plan.training(cell))
     work = partial(cost.measure if timed else runs.run, plan, cell, method)
-    return once(plan.cache, (*what, *how), work)
+    return once((*what, *how), work, plan.cache)
 
 
 def markdown(rows: Sequence[Row]) -> str:

@@ -21,7 +21,7 @@ from hdfa_plugins.experiments.streams import Stream, open_stream
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.experiments.zero_shot import run_zero_shot
 
-_SMALL_PRETRAINING = 40_000  # images, which keeps tiered-ImageNet within reach of a CPU
+SMALL_PRETRAINING = 40_000  # images, which keeps tiered-ImageNet within reach of a CPU
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Plan:
     def backbone(self, cell: Cell) -> str:
         if self.recipe == "paper":
             return cell.backbone
-        return self.training(cell).backbone if cell.task == "incremental" else "small"
+        own = cell.task in ("incremental", "classification")
+        return self.training(cell).backbone if own else pretraining.BACKBONE[self.recipe]
 
     def size(self, cell: Cell) -> int:
         if self.trial:
@@ -134,7 +135,7 @@ def _features(plan: Plan, cell: Cell) -> FeatureSet:
     images, base = plan.data(cell), class_split(plan, cell).train
     rows = torch.isin(images.labels, torch.tensor(base))
     if plan.recipe == "small":
-        rows &= datasets.first_of_each(images.labels, _SMALL_PRETRAINING // len(base))
+        rows &= datasets.first_of_each(images.labels, SMALL_PRETRAINING // len(base))
     return _pretrained(plan, cell, images, rows)
 
 

@@ -65,6 +65,7 @@ NAMES = {
     "5-draws": "Flows with five draws",
     "gaussian": "Gaussians on the frozen network",
     "ece": "calibration error",
+    "auroc": "AUROC",
 }
 COST_BASELINES = {"fewshot": "paper-no-aug", "openset": "paper-no-aug", "incremental": "replay"}
 METRICS = {
@@ -93,7 +94,7 @@ def figures() -> dict[tuple[Cell, str, str], float]:
 
 TRIAL = "A trial: a step or two on a few small images. Its figures mean nothing."
 _SMALL = (
-    "Small recipe: six convolutions at 32 px and a short schedule, in place of the paper's "
+    "Small recipe: six convolutions at 32 px and a schedule for two cores, in place of the paper's "
     "backbone and schedule."
 )
 _SMALL_ZERO_SHOT = "Small recipe: the features in res101.mat as they are."

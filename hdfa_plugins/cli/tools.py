@@ -12,7 +12,7 @@ def demo(
     out: Annotated[Path, Option(help="Where to save the accuracy curves.")] = Path("hdfa-demo.png"),
     seed: o.Seed = 0,
 ) -> None:
-    """Watch classes arrive, some from few samples, and unknown inputs be rejected."""
+    """See the plugin, an episode's head and the classifier, each beside its baseline."""
     from hdfa_plugins import plots
     from hdfa_plugins.experiments.demo import run_demo
     from hdfa_plugins.experiments.pictures import check_figure_path, save_figure
@@ -20,7 +20,7 @@ def demo(
     o.check_outputs(out)
     check_figure_path(out)
     save_figure(plots.accuracy(*run_demo(seed, print)), out)
-    print(f"The accuracy curves are in {out}")
+    print(f"\nThe stream's accuracy curves are in {out}")
 
 
 def features(

@@ -1,47 +1,106 @@
-"""A classifier's first days in service, on data that needs no download."""
+"""The three uses of the package, each beside its baseline, on data that needs no download."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
+from avalanche.benchmarks import nc_benchmark
+from avalanche.evaluation.metrics import StreamAccuracy
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
 from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.optional import import_learn2learn
+from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.learn2learn import FewShotTasks, HDFAHead
 from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
-_SHOTS = 5
+_EXPERIENCES, _EXEMPLARS = 5, 5
+_WAYS, _SHOTS, _EPISODES = 5, 5, 200
+Say = Callable[[str], None]
+Samples = tuple[Tensor, Tensor]
 
 
-def run_demo(seed: int, say: Callable[[str], None]) -> tuple[dict[str, list[float]], list[int]]:
-    """Each method's accuracy after each step, and the number of classes then."""
+def run_demo(seed: int, say: Say) -> tuple[dict[str, list[float]], list[int]]:
+    """The accuracy of each strategy after each experience, and the number of classes then."""
     x, y = load_digits(return_X_y=True)
     order = np.random.default_rng(seed).permutation(len(y))
-    (x, test_x), (y, test_y) = (np.array_split(part[order], 2) for part in (x, y))
-    model, means, classes = HDFA(), dict[int, np.ndarray](), []
-    curves: dict[str, list[float]] = {"hdfa": [], "nearest class mean": []}
+    halves = torch.tensor(x[order] / 16).float().chunk(2), torch.tensor(y[order]).chunk(2)
+    train, test = zip(*halves, strict=True)
+    say("All three parts use scikit-learn's handwritten digits, of 8 x 8 pixels.")
+    curves = _stream(train, test, seed, say)
+    _episodes(test, seed, say)
+    _classifier(train, test, say)
+    return curves, [10 // _EXPERIENCES * (k + 1) for k in range(_EXPERIENCES)]
 
-    def learn(what: str, rows: np.ndarray) -> None:
-        model.add_classes(x[rows], y[rows])
-        means.update({k: x[rows][y[rows] == k].mean(0) for k in np.unique(y[rows])})
-        queries, truth = (part[test_y < len(means)] for part in (test_x, test_y))
-        nearest = np.linalg.norm(queries[:, None] - list(means.values()), axis=-1).argmin(1)
-        for curve, predicted in zip(
-            curves.values(), (model.predict(queries), nearest), strict=True
-        ):
-            curve.append(100 * float((predicted == truth).mean()))
-        classes.append(len(means))
-        ours, theirs = (curve[-1] for curve in curves.values())
-        say(f"{what}: {ours:.1f}% right (nearest class mean: {theirs:.1f}%).")
 
-    say("Handwritten digits of 8 x 8 pixels arrive in steps. No step sees the earlier ones' data.")
-    learn("Learned 0 to 5", np.flatnonzero(y < 6))
-    learn("Added 6 and 7", np.flatnonzero((y == 6) | (y == 7)))
-    rejected = model.is_unknown(test_x, false_rejection=0.05)
+def _stream(train: Samples, test: Samples, seed: int, say: Say) -> dict[str, list[float]]:
+    say(f"\n1. An Avalanche stream: a network learns the digits in {_EXPERIENCES} experiences.")
+    plugins: dict[str, list[Any]] = {
+        "Naive": [],
+        f"Replay of {10 * _EXEMPLARS} images": [ReplayPlugin(10 * _EXEMPLARS)],
+        f"HDFAPlugin, {_EXEMPLARS} images a class": [HDFAPlugin(exemplars=_EXEMPLARS, seed=seed)],
+    }
+    curves: dict[str, list[float]] = {name: [] for name in plugins}
+    for name, own in plugins.items():
+        with seeded(seed), without_avalanche_warnings():
+            data = TensorDataset(*train), TensorDataset(*test)
+            benchmark = nc_benchmark(*data, _EXPERIENCES, task_labels=False, shuffle=False)
+            model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+            strategy = Naive(
+                model=model,
+                optimizer=torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9),
+                train_mb_size=16,
+                train_epochs=8,
+                eval_mb_size=500,
+                plugins=own,
+                evaluator=EvaluationPlugin(accuracy := StreamAccuracy()),
+            )
+            for done, experience in enumerate(benchmark.train_stream, 1):
+                strategy.train(experience)
+                strategy.eval(benchmark.test_stream[:done])
+                curves[name].append(100 * float(accuracy.result()))
+        say(f"   {name}: {curves[name][-1]:.1f}% right at the end")
+    return curves
+
+
+def _episodes(samples: Samples, seed: int, say: Say) -> None:
+    say(f"\n2. learn2learn episodes: {_WAYS} digits at a time, from {_SHOTS} images each.")
+    try:
+        protonet = import_learn2learn("nn", "This part").PrototypicalClassifier()
+    except ImportError as error:
+        say(f"   Skipped. {error}")
+        return
+    tasks = FewShotTasks(TensorDataset(*samples), _SHOTS, ways=_WAYS, episodes=_EPISODES, seed=seed)
+    for name, head in {"ProtoNet's head": protonet, "HDFAHead": HDFAHead()}.items():
+        right = []
+        for episode in tasks:
+            head.fit_(episode.support, episode.support_labels)
+            right.append(head(episode.query).argmax(1) == episode.query_labels)
+        say(
+            f"   {name}: {100 * torch.cat(right).float().mean():.1f}% right in {_EPISODES} episodes"
+        )
+
+
+def _classifier(train: Samples, test: Samples, say: Say) -> None:
+    say(f"\n3. The classifier alone: it knows 0 to 7, and then gets {_SHOTS} images of an 8.")
+    (x, y), (queries, truth) = train, (t[test[1] < 9].numpy() for t in test)
+    model, eights = HDFA().fit(x[y < 8], y[y < 8]), x[y == 8][:_SHOTS]
+    rejected = model.is_unknown(queries, false_rejection=0.05)
     say(
-        f"Shown an 8, which it has never seen, it answers 'unknown' for "
-        f"{rejected[test_y == 8].mean():.0%} of them. It rejects {rejected[test_y < 8].mean():.0%} "
-        "of the known digits, where 5% was asked for."
+        f"   At first it answers 'unknown' for {rejected[truth == 8].mean():.0%} of the 8s, and "
+        f"for {rejected[truth < 8].mean():.0%} of the others, where 5% was asked for."
     )
-    for digit in (8, 9):
-        learn(f"Added {digit} from only {_SHOTS} samples", np.flatnonzero(y == digit)[:_SHOTS])
-        found = (model.predict(test_x[test_y == digit]) == digit).mean()
-        say(f"    It recognises {found:.0%} of the other {digit}s.")
-    return curves, classes
+    means = torch.stack([*(x[y == digit].mean(0) for digit in range(8)), eights.mean(0)])
+    answers = {
+        "Nearest class mean": torch.cdist(torch.tensor(queries), means).argmin(1).numpy(),
+        "HDFA": model.add_classes(eights, [8] * _SHOTS).predict(queries),
+    }
+    for name, own in answers.items():
+        right = 100 * (own == truth)
+        say(f"   {name}: {right.mean():.1f}% right, and {right[truth == 8].mean():.0f}% of the 8s")

@@ -66,10 +66,9 @@ def fingerprint(*parts: object) -> str:
 
 
 @cache
-def code_digest(*others: Path) -> str:
-    """Changes with the package's code and weights, and with the code in the `others` folders."""
-    folders = Path(__file__).parents[1], *others
-    files = (path for folder in folders for path in sorted(folder.rglob("*")))
+def code_digest() -> str:
+    """Changes with the package's code and weights."""
+    files = sorted(Path(__file__).parents[1].rglob("*"))
     return fingerprint(*(p.read_bytes() for p in files if p.suffix in (".py", ".safetensors")))
 
 

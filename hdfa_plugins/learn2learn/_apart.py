@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Hashable, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -74,6 +73,8 @@ class QuerySet:
 
 def digest(value: Any) -> str:
     """Of all the numbers in a sample or an episode."""
-    numbers = (x for x in leaves(value).values() if isinstance(x, torch.Tensor | np.ndarray | Real))
-    parts = (torch.as_tensor(x).cpu().double().numpy().tobytes() for x in numbers)
+    arrays = (
+        np.asarray(x.cpu().double() if torch.is_tensor(x) else x) for x in leaves(value).values()
+    )
+    parts = (own.astype(float).tobytes() for own in arrays if own.dtype.kind in "biuf")
     return hashlib.sha256(b"".join(parts)).hexdigest()

@@ -13,10 +13,9 @@ from typer.testing import CliRunner
 
 from benchmarks.published import runs, tables
 from benchmarks.published.__main__ import app
-from benchmarks.published.comparison import Row, choose_cells, compare, markdown
+from benchmarks.published.comparison import choose_cells, compare, markdown
 from benchmarks.published.datasets import XLSA17
-from benchmarks.published.record import add_rows
-from hdfa_plugins.experiments.training import code_digest
+from hdfa_plugins.experiments.results import Result
 from tests.data.layouts import write_layout
 
 
@@ -69,14 +68,17 @@ def test_incremental_on_cifar(plan, write):
     assert "HDFA (the paper's method)" in lines[2] and "Our default" in lines[6]
 
 
-def test_a_record_gathers_the_rows_of_several_commands(tmp_path):
-    first, second = tables.TABLES["incremental"].cells[:2]
-    rows = [Row(cell, "hdfa", "final_accuracy", 1.0, None, None, ["a"]) for cell in (first, second)]
-    add_rows(path := tmp_path / "record.json", "one", rows[::-1])
-    again = rows[0]._replace(ours=2.0)
-    assert add_rows(path, "one", [again]) == [again, rows[1]]
-    with pytest.raises(ValueError, match="record of one"):
-        add_rows(path, "another", rows)
+def test_several_seeds_give_their_mean_and_its_interval(plan, write, monkeypatch):
+    write("cifar10", samples=1)
+    monkeypatch.setattr(runs, "run", lambda plan, *_: Result("", 0, {"accuracy": plan.seed}))
+    (row,) = compare("classification", replace(plan, seed=4), [], ["paper"], seeds=3)
+    assert (row.ours, row.ci95) == pytest.approx((5, 4.303 / 3**0.5), abs=1e-3)
+
+
+@pytest.mark.parametrize("table", tables.TABLES)
+def test_the_cells_are_listed_without_their_data(table, plan):
+    text = command(plan, table, "--list").stdout
+    assert all(f"| {cell} | {cell.dataset}" in text for cell in choose_cells(table, "small", []))
 
 
 def test_enlarged_images_get_a_note():
@@ -191,17 +193,9 @@ def test_a_stopped_command_repeats_no_finished_method(plan, write, monkeypatch):
     assert "2. Small recipe" in (plan.root / "table.md").read_text()
     command(plan, *arguments, "--seed", "1")
     assert started[3:] == ["isda", "paper"]
-    monkeypatch.setattr("benchmarks.published.finished.DIGEST", "of other code")
+    monkeypatch.setattr("benchmarks.finished.digest", lambda _: "of other code")
     command(plan, *arguments)
     assert started[5:] == ["isda", "paper"]
-
-
-def test_the_digest_follows_the_code(tmp_path):
-    def digest(code):
-        (tmp_path / "method.py").write_text(code)
-        return code_digest.__wrapped__(tmp_path)
-
-    assert digest("a = 1") == digest("a = 1") != digest("a = 2")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,9 +29,16 @@ def test_only_the_base_images_are_trained_on(images):
         return features(replace(images, sources=sources))[-1]
 
     original = features(images)
-    assert original.shape == (12, 512)
+    assert original.shape == (12, 1024)
     assert torch.equal(with_another(0), original[-1])
     assert not torch.equal(with_another(3), original[-1])
+
+
+def test_an_image_and_its_mirror_image_get_one_feature(images):
+    sides = [np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)]
+    sides += [sides[0][:, ::-1].copy(), sides[0][::-1].copy()]
+    found = features(replace(images, sources=[*sides, *images.sources[3:]]))
+    assert torch.allclose(found[0], found[1], atol=1e-5) and (found[0] - found[2]).norm() > 0.1
 
 
 def test_the_network_is_reused(images, tmp_path, monkeypatch):

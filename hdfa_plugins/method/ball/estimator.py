@@ -149,7 +149,7 @@ class Estimator(nn.Module):
         descend, inputs = partial(self._descend, trace=trace), estimate._replace(notes=None)
         with full_precision(weights.device):
             if self.replays and trace is None:
-                return replayed(("inner loop", self.settings), descend, inputs, weights)
+                return replayed((type(self), self.settings), descend, inputs, weights)
             return descend(inputs, weights)
 
     @property

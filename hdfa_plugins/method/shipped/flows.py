@@ -90,8 +90,8 @@ class SetFlow(nn.Module):
     ) -> State:
         """Cues and states are (..., C, 1) each; a cue may broadcast."""
         inputs = torch.cat(torch.broadcast_tensors(*(cues[name] for name in self.cues)), -1)
-        drive, state = self.read_cues(_limited(scaled(inputs, self.scales))), self.start
-        state = state[int(augmented)].expand(*inputs.shape[:-1], -1)
+        drive = self.read_cues(_limited(scaled(inputs, self.scales)))
+        state = self.start[int(augmented)].expand(*inputs.shape[:-1], -1)
         layers = self.attend.weight, self.attend.bias, self.write.weight, self.write.bias
         given = drive, self.read_state.weight, *layers, *(neighbours or ())
 

@@ -70,8 +70,8 @@ class Summariser(NamedTuple):
             rows, size = a.rank + b.rank + 1, _together(a, b)[0]
             path = path_of(dim, size, a.parts + b.parts, rows.clip(max=min(self.rank, dim)))
             for group in alike(*self._path(rows, rows, dim), rows > dim, *path):
-                own = (picked([(side, row) for row in group]) for side in (first, second))
-                yield self._join(*own, tuple(key[group[0]] for key in path))
+                old, new = (picked([(side, row) for row in group]) for side in (first, second))
+                yield self._join(old, new, tuple(key[group[0]] for key in path))
 
     def _path(self, rows: Numbers, spanned: Numbers, dim: int) -> tuple[Numbers, ...]:
         """What decides how `leading_directions` works, and a size that bounds the padding."""

@@ -37,7 +37,7 @@ class Rows:
     def take(self, rows: np.ndarray | slice, device: torch.device) -> Tensor:
         """Those rows, checked. On a CPU, doubles stay so: a column may be far from zero."""
         part = self._read(rows)
-        if not torch.linalg.vector_norm(part, torch.inf) <= _LARGEST:
+        if not part.amax().maximum(-part.amin()) <= _LARGEST:
             self._refuse()
         return part if part.is_cpu and device.type == "cpu" else part.float().to(device)
 

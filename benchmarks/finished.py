@@ -4,16 +4,19 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.digest import digest
 from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.training import code_digest, fingerprint
+from hdfa_plugins.experiments.training import fingerprint
 
-DIGEST = code_digest(Path(__file__).parents[1])  # of the package and the benchmarks
+CACHE = Path(".cache/finished")
 
 
-def once(cache: Path, key: tuple[object, ...], run: Callable[[], Result]) -> dict[str, float]:
+def once(
+    key: tuple[object, ...], run: Callable[[], Result], cache: Path = CACHE
+) -> dict[str, float]:
     """The scores and seconds of `run`. `key` holds all that determines them but the code."""
-    path = cache / f"result-{fingerprint(*key, DIGEST)}.json"
+    path = cache / f"result-{fingerprint(*key, digest(getattr(run, 'func', run).__module__))}.json"
     if not path.exists():
         result = run()
         with atomic_path(path) as scratch:

@@ -1,0 +1,266 @@
+"""Each script writes its pages from generated data, with its constants made small."""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import timm
+
+from benchmarks import pages
+from benchmarks.catalogue import SCRIPTS
+from benchmarks.cost import jobs, timing, workloads
+from benchmarks.elsewhere.graph_networks import Training
+from benchmarks.gain import parts, recovery_trial
+from benchmarks.incremental import against_freezing, pretrained
+from benchmarks.published import overview
+from hdfa_plugins.experiments import episodes, incremental_recipes, streams
+from hdfa_plugins.experiments.training import Schedule
+from hdfa_plugins.method import presets
+from tests.benchmarks import tiny_data
+
+ONE_EPOCH = Schedule(1, 0.01, 256)
+FEATURES = replace(incremental_recipes.FEATURES, step=ONE_EPOCH, stretches=False)
+CLINC = {"clinc": "clinc150-minilm"}
+SMALL_SETUP = against_freezing.SETUPS["scratch"]._replace(
+    model=partial(against_freezing._mlp, tiny_data.DIM, 6), epochs=1, base=4, classes=6, samples=10
+)
+
+
+class From(NamedTuple):
+    """A new value that is made `of` the old one."""
+
+    of: Callable
+
+
+def stand_in_counts():
+    """Counting registers a device for the whole process, so tests/devices/test_counts.py has it."""
+    return SimpleNamespace(
+        Counts=None, count=lambda _: SimpleNamespace(operations=1, trips=0, peak_bytes=1)
+    )
+
+
+def once_each(*steps, **_):
+    return timing.measure(*steps, rounds=1)
+
+
+# A script's options, and the names to replace: its own, or another module's by their whole path.
+TINY = {
+    "cost.counts": ("", {}),
+    "cost.speed": (
+        "",
+        {
+            "measure": once_each,
+            "DIM": 8,
+            "Episodes": partial(workloads.Episodes, dim=8, inner_steps=1),
+            "loss_step": lambda kind, _, **more: workloads.loss_step(kind, 3, **more),
+            "benchmarks.cost.jobs.fit": lambda device, n=0, fit=jobs.fit: fit(device, 3),
+        },
+    ),
+    "cost.plugin_cost": (
+        "",
+        {"ROUNDS": 1, "BACKBONE": "small", "CLASSES": 4, "WIDTHS": [4], "REMEMBERED": 8},
+    ),
+    "cost.scaling": (
+        "",
+        {
+            "COUNTS": (3, 4, 5, 6),
+            "DIM": 4,
+            "in_processes": lambda run, jobs, _: [run(*job) for job in jobs],
+            "METHODS": From(lambda own: {name: own[name] for name in ("HDFA", "LDA")}),
+        },
+    ),
+    "episodes.zeroshot": (
+        "",
+        {"run_zero_shot": From(lambda run: partial(run, methods=["hdfa", "whitened"]))},
+    ),
+    "episodes.fewshot": ("--episodes 2", {"SPLITS": ["FC100"]}),
+    "episodes.openset": ("--episodes 2", {}),
+    "episodes.transductive": (
+        "--episodes 2",
+        {"SPLITS": ["FC100"], "KINDS": {"skewed": (2.0, False)}},
+    ),
+    "episodes.any_support": (
+        "",
+        {
+            "SUPPORTS": {"1, 2": [1, 2]},
+            "CLASSES_DRAWN": 2,
+            "SETS": ["FC100"],
+            "SHOTS": [1],
+        },
+    ),
+    "episodes.omniglot": (
+        "--episodes 2 --seeds 1",
+        {
+            "WAYS": 3,
+            "PRETRAINING": 1,
+            "TUNING": 1,
+            "VALIDATING": 4,
+            "hdfa_plugins.learn2learn._learner.FINE_TUNING_STEPS": 1,
+        },
+    ),
+    "classifier.removal": ("", {"CLASSES": 6, "benchmarks.classifier.scarce.SETS": CLINC}),
+    "classifier.backbones": (
+        "",
+        {"CANDIDATES": ["test_resnet"], "SIZE": 32, "CLASSES": 2, "IMAGES": 6, "DRAWS": 2},
+    ),
+    "classifier.suite": (
+        "--jobs 1",
+        {"TABLES": ("letter",), "EMBEDDINGS": ("atis-minilm",), "REGIMES": ("5",), "SEEDS": [0]},
+    ),
+    "classifier.few_samples": (
+        "--jobs 1",
+        {
+            "TITLES": {"clinc": "CLINC150"},
+            "SEEDS": [0],
+            "VARIANTS": From(lambda own: {name: own[name] for name in list(own)[::4]}),
+            "split_tasks": partial(episodes.split_tasks, episodes=2),
+            "benchmarks.classifier.scarce.DRAWS": 1,
+            "benchmarks.classifier.scarce._tables": From(
+                lambda own: lambda r: {"iris": own(r)["iris"]}
+            ),
+        },
+    ),
+    "classifier.own_features": (
+        "",
+        {
+            "BASE": 20,
+            "RECIPES": {"small": incremental_recipes.Recipe("small", None, ONE_EPOCH)},
+            "open_stream": partial(streams.open_stream, size=8),
+            "run_network": From(lambda run: lambda *a: run(*a)[:, :8]),
+        },
+    ),
+    "elsewhere.reverse_mapping": ("--picture picture.png", {"STEPS": 1}),
+    "elsewhere.graphs": (
+        "--graph disease --runs 2",
+        {
+            "CANDIDATES": From(
+                lambda own: {n: [Training(c[0].strength, epochs=1)] for n, c in own.items()}
+            )
+        },
+    ),
+    "elsewhere.classification": (
+        "",
+        {"SIZE": 8, "EPOCHS": 1, "EVERY": 10, "TRAIN": 4, "VALIDATION": 2, "SEEDS": 2},
+    ),
+    "gain.closed_forms": ("", {"SCALES": [1], "CURVATURES": [-1.0], "BATCHES": 2, "RIVALS": [8]}),
+    "gain.curvature": (
+        "",
+        {"DIMENSIONS": [4], "SEEDS": 2, "EPOCHS": 1, "RATES": (0.1, 0.1), "SCALES": [3.0]},
+    ),
+    "gain.recovery": (
+        "--seeds 1 --steps 1",
+        {
+            "run_recovery": partial(recovery_trial.run_recovery, distributions=5),
+            "benchmarks.gain.recovery_trial._TUNING_SETS": 20,
+            "benchmarks.gain.recovery_trial._VALIDATION_SETS": 2,
+        },
+    ),
+    "gain.ladder": (
+        "--seeds 2 --jobs 1",
+        {
+            "TASKS": From(lambda own: {"1-shot": own["1-shot"]}),
+            "LADDER": ("paper-no-aug", "inf-aug"),
+            "run_episodes": partial(episodes.run_episodes, episodes=2),
+        },
+    ),
+    "gain.parts": (
+        "--seeds 2 --jobs 1",
+        {
+            "PARTS": parts.PARTS[:1],
+            "TASKS": {"arriving": (("letter",), 5), "episodes": (("CIFAR-FS",), 1)},
+            "EPISODES": 2,
+            "FEATURES": FEATURES,
+        },
+    ),
+    "incremental.baseline_settings": (
+        "",
+        {"WIDTH": 16, "benchmarks.classifier.scarce.SETS": CLINC},
+    ),
+    "incremental.strategies": (
+        "",
+        {"STRATEGIES": ["Replay"], "SIZES": (3, 2), "PER_CLASS": 8, "SEEDS": 2},
+    ),
+    "incremental.pretrained": (
+        "--seeds 1",
+        {
+            "SETS": {"CIFAR-100": ("cifar100-images/test.tar.gz", "/test/", 10, 6, 4)},
+            "RECIPE": replace(pretrained.RECIPE, backbone="test_resnet", size=32, step=ONE_EPOCH),
+            "experience_sizes": lambda *_: (8, 2),
+        },
+    ),
+    "incremental.moving_network": (
+        "--seeds 1 --jobs 1",
+        {
+            "SIZE": 4,
+            "IMAGES": 6,
+            "SETUPS": {"residual": "Residual"},
+            "ROWS": From(lambda own: own[:2]),
+            "benchmarks.incremental.moving_run.EPOCHS": 1,
+            "benchmarks.incremental.moving_run.EXPERIENCES": 2,
+        },
+    ),
+    "incremental.against_freezing": (
+        "--seeds 1 --jobs 1",
+        {
+            "SETUPS": {"scratch": SMALL_SETUP},
+            "HARD": {},
+            "STEPS": [2],
+            "EXEMPLARS": [0],
+            "TESTED": 5,
+        },
+    ),
+    "incremental.cil": (
+        "--seeds 1 --jobs 1",
+        {"SETS": CLINC, "NAMES": ["ncm"], "FEATURES": FEATURES},
+    ),
+    "published.overview": (
+        "--only fc100,1-shot,protonet",
+        {"_PLAN": replace(overview._PLAN, trial=True)},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    tiny_data.write(folder := tmp_path_factory.mktemp("data"))
+    return folder
+
+
+@pytest.fixture
+def small(monkeypatch, tmp_path):
+    """What all scripts share: their folders, few steps of meta-training, and no download."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pages, "RESULTS", tmp_path)
+    monkeypatch.setitem(sys.modules, "benchmarks.cost.counting", stand_in_counts())
+    for module in ("learn2learn._few_shot", "experiments.episodes"):
+        monkeypatch.setattr(f"hdfa_plugins.{module}.VALIDATION_EPISODES", 2)
+    monkeypatch.setattr("hdfa_plugins.tasks.episodic.thresholds._CLASSES", 10)
+    for preset in (presets.PAPER, presets.PAPER_FEW_SHOT):
+        monkeypatch.setitem(preset, "meta_steps", 1)
+        monkeypatch.setitem(preset, "inner_steps", 1)
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **more: create(name, **more))
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.module)
+def test_a_script_writes_its_pages(script, data, small, monkeypatch, tmp_path):
+    module, (options, changes) = importlib.import_module(script.name), TINY[script.module]
+    for name, value in changes.items():
+        home, _, name = name.rpartition(".")
+        owner = importlib.import_module(home) if home else module
+        monkeypatch.setattr(
+            owner, name, value.of(getattr(owner, name)) if isinstance(value, From) else value
+        )
+    monkeypatch.setattr(sys, "argv", ["", *[str(data)] * script.takes_data, *options.split()])
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", module.__spec__, raising=False)
+    module.main()
+    for name in script.written:
+        page = (tmp_path / f"{name.replace('cora', 'disease')}.md").read_text()
+        assert re.search(r"^\|.*\d", page, re.MULTILINE) and str(data) not in page
+        assert f"python -m {script.name}" in page
