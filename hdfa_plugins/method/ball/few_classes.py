@@ -26,8 +26,8 @@ class GeodesicGradient:
 
     def __init__(self, classes: Classes, kappa: Tensor, scale: Tensor | float) -> None:
         prototype, mean, self.diagonal = (t.unsqueeze(-2) for t in classes[:3])
-        self.factor, kappa = classes.factor, kappa[..., None, None] if kappa.ndim < 2 else kappa
-        self.k4 = k4 = 4 * (kappa := kappa.unsqueeze(-1)).square()
+        self.factor, kappa = classes.factor, kappa.unsqueeze(-1)
+        self.k4 = k4 = 4 * kappa.square()
         gain, time = stretch(k4 * square_sum(prototype))
         self.space, self.bend = prototype * gain, k4 / (1 + time)
         trace = self.diagonal.sum(-1, True) + square_sum(self.factor.flatten(-2)).unsqueeze(-1)
@@ -55,12 +55,12 @@ class GeodesicGradient:
         twice = dot(apart, pushed).addcmul(self.logit_scale, (h2 + root).log1p(), value=-1)
         chance = (twice / 2).softmax(-2)
 
+        # Backward from here: d_x is the loss's derivative in x, and `fall` is minus that in h2.
         d_sloped = (d_apart := chance * pushed).addcmul(self.own, d_apart.sum(-2, True), value=-1)
-        d_root = dot(d_sloped, sloped) * (1 + h2) / root
-        d_h2 = d_root.addcmul(self.logit_scale, chance - self.own, value=0.5) * (raw == h2) / root
-        d_y = (slope * d_sloped).addcmul(
-            d_h2, self.toward.addcmul(k4 * self.time / cosh, y, value=-1)
-        )
+        fall = dot(d_sloped, sloped) * (1 + h2) / root
+        fall = fall.addcmul(self.logit_scale, chance - self.own, value=0.5) * (raw == h2) / root
+        nearer = self.toward.addcmul(k4 * self.time / cosh, y, value=-1)  # −∂h2/∂y
+        d_y = (slope * d_sloped).addcmul(fall, nearer)
         d_beta = dot(d_y, self.space)
         d_w = d_y.addcmul(d_beta * self.bend, self.space).sum(-3, True)
         # From the hyperboloid's coordinates to the frame that is transported from the origin.
