@@ -23,7 +23,7 @@ from tests.learn2learn.support import ATTRIBUTES, three
 
 def classifier(**changes):
     x, y = blobs(per_class=4).tensors
-    HDFA(**changes).fit(x, y).predict(x)
+    HDFA(**changes).fit(x, y).module()(x)
 
 
 def plugin(**changes):

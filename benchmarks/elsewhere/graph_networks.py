@@ -100,7 +100,8 @@ def neighbour_mean(edges: Tensor, nodes: int) -> csr_array:
 def f1(graph: Graph, predictions: Tensor, nodes: Tensor) -> float:
     """In percent: of class 1 where there are two, and else micro-averaged, which is accuracy."""
     average = "binary" if graph.labels.max() == 1 else "micro"
-    return 100 * float(f1_score(graph.labels[nodes], predictions[nodes], average=average))
+    truth, answers = graph.labels[nodes].numpy(), predictions[nodes].numpy()
+    return 100 * float(f1_score(truth, answers, average=average))
 
 
 def train(graph: Graph, training: Training, seed: int) -> Trained:

@@ -28,7 +28,7 @@ Curvature = float | Tensor | Ball
 FAR = 18.0
 # This floor under h keeps two derivatives finite at h = 0.
 FLOOR = 1e-22
-# A pair is near, so that h has cancelled, when h is this share of a + b + 2ab or less.
+# A pair is near, so that h has cancelled, when h is this share of a + b + 2ab, or at FLOOR.
 NEAR = 2e-3
 # The inner loop's step, whose kernel shares these too. The floor is under its squared size.
 MOMENTUM, STEP_FLOOR = 0.7, 1e-6

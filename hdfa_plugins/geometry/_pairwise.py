@@ -53,7 +53,7 @@ def _reference(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:
     apart = a + b.mT * (1 + 2 * a)
     h = apart - exact_inner(x, w) * gain_x * gain_w.mT
     distances = h.clamp_min(FLOOR).sqrt().asinh() * (2 / kappa) + excess_x + excess_w.mT
-    return distances, h <= NEAR * apart
+    return distances, h <= NEAR * apart + FLOOR
 
 
 def distances_to(w: Tensor, kappa: Tensor) -> Callable[[Tensor], Tensor]:
@@ -66,7 +66,8 @@ def distances_to(w: Tensor, kappa: Tensor) -> Callable[[Tensor], Tensor]:
 
     def distances(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(1e-15)
-        a = (norm * kappa).sinh_().square_()
+        # In float32, sinh would round a row by its place in the batch.
+        a = (norm * kappa).double().sinh_().square_().to(x.dtype)
         h = exact_inner(x * (a.addcmul(a, a).sqrt_() / norm), pulled)
         h = b.addcmul(a, time).sub_(h).clamp_min_(FLOOR)
         return excess.addcmul(h.addcmul(h, h).sqrt_().add_(h).mul_(2).log1p_(), step)
@@ -95,7 +96,7 @@ def _forward(x: Tensor, w: Tensor, kappa: Tensor) -> tuple[list[Tensor], list[Te
     apart = (b * (1 + 2 * a)).add_(a)
     h = exact_inner(x.expand(*batch, -1, -1), w).mul_(gain_x)
     torch.addcmul(apart, h, gain_w, value=-1, out=h)
-    near = h <= apart.mul_(NEAR)
+    near = h <= apart.mul_(NEAR).add_(FLOOR)
     root = torch.addcmul(h.clamp_min_(FLOOR), h, h, out=apart).sqrt_()
     # 2 asinh √h, several times faster than PyTorch's asinh.
     distances = h.add_(root).mul_(2).log1p_().mul_(1 / kappa).add_(excess_x).add_(excess_w)

@@ -21,7 +21,7 @@ def accuracy(curves: Mapping[str, Values], classes: Values | None = None) -> Fig
 
 
 def inner_loss(curves: Mapping[str, Values]) -> Figure:
-    """The augmentation loss before each step of the inner loop."""
+    """The augmentation loss at the start of the inner loop, and after each step."""
     return _curves(curves, None, 0, "Loss in the inner loop", "steps taken", "augmentation loss")
 
 

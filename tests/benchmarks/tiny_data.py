@@ -19,7 +19,7 @@ def write(folder):
         (folder / name).mkdir()
     features(folder / "cifar100-resnet18.npz", random, CLASSES, 45)
     features(
-        folder / "clinc150-minilm.npz", random, CLASSES, 12, out_of_scope=random.random((9, DIM))
+        folder / "clinc150-minilm.npz", random, CLASSES, 16, out_of_scope=random.random((9, DIM))
     )
     for name in ("letter", "atis-minilm"):
         features(folder / "suite" / f"{name}.npz", random, 10, 16)

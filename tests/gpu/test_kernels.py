@@ -191,7 +191,7 @@ def test_the_default_reaches_every_kernel_that_no_map_or_other_loss_owns():
 
     x, y = torch.randn(33, 5, device=DEVICE), torch.arange(33) % 11
     with use_backend("triton") as in_training:
-        HDFAHead(x[:6].clone().requires_grad_(), [0, 1] * 3)
+        HDFAHead(x[:6].clone().requires_grad_(), [0, 1] * 3)(x[:2])
     with use_backend("triton") as ran:
         got = HDFA(inner_steps=1).fit(x, y).predict_proba(x[:2])
     reached = {name for name, backend in (in_training | ran).items() if backend == "triton"}

@@ -37,7 +37,7 @@ def test_parts_tell_classes_of_several_looks_apart(dim, batches, monkeypatch, tm
     np.testing.assert_allclose(
         model.module()(torch.tensor(x)).exp(), model.predict_proba(x), atol=1e-4
     )
-    monkeypatch.setattr("hdfa_plugins.method.statistics.summary.divide", lambda *_: None)
+    monkeypatch.setattr("hdfa_plugins.method.statistics.parts._MOST_PARTS", 1)
     assert (fitted().predict(x) == y).mean() < 0.7
 
 
@@ -90,6 +90,6 @@ def test_sampling_is_seeded_and_checked():
     assert np.array_equal(model.sample(3)[0], model.sample(3)[0])
     assert not np.array_equal(model.sample(3)[0], model.sample(3, seed=1)[0])
     assert torch.equal(torch.get_rng_state(), state)
-    for draws, message in ((0, "1 or more"), (2.5, "whole"), (10**13, "memory")):
+    for draws, message in ((0, "from 1 up"), (2.5, "whole"), (10**13, "memory")):
         with pytest.raises(ValueError, match=message):
             model.sample(draws)

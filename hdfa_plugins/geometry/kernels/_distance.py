@@ -66,7 +66,7 @@ def _forward(X, W, KAPPA, OUT, CLOSE, H, QX, QW, n, m, dim, TILE: tl.constexpr, 
     distance = 2 / kappa * asinh_of_root(clamp_min(h, _FLOOR)) + row[2] + column[2]
     at, inside = (batch * n + i[:, None]) * m + j[None, :], (i[:, None] < n) & (j[None, :] < m)
     tl.store(OUT + at, distance, inside)
-    tl.store(CLOSE + at, h <= apart * _NEAR, inside)
+    tl.store(CLOSE + at, h <= apart * _NEAR + _FLOOR, inside)
     tl.store(H + at, h, inside)
 
 

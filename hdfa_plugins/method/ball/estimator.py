@@ -142,7 +142,10 @@ class Estimator(nn.Module):
         return in_blocks(partial(augmentation_loss, s.loss, **options), classes)  # type: ignore[arg-type]
 
     def fit(self, estimate: Estimate, trace: list[Tensor] | None = None) -> Tensor:
-        """Weights (..., C + P, d) that start at the class means and descend the loss."""
+        """Weights (..., C + P, d) that start at the class means and descend the loss.
+
+        `trace` receives the mean loss at the start and after each step.
+        """
         weights = self.starting_weights(estimate)
         if not self.settings.augment:
             return weights
@@ -165,12 +168,18 @@ class Estimator(nn.Module):
         plain = trace is None and weights.shape[-2] <= 3 * s.rivals
         gradient = LOSSES[s.loss].written_out(classes, kappa, scale) if plain else None
         gradient = gradient or by_autograd(self.objective(classes, kappa, scale), kappa, trace)
+        spectrum, steps = estimate.spectrum, s.inner_steps
         if s.descent == "plain":
-            rate = step_size / _stiffness(estimate.spectrum, estimate.real, scale)
-            return descend_plainly(gradient, weights, kappa, s.inner_steps, rate)
-        relative = estimate.spectrum / estimate.spectrum.mean(-1, keepdim=True)
-        preconditioner, rate = (relative + damping).reciprocal(), step_size / scale
-        return fit_weights(gradient, weights, kappa, s.inner_steps, rate, preconditioner)
+            rate = step_size / _stiffness(spectrum, estimate.real, scale)
+            weights = descend_plainly(gradient, weights, kappa, steps, rate)
+        else:
+            preconditioner = (spectrum / spectrum.mean(-1, keepdim=True) + damping).reciprocal()
+            weights = fit_weights(
+                gradient, weights, kappa, steps, step_size / scale, preconditioner
+            )
+        if trace is not None:
+            gradient(weights)  # for the loss after the last step
+        return weights
 
     def starting_weights(self, estimate: Estimate) -> Tensor:
         kinds = [own for own in (estimate.real, estimate.synthetic) if own is not None]
