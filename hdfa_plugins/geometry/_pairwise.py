@@ -62,13 +62,13 @@ def distances_to(w: Tensor, kappa: Tensor) -> Callable[[Tensor], Tensor]:
     All that depends on w alone is done here, which halves the time for a single vector.
     """
     b, gain, excess = (t.mT for t in _radial(4 * kappa**2 * dot(w, w), kappa))
-    time, pulled, step = 1 + 2 * b, w * (gain.mT * math.sqrt(2)), 1 / kappa
+    time, pulled, step = 1 + 2 * b, w.mT * (gain * math.sqrt(2)), 1 / kappa
 
     def distances(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(1e-15)
         # In float32, sinh would round a row by its place in the batch.
         a = (norm * kappa).double().sinh_().square_().to(x.dtype)
-        h = exact_inner(x * (a.addcmul(a, a).sqrt_() / norm), pulled)
+        h = (x * (a.addcmul(a, a).sqrt_() / norm)) @ pulled
         h = b.addcmul(a, time).sub_(h).clamp_min_(FLOOR)
         return excess.addcmul(h.addcmul(h, h).sqrt_().add_(h).mul_(2).log1p_(), step)
 

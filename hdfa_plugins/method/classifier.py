@@ -158,7 +158,8 @@ class HyperbolicClassifier(GrowingModule):
 
     def inputs(self, features: Tensor) -> Tensor:
         """Features as the fitted readout takes them."""
-        return self.fit.space.place(self.embedding, self.fit.space.embed(self.embedding, features))
+        space, embedding = self.fit.space, self.embedding
+        return space.place(embedding, space.embed(embedding, features))
 
     def chunk(self) -> int:
         """How many queries to score at once. Each meets about every vector that is held."""

@@ -155,16 +155,18 @@ class StudentT(NamedTuple):
 
     def _listed_distances(self, z: Tensor, norm2: Tensor, listed: Tensor) -> Tensor:
         """q for the classes `listed` (..., N, s)."""
-        # A few queries touch few classes. Finding which would make a GPU wait for the host.
-        few = not is_traced() and z.is_cpu and z.ndim == 2
+        # A few queries touch few classes. A GPU reads all of them sooner than it picks those out.
+        few = not is_traced() and z.is_cpu and z.ndim == 2 and len(z)
         if not (few and listed.numel() * self.lenders.shape[-1] < len(self.mean)):
             return self._distances(z, norm2).gather(-1, listed)
-        needed, places = self.lenders[listed].unique(return_inverse=True)
-        lenders = self.downdate.index_select(0, needed)
-        energies = _energies(lenders, z).mT.gather(-1, places.flatten(1))
-        lent = (energies.view(places.shape) * self.loans[listed]).sum(-1)
-        along = (torch.embedding(self.pull, listed) * z.unsqueeze(1)).sum(-1)
-        return (norm2 - lent - 2 * along + self.offset[0, listed]).clamp_min(0)
+        rows, column = listed.flatten(), z.unsqueeze(-1)
+        lenders, loans = (t.index_select(0, rows) for t in (self.lenders, self.loans))
+        downdates = self.downdate.index_select(0, lenders.flatten()).flatten(0, 1)
+        downdates = downdates.view(len(z), len(downdates) // len(z), z.shape[1])
+        images = (column.mT @ downdates.mT).view(*lenders.shape, self.downdate.shape[1])
+        lent = (images.square().sum(-1) * loans).sum(-1).view_as(listed)
+        along = (torch.embedding(self.pull, listed) @ column).squeeze(-1)
+        return (norm2 - lent + self.offset.take(listed)).add(along, alpha=-2).clamp_min(0)
 
 
 def _logits(

@@ -138,7 +138,8 @@ class Embedding(GrowingModule):
     def place(self, prepared: Tensor) -> Tensor:
         """Centred features, whose typical norm is 1."""
         # Until two features differ there is no scale, and so no finite gradient.
-        prepared = prepared.where(self.typical2 > 0, prepared.detach())
+        if prepared.requires_grad:
+            prepared = prepared.where(self.typical2 > 0, prepared.detach())
         return (prepared - self.centre) * self.scaling()
 
     def scaling(self) -> Tensor:
