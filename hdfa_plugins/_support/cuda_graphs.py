@@ -28,7 +28,7 @@ _recording = ContextVar("recording", default=False)
 
 
 def replayed(
-    name: Hashable, function: Callable[..., Tensor], *arguments: Any, reads: Iterable[Tensor] = ()
+    name: Any, function: Callable[..., Tensor], *arguments: Any, reads: Iterable[Tensor] = ()
 ) -> Tensor:
     """`function(*arguments)`, replayed from the fourth call with this `name` and these shapes.
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import timm
@@ -20,6 +21,7 @@ from benchmarks.gain import parts, recovery_trial
 from benchmarks.incremental import against_freezing, pretrained
 from benchmarks.published import overview
 from hdfa_plugins.experiments import episodes, incremental_recipes, streams
+from hdfa_plugins.experiments.incremental_methods import METHODS
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.method import presets
 from tests.benchmarks import tiny_data
@@ -246,6 +248,8 @@ def small(monkeypatch, tmp_path):
         monkeypatch.setitem(preset, "inner_steps", 1)
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **more: create(name, **more))
+    with patch.dict(METHODS):  # Some scripts add methods of their own.
+        yield
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.module)
