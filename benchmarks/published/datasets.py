@@ -10,6 +10,7 @@ from torch import Tensor
 from hdfa_plugins.data import ClassSplit, ImageSet, ZeroShotSet, read_xlsa17
 from hdfa_plugins.data.zero_shot import FEATURES_FILE
 from hdfa_plugins.experiments.training import fingerprint
+from hdfa_plugins.method.statistics.ragged import places_in_class
 
 XLSA17 = Path("xlsa17/data/CUB")  # as Xian et al.'s archive unpacks
 _TRIAL_CLASSES, _TRIAL_PART, _TRIAL_IMAGES = 8, 6, 6
@@ -24,9 +25,8 @@ def identity(data: ImageSet | ZeroShotSet) -> str:
 
 
 def first_of_each(groups: Tensor, count: int) -> Tensor:
-    """Mark the first `count` rows of each group, for groups that are numbered from 0."""
-    order, sizes = groups.argsort(stable=True), groups.bincount()
-    return order.argsort() - (sizes.cumsum(0) - sizes)[groups] < count
+    """Mark the first `count` rows of each group."""
+    return torch.from_numpy(places_in_class(groups.numpy()) < count)
 
 
 def few(images: ImageSet) -> ImageSet:

@@ -49,9 +49,13 @@ def require_room_for_classes(classes: int, rank: int, dim: int) -> None:
     )
 
 
+def check_count(least: int, name: str, count: Any) -> None:
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
+        raise ValueError(f"{name} must be a whole number from {least} up, but it is {count!r}.")
+
+
 def check_counts(least: int, **counts: Any) -> None:
-    """Refuse those that are given, and are not whole numbers from `least` up."""
+    """The same for several, of which any may be left out as None."""
     for name, count in counts.items():
-        whole = isinstance(count, Integral) and not isinstance(count, bool)
-        if count is not None and not (whole and count >= least):
-            raise ValueError(f"{name} must be a whole number from {least} up, but it is {count!r}.")
+        if count is not None:
+            check_count(least, name, count)

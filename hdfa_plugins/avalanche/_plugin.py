@@ -9,7 +9,6 @@ from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
 from torch import Tensor
 
-from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._attachment import Attachment
@@ -99,7 +98,6 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         state = self._trained(finished=True)
         state.follow_device()
         seed = step_seed(state.feed.strategy, self.settings.seed) if seed is None else seed
-        check_counts(1, draws=draws)
         return state.sample(draws, seed)
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:

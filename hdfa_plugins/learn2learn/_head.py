@@ -15,7 +15,7 @@ from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.method.statistics.moments import centred
-from hdfa_plugins.method.statistics.ragged import padded_places
+from hdfa_plugins.method.statistics.ragged import places_by_class
 from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted
 from hdfa_plugins.tasks.labels import index_labels, label_array
 
@@ -207,9 +207,9 @@ def _padded(
     features: Tensor, rows: np.ndarray, shape: tuple[int, ...]
 ) -> tuple[Tensor, Tensor | None]:
     """Features by the `rows` of their classes, which take that shape. Equal shots need no mask."""
-    places, present = (t.reshape(*shape, -1) for t in padded_places(np.bincount(rows)))
+    places, present = (t.reshape(*shape, -1) for t in places_by_class(rows))
     mask = None if present.all() else torch.tensor(present, device=features.device)
-    return features[torch.tensor(rows.argsort(kind="stable")[places], device=features.device)], mask
+    return features[torch.tensor(places, device=features.device)], mask
 
 
 def _classes_of(labels: Any, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.limits import require_memory
+from hdfa_plugins._support.limits import check_count, require_memory
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.statistics.parts import LEAST_SAMPLES, Parts
@@ -14,6 +14,7 @@ _AT_ONCE = 2**22  # numbers
 @torch.no_grad()
 def sample(model: Model, draws: int) -> Tensor:
     """(classes, draws, d) features of a fitted model, as its backbone gives them, by class id."""
+    check_count(1, "draws", draws)
     statistics, embedding = model.statistics, model.classifier.embedding
     classes, dim = statistics.mean.shape
     require_memory(8 * classes * draws * dim, f"{classes * draws:,} features", "Ask for fewer.")

@@ -93,3 +93,9 @@ def test_sampling_is_seeded_and_checked():
     for draws, message in ((0, "from 1 up"), (2.5, "whole"), (10**13, "memory")):
         with pytest.raises(ValueError, match=message):
             model.sample(draws)
+
+
+@pytest.mark.parametrize("draws", [None, True, 2.0])
+def test_draws_must_be_a_whole_number(draws):
+    with pytest.raises(ValueError, match="whole number from 1 up"):
+        HDFA().fit([[0, 1], [1, 0]], [0, 1]).sample(draws)

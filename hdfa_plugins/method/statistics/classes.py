@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from hdfa_plugins.method.statistics.copies import SKETCH
 from hdfa_plugins.method.statistics.cuts import Cuts, levels_of, trimmed
 from hdfa_plugins.method.statistics.moments import Moments, principal_axes
 from hdfa_plugins.method.statistics.parts import Parts
-from hdfa_plugins.method.statistics.ragged import column, padded_places
+from hdfa_plugins.method.statistics.ragged import column, padded_places, places_by_class
 from hdfa_plugins.method.statistics.summarising import Block, Summariser
 from hdfa_plugins.method.statistics.summary import Summary, Tally, picked
 
@@ -184,9 +183,8 @@ class ClassStatistics(GrowingModule):
         fields = self.classes, self.count, self.mass, self.size, self.sketch, *used
         label, count, mass, size, *others = (t.cpu().numpy() for t in fields)
         owners = self.rows_of(self.probe_classes).cpu().numpy()
-        held = np.bincount(owners, minlength=len(self))
-        places, present = padded_places(held)
-        probes = self.probes[owners.argsort(kind="stable")[places]] * column(present, self.mean)
+        places, present = places_by_class(owners, len(self))
+        probes, held = self.probes[places] * column(present, self.mean), present.sum(1)
         tally = Tally(label, count, mass.astype(float), size.astype(float), *others, held)  # type: ignore[call-arg]
         yield Summary(tally, self.mean, self.factor, self.remainder, probes, self.parts)
 

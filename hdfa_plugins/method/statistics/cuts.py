@@ -36,10 +36,9 @@ class Cuts:
 
     def add_rows(self, rests: Tensor, levels: Tensor) -> None:
         """The scatters of (C, n, d) rows, each class's at its level."""
-        if rests.shape[1]:
-            for level in (levels := levels.cpu())[levels.isfinite()].unique():
-                own = rests[levels == level].flatten(0, 1)
-                self.add(own.mT @ own, float(level))
+        for level in (levels := levels.cpu())[levels.isfinite()].unique():
+            own = rests[levels == level].flatten(0, 1)
+            self.add(own.mT @ own, float(level))
 
     def total(self, levels: Tensor) -> Tensor:
         widest = float(levels.nanmedian()) + _WIDEST if self._sums else 0

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.devices import at_once
 from hdfa_plugins.method.statistics.classes import ClassStatistics
-from hdfa_plugins.method.statistics.ragged import column, padded_places, places_in_class
+from hdfa_plugins.method.statistics.ragged import column, places_by_class, places_in_class
 from hdfa_plugins.method.statistics.scatter import without_rows
 
 _FOLDS = 5
@@ -50,10 +50,9 @@ def without_probes(statistics: ClassStatistics, chosen: Tensor) -> ClassStatisti
     pooled.diagonal().clamp_(min=_LEAST_LEFT * whole.diagonal())
     rest.remainder = statistics.remainder * (rest.size - 1) / (size - 1).clamp_min(1)
     rest.factor, rest.part_share = statistics.factor.clone(), statistics.parts.share[:, :0]
-    owners = rows.cpu().numpy()
-    changed, counts = np.unique(owners, return_counts=True)
-    places, present = padded_places(counts)
-    gone = gone[owners.argsort(kind="stable")[places]] * column(present, gone)
+    changed, owners = np.unique(rows.cpu().numpy(), return_inverse=True)
+    places, present = places_by_class(owners)
+    gone = gone[places] * column(present, gone)
     gone = torch.cat([gone, (step * rest.size[:, None].sqrt())[changed, None]], 1)
     most = at_once(gone.device, statistics.factor[0].numel())
     for at in (slice(start, start + most) for start in range(0, len(changed), most)):

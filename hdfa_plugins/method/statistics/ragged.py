@@ -17,6 +17,12 @@ def padded_places(counts: Numbers) -> tuple[Numbers, Numbers]:
     return places.clip(max=(counts.cumsum() - 1).clip(0)[:, None]), steps < counts[:, None]
 
 
+def places_by_class(owners: Numbers, classes: int = 0) -> tuple[Numbers, Numbers]:
+    """The same for rows in any order, whose `owners` count from 0 among at least `classes`."""
+    places, present = padded_places(np.bincount(owners, minlength=classes))
+    return owners.argsort(kind="stable")[places], present
+
+
 def places_in_class(labels: Numbers) -> Numbers:
     """How many earlier rows have each row's label."""
     order, places = labels.argsort(kind="stable"), np.empty(len(labels), int)

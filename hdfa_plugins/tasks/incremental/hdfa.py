@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from hdfa_plugins._support.formats import CLASSIFIER
-from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.model import Model
@@ -184,7 +183,6 @@ class HDFA:
         self, draws: int, *, seed: int | None = None
     ) -> tuple[NDArray[np.float32], NDArray[Any]]:
         """`draws` augmented features of each class, in the space you gave, and their labels."""
-        check_counts(1, draws=draws)
         now = snapshot_of(self)
         seed = now.model.settings.seed if seed is None else seed
         with locally(), seeded(seed, now.model.statistics.mean.device):
