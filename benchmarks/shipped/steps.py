@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
+from benchmarks.digest import digest
 from benchmarks.shipped.sources import SOURCES, load
 from benchmarks.shipped.tasks import Tasks
 from benchmarks.shipped.training import train
 from hdfa_plugins._support.atomic import atomic_path
-from hdfa_plugins.experiments.training import code_digest
 
 CACHE, SHARD = Path(".cache/shipped"), 50
 TASKS, STEPS = 3000, 12_000
@@ -35,7 +35,7 @@ def make_weights(count: int, steps: int, path: Path) -> None:
 
 def _shard_path(start: int) -> Path:
     """Tasks are made by the package's code, so they do not outlast a change to it."""
-    return CACHE / code_digest(Path(__file__).parent) / f"tasks-{start}.pt"
+    return CACHE / digest(Tasks.__module__, load.__module__) / f"tasks-{start}.pt"
 
 
 @cache

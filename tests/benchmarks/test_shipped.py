@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
-from benchmarks.shipped import objectives, sources
+from benchmarks.shipped import objectives, sources, steps
 from benchmarks.shipped.tasks import Tasks
 from benchmarks.shipped.training import train
 from hdfa_plugins.method.shipped.flows import SharedFlows
@@ -31,3 +32,14 @@ def test_the_test_classes_of_the_episodes_train_nothing(tmp_path):
         (tmp_path / "splits" / f"{name}.json").write_text(json.dumps(split))
     np.savez(tmp_path / "cifar-pixels.npz", features=np.eye(4), labels=np.arange(4))
     assert sources.load("cifar-pixels", tmp_path, tmp_path)[1].tolist() == [0, 2]
+
+
+def test_the_command_makes_weights_from_tasks_that_it_has_kept(tmp_path, monkeypatch):
+    y = torch.arange(50).repeat_interleave(40)
+    made = Tasks({"banking-minilm": (0.4 * torch.randn(50, 110)[y] + torch.randn(2000, 110), y)})
+    for name, value in {"CACHE": tmp_path, "SHARD": 6, "_tasks": lambda _: made}.items():
+        monkeypatch.setattr(steps, name, value)
+    steps.make_tasks(0, tmp_path)
+    steps.make_weights(6, 8, tmp_path / "weights.safetensors")
+    SharedFlows().load_state_dict(weights := load_file(tmp_path / "weights.safetensors"))
+    assert any(t.any() for name, t in weights.items() if name.endswith("write.weight"))
