@@ -10,12 +10,17 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from hdfa_plugins import Settings
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.statistics import drift
 from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.service.scores import calibration_error
 from hdfa_plugins.tasks.incremental import body
+from hdfa_plugins.tasks.incremental.consolidation import follow
+from hdfa_plugins.tasks.incremental.held_out import _modest_temperature
+from hdfa_plugins.tasks.incremental.known import Anchor
 from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, run, same_state
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))
@@ -169,6 +174,38 @@ def test_a_far_move_seen_through_few_samples_does_not_inflate_the_carried_classe
     old.add([Block(0, x[:320])])
     new = drift.carry_with_doubt(old, x[320:], moved[320:], torch.ones(80).long(), old.empty())
     assert new.pooled().trace() / 320 == pytest.approx(100, rel=0.2)
+
+
+@pytest.mark.parametrize(("own_way", "least", "most"), [(0, 0.9, 1), (10, 0, 0.01)])
+def test_trust_falls_when_each_class_moves_in_a_way_of_its_own(own_way, least, most):
+    torch.manual_seed(0)
+    y = torch.arange(20).repeat_interleave(60)
+    x = torch.randn(20, 16)[y] + torch.randn(1200, 16)
+    moved = x + x @ torch.randn(16, 16) / 8 + own_way * torch.randn(20, 16)[y]
+    model = Model.of_width(16, Settings())
+    model.settle(x)
+    model.statistics.add(Block(k, model.embed(x[y == k])) for k in range(10))
+    found = follow(model, x[600:], moved[600:], y[600:])
+    assert least <= Anchor(nn.Identity(), model).after_drift(found).trust <= most
+
+
+def test_the_first_network_reads_wide_pretrained_features_as_a_frozen_one_does():
+    def first_scores(frozen):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 300), nn.BatchNorm1d(300), nn.Linear(300, 10))
+        model(X)  # Its batch statistics mark it as pretrained.
+        model[:-1].requires_grad_(not frozen)
+        features, plugin = copy.deepcopy(model[:-1]).eval()(X[1::2]), HDFAPlugin(probes=0)
+        predictor = trained(model, (10,), plugin=plugin)
+        return (predictor.classifier if frozen else predictor.anchor).scores(features).softmax(1)
+
+    torch.testing.assert_close(first_scores(False), first_scores(True), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("errors", [1, 4])
+def test_a_lone_confident_error_does_not_soften_every_answer(errors):
+    scores, labels = torch.tensor([[12.0, 0]]).repeat(35, 1), (torch.arange(35) < errors).long()
+    assert (_modest_temperature(scores, labels) > 1) == (errors > 1)
 
 
 @pytest.mark.parametrize("epochs", [1, 3])

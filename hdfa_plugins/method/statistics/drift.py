@@ -1,5 +1,7 @@
 """Moving class statistics as the same samples' features moved, from `before` to `after`."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,8 @@ _FREE_MAPS = ((0.015, 1.0), (0.15, 0.7), (1.0, 0.4), (3.0, 0.2))
 _WORTH = 0.05
 # The network has been trained on a class's exemplars, so they have moved more kindly than its other
 # samples. This share of the class would earn half of their say in its mean.
-_EXEMPLAR_DOUBT = 0.5
+_EXEMPLAR_DOUBT = 0.25
+_LEFT_OUT, _SHRINKAGE = 10, 0.05  # classes that are left out in turn, at most
 
 
 @torch.no_grad()
@@ -53,15 +56,7 @@ def carry_with_doubt(
     last term, a carried class would have no variance where the old features predict nothing, and
     would reject its own samples.
     """
-    count, source, target = len(before), before - before.mean(0), after - after.mean(0)
-    maps = (_regression(source, target, *own) for own in _FREE_MAPS)
-    carry, errors = next(maps)
-    worth = _WORTH * target.norm() ** 2
-    while errors.norm() ** 2 > worth and (other := next(maps, None)):
-        if errors.norm() ** 2 - other[1].norm() ** 2 <= worth:
-            break
-        carry, errors = other
-
+    count, (carry, errors) = len(before), _free_map(before, after)
     mean = after.mean(0) + (old.mean - before.mean(0)) @ carry
     known = torch.isin(labels, old.classes)
     rows, own = old.rows_of(labels[known]), errors[known]
@@ -73,6 +68,43 @@ def carry_with_doubt(
     _widen(new, errors / count**0.5)
     new.probes[:, 1:] += errors.flip(0)[torch.arange(len(new.probes), device=errors.device) % count]
     return new
+
+
+@torch.no_grad()
+def miss_of_means(carried: ClassStatistics, before: Tensor, after: Tensor, labels: Tensor) -> float:
+    """How far a map misses the mean of a class that it was not fitted to.
+
+    That is a squared Mahalanobis distance, over that from a `carried` class to its nearest
+    neighbour. So from about 1 on, classes that have no samples may have changed places.
+    """
+    ids, misses = labels.unique(), []
+    if len(ids) < 2:
+        return math.inf
+    for label in ids[:: math.ceil(len(ids) / _LEFT_OUT)]:
+        out = labels == label
+        then, now = (x[out].mean(0) - x[~out].mean(0) for x in (before, after))
+        misses.append(now - then @ _free_map(before[~out], after[~out])[0])
+    scatter = carried.pooled()
+    scatter.diagonal().add_(_SHRINKAGE * scatter.diagonal().mean() + 1e-12)
+    root = torch.linalg.cholesky(scatter).mT
+    means, missed = (
+        torch.linalg.solve_triangular(root, x, upper=True, left=False)
+        for x in (carried.mean - carried.mean.mean(0), torch.stack(misses))
+    )
+    nearest = torch.cdist(means, means).fill_diagonal_(math.inf).amin(1)
+    return float(missed.square().sum(1).mean() / nearest.square().mean().clamp_min(1e-30))
+
+
+def _free_map(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    source, target = before - before.mean(0), after - after.mean(0)
+    maps = (_regression(source, target, *own) for own in _FREE_MAPS)
+    carry, errors = next(maps)
+    worth = _WORTH * target.norm() ** 2
+    while errors.norm() ** 2 > worth and (other := next(maps, None)):
+        if errors.norm() ** 2 - other[1].norm() ** 2 <= worth:
+            break
+        carry, errors = other
+    return carry, errors
 
 
 def _regression(source: Tensor, target: Tensor, ridge: float, kept: float) -> tuple[Tensor, Tensor]:

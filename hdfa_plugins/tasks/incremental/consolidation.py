@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.method.statistics.drift import miss_of_means
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars, herd
+from hdfa_plugins.tasks.incremental.known import Drift
 from hdfa_plugins.tasks.incremental.learning import absorb
 from hdfa_plugins.tasks.incremental.samples import (
     Feed,
@@ -35,11 +37,8 @@ def settle(model: Model, feed: Feed, network: nn.Module, data: Samples, moves: b
 
 def follow_drift(
     model: Model, feed: Feed, old: nn.Module, new: nn.Module, exemplars: Samples, data: Samples
-) -> Tensor:
-    """Carry the model from the old network to the new one, by the exemplars and some new data.
-
-    Returns the classes that those samples were of.
-    """
+) -> Drift:
+    """Carry the model from the old network to the new one, by the exemplars and some new data."""
     limit = max(_SAMPLE, _DRIFT_PER_CLASS * len(model.statistics))
     read = [
         read_all(feed, [old, new], source, spread_over(len(source), most))
@@ -50,21 +49,23 @@ def follow_drift(
     columns = zip(*(pair for own in gathered for pair in own), strict=True)
     features, labels = (torch.cat(column).to(feed.device) for column in columns)
     before, after = features.chunk(2, 1)
-    follow(model, before, after, labels)
-    return labels.unique()
+    return follow(model, before, after, labels)
 
 
-def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> None:
+def follow(model: Model, before: Tensor, after: Tensor, labels: Tensor) -> Drift:
     """Carry the model's statistics, by the same samples' features `before` and `after`."""
     before, old, space = model.embed(before), model.statistics, model.estimator.space
     if model.settings.refit:  # Weights that are kept must keep their frame.
         space.recentre(model.classifier.embedding, after)
     after, limit, model.statistics = model.embed(after), model.settings.estimate_from, old.empty()
-    if limit and torch.isin(old.classes, labels).all():
+    unseen = float(torch.isin(old.classes, labels, invert=True).float().mean())
+    if limit and not unseen:
         model.statistics.add(Block(k, after[labels == k][:limit]) for k in old.classes.tolist())
     else:
         space.carry(old, before, after, labels, model.statistics)
         model.estimator.carried = True
+    miss = miss_of_means(model.statistics, before, after, labels) if unseen else 0.0
+    return Drift(len(labels.unique()), unseen, miss)
 
 
 def gather(

@@ -171,11 +171,13 @@ class Continual:
         untrained = data.labels[: 0 if trained else None].to(feed.device)
         model, anchor = self.trainer.fork(), self.anchor
         if anchor is None and self.first is not None and self._has_left(self.first):
-            anchor = Anchor(self.first, self.trainer)
+            anchor = Anchor(self.first, self.trainer.fork())
+            # A pretrained network, as it came, has fitted none of these classes.
+            anchor.model.estimator.own_features &= len(self.trainer.statistics) > 0
         with self._repeatable():
             if self.previous is not None and self._has_left(self.previous):
-                witnesses = follow_drift(model, feed, self.previous, network, self.exemplars, data)
-                anchor = anchor and anchor.after_drift(model.statistics.classes, witnesses)
+                drift = follow_drift(model, feed, self.previous, network, self.exemplars, data)
+                anchor = anchor and anchor.after_drift(drift)
             known = Known(model, anchor and anchor._replace(model=anchor.model.fork()))
             for part, reader in zip(known.models, known.networks(network), strict=True):
                 settle(part, feed, reader, data, part is model and self.moves)

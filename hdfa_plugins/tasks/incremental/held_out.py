@@ -65,9 +65,9 @@ def _modest_temperature(scores: Tensor, labels: Tensor) -> float:
     """The least, from 1 up, at which the confidence is within a standard error of the accuracy.
 
     The newest classes are answered better than the others, so they cannot justify more confidence.
-    Least cross-entropy would let one or two confident errors decide.
+    Least cross-entropy would let one or two confident errors decide. Here a lone one never does.
     """
-    accuracy = (int((scores.argmax(1) == labels).sum()) + 0.5) / (len(labels) + 1)
+    accuracy = (int((scores.argmax(1) == labels).sum()) + 1) / (len(labels) + 1)
     allowed = accuracy + (accuracy * (1 - accuracy) / len(labels)) ** 0.5
 
     def excess(temperature: float) -> float:

@@ -3,16 +3,23 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from hdfa_plugins.method.model import Model
 
-_PRESENT_SHARE = 0.6  # of the answer, while nothing speaks against the present network
-_DRIFT_DOUBT = 8.0
+_PRESENT_SHARE = 0.67  # of the answer, while nothing speaks against the present network
+_FEW_WITNESSES, _FAR_MISS = 16.0, 1.8
 _NATS = 4.0  # of held-out loss that the present network is behind, for each e-fold cut of its share
 _MOST_LEAD = 2 * _NATS  # so that an early lead cannot hide later harm
+
+
+class Drift(NamedTuple):
+    """How the old classes were carried from one network to the next."""
+
+    witnesses: int  # the classes whose samples showed the move
+    unseen: float  # the share of old classes that were not among them
+    miss: float  # as `miss_of_means` gives it
 
 
 class Anchor(NamedTuple):
@@ -28,16 +35,14 @@ class Anchor(NamedTuple):
         """This network's, of the answer."""
         return 1 - _PRESENT_SHARE * self.trust * math.exp(min(0, self.lead) / _NATS)
 
-    def after_drift(self, old: Tensor, witnesses: Tensor) -> "Anchor":
-        """The other model's `old` classes were carried by samples of the classes `witnesses`.
+    def after_drift(self, drift: Drift) -> "Anchor":
+        """Trust falls where classes were carried by samples of other classes alone.
 
         One class says nothing of how the network moved where the others lie, and a few say little.
         """
-        others = (len(witnesses) - 1) ** 2
-        unseen = 1 - float(torch.isin(old, witnesses).float().mean())
-        return self._replace(
-            trust=self.trust * (1 - unseen * _DRIFT_DOUBT / (others + _DRIFT_DOUBT))
-        )
+        others = (drift.witnesses - 1) ** 3
+        sound = others / (others + _FEW_WITNESSES) * math.exp(-((drift.miss / _FAR_MISS) ** 4))
+        return self._replace(trust=self.trust * (1 - drift.unseen * (1 - sound)))
 
     def after_contest(self, present: Tensor, own: Tensor, labels: Tensor) -> "Anchor":
         """Both networks' scores for held-out samples, which count among those samples' classes.
