@@ -50,7 +50,7 @@ class Method:
         setup.anatomy()
 
     def protocol(self, setup: Setup) -> Protocol:
-        return setup.protocol.with_task_labels()
+        return setup.protocol.as_classic()
 
     def strategy(self, setup: Setup) -> Any:
         return Naive(model=setup.network, **setup.options(setup.network))

@@ -58,16 +58,21 @@ class Protocol(NamedTuple):
 
         return self._replace(training=[first, *map(few, later)])
 
-    def with_task_labels(self) -> "Protocol":
-        """Several of Avalanche's strategies need them, and its newer benchmarks have none."""
+    def as_classic(self) -> "Protocol":
+        """With task labels and lists of classes, which Avalanche's newer benchmarks lack."""
 
-        def labelled(experience: Any) -> Any:
-            if hasattr(data := experience.dataset, "targets_task_labels"):
-                return experience
-            labels = TaskLabels([0] * len(data))
-            return _with_data(experience, make_avalanche_dataset(data, data_attributes=[labels]))
+        def completed(experience: Any, classes: list[int]) -> Any:
+            if not hasattr(data := experience.dataset, "targets_task_labels"):
+                data = make_avalanche_dataset(data, data_attributes=[TaskLabels([0] * len(data))])
+            experience = _with_data(experience, data)
+            if not hasattr(experience, "classes_in_this_experience"):
+                experience.classes_in_this_experience = classes
+            return experience
 
-        return self._replace(training=list(map(labelled, self.training)))
+        # Heads grow by these lists in evaluation too, where no class that is yet to come may enter.
+        first = list(_rows(self.training[0]))
+        training = [completed(own, list(_rows(own))) for own in self.training]
+        return Protocol(training, [completed(own, first) for own in self.tests])
 
 
 def _rows(experience: Any) -> dict[int, torch.Tensor]:

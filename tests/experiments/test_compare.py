@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from hdfa_plugins.compare import compare_episodes, compare_incremental
 from hdfa_plugins.experiments.incremental_methods import METHODS
 from hdfa_plugins.experiments.incremental_scores import incremental_scores
-from hdfa_plugins.experiments.variants import LADDER
+from hdfa_plugins.experiments.variants import LADDER, VARIANTS
 from tests.avalanche.support import DIM, classic, from_groups, mlp, modern
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
@@ -60,8 +60,13 @@ def test_every_method_runs_on_a_users_model_beside_the_users_own():
 )
 def test_other_benchmarks_and_heads(make, benchmark):
     table = compare_incremental(make, benchmark(), ["hdfa", "ncm", "fecam"], seeds=2, epochs=1)
-    assert (table["final_accuracy"] > 90).all() and table["final_accuracy_sd"].notna().all()
+    assert table["accuracies"].map(min).min() > 90 and table["final_accuracy_sd"].notna().all()
     assert [len(row) for row in table.loc["hdfa", "matrix"]] == [1, 2, 3]
+
+
+def test_the_baselines_run_on_avalanches_newer_benchmarks():
+    names = [name for name in METHODS if name not in (*VARIANTS, "icarl")]
+    assert list(compare_incremental(mlp, modern(), names, epochs=1).index) == names
 
 
 def test_with_few_shots_a_baseline_takes_enough_steps_to_learn_them():
