@@ -238,8 +238,7 @@ def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence
 
     def merit_at(shrinkage: float, boost: float) -> float:
         metric.adjust(shrinkage, boost)
-        score = merit(partial(nearest_mean, metric.stretch), rotated)
-        return score - _MARGIN * (boost > 0)
+        return merit(partial(nearest_mean, metric.stretch), rotated)
 
     metric.adjust(*ascend(merit_at, SHRINKAGES, boosts))
 

@@ -10,9 +10,10 @@ from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.method.statistics.moments import by_label
 
 SAMPLES = 40  # of each validation class
-_WAYS, _MOST_SHOTS, _QUERIES = (2, 3, 5, 10, 30), 16, 6
+_WAYS, _MOST_SHOTS, _QUERIES = (2, 3, 5, 10, 30), 30, 6
 _CLASSES = 600  # that are drawn for each number of ways
 _LEVELS, _RIDGE, _STEPS = 400, 1e-6, 8
+_UPPER = 0.9  # Only the upper tail matters, so the location is this expectile of the scores.
 
 # A support (episodes, ways, shots, d), its mask and queries (episodes, Q, d), to scores.
 Scorer = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -44,10 +45,12 @@ class ScoreLaw(GrowingModule):
         ]
         terms = torch.cat([own.flatten(0, 1) for own, _ in found])
         scores = torch.cat([own.flatten() for _, own in found]).cpu().double()
-        gram = terms.mT @ terms + _RIDGE * len(terms) * torch.eye(terms.shape[1]).to(terms)
-        solved = torch.linalg.solve(gram, terms.mT)
-        errors = scores - terms @ (location := solved @ scores)
-        # Only the upper tail matters. Its mean is log-linear, as in a gamma regression.
+        location = (solved := _regression(terms, torch.ones_like(scores))) @ scores
+        for _ in range(_STEPS):
+            say = torch.where(scores > terms @ location, _UPPER, 1 - _UPPER).to(scores)
+            location = _regression(terms, say) @ scores
+        errors = scores - terms @ location
+        # The mean of the tail above it is log-linear, as in a gamma regression.
         above = errors.relu() + 1e-12
         width = solved @ above.mean().log().expand_as(above)
         for _ in range(_STEPS):
@@ -62,6 +65,12 @@ class ScoreLaw(GrowingModule):
         weights, levels = self.weights.cpu().double(), self.levels.cpu().double()
         location, width = (_terms(shots.cpu()) @ weights).tensor_split(2, -1)
         return float((location + width.exp() * levels).quantile(1 - float(self.rate)))
+
+
+def _regression(terms: Tensor, say: Tensor) -> Tensor:
+    """The matrix that takes (N,) targets to their weighted least-squares coefficients."""
+    weighted, identity = terms.mT * say, torch.eye(terms.shape[1]).to(terms)
+    return torch.linalg.solve(weighted @ terms + _RIDGE * say.sum() * identity, weighted)
 
 
 def _terms(shots: Tensor) -> Tensor:
