@@ -79,7 +79,7 @@ def _pretrain(
     cache: Path | None,
     turns: bool,
 ) -> Backbone:
-    """With `turns`, half of the images are turned, and the network must also tell by how much.
+    """With `turns`, half of the images are turned, and each quarter turn counts as another class.
 
     That, and smoothed labels, keep it from discarding what the base classes do not need.
     """
@@ -92,7 +92,7 @@ def _pretrain(
     pixels = images.decode(size, base_rows)
     with seeded(seed):
         backbone = make_backbone(name, size=size)
-        head = nn.Linear(backbone.out_features, len(classes) + 4 * turns)
+        head = nn.Linear(backbone.out_features, len(classes) * (4 if turns else 1))
     network = nn.Sequential(backbone, head)
 
     def loss(batch: Tensor, targets: Tensor) -> Tensor:
@@ -102,10 +102,9 @@ def _pretrain(
         parts = batch.tensor_split([len(batch) * k // 6 for k in (3, 4, 5)])
         quarters = torch.cat([targets.new_full((len(own),), k) for k, own in enumerate(parts)])
         logits = network(torch.cat([own.rot90(k, (2, 3)) for k, own in enumerate(parts)]))
-        of_class = cross_entropy(logits[:, :-4], targets, label_smoothing=_SMOOTHING)
-        return of_class + cross_entropy(logits[:, -4:], quarters)
+        return cross_entropy(logits, 4 * targets + quarters, label_smoothing=_SMOOTHING)
 
-    key = fingerprint(pixels, labels, name, schedule, seed, *["turns"] * turns)
+    key = fingerprint(pixels, labels, name, schedule, seed, *["turned classes"] * turns)
     checkpoint = cache and cache / f"pretrained-{key}.safetensors"
     train(network.to(device), loss, pixels, labels, schedule, seed, checkpoint)
     return backbone
