@@ -56,7 +56,6 @@ SCRIPTS = (
     Script("episodes.omniglot", 30),
     Script("elsewhere.classification", 30),
     Script("classifier.own_features", 55),
-    Script("gain.ladder", 70),
     Script("incremental.moving_network", 80),
     Script("incremental.against_freezing", 80),
     Script("gain.parts", 120),

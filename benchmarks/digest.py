@@ -23,7 +23,10 @@ def digest(*modules: str) -> str:
             found.add(path)
             waiting += [file for name in _imports(path) for file in _files(name)]
     data = {file for path in found for file in path.parent.iterdir() if file.suffix in _DATA}
-    parts = [*(_code(path).encode() for path in sorted(found)), *map(Path.read_bytes, sorted(data))]
+    parts = [
+        *(code_in(path).encode() for path in sorted(found)),
+        *map(Path.read_bytes, sorted(data)),
+    ]
     return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
 
 
@@ -51,7 +54,8 @@ def _imports(path: Path) -> Iterator[str]:
             yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
-def _code(path: Path) -> str:
+def code_in(path: Path) -> str:
+    """The lines that count."""
     text = path.read_text("utf-8")
     statements = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Expr))
     words = (node for node in statements if isinstance(node.value, ast.Constant))

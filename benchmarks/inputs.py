@@ -16,7 +16,9 @@ def arguments(description: str | None, data: bool = True, **defaults: Any) -> ar
     """Each of the `defaults` becomes an option of its type."""
     parser = argparse.ArgumentParser(description=description)
     if data:
-        parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
+        parser.add_argument(
+            "data", type=_absolute, help="the folder that docs/benchmarks.md describes"
+        )
     for name, value in defaults.items():
         kind: Any = {"action": "store_true"} if value is False else {"type": type(value)}
         parser.add_argument(f"--{name}", default=value, help=_HELP.get(name), **kind)
@@ -24,6 +26,11 @@ def arguments(description: str | None, data: bool = True, **defaults: Any) -> ar
     if data and not found.data.is_dir():
         parser.error(f"{found.data} is not a folder. docs/benchmarks.md says what it must hold.")
     return found
+
+
+def _absolute(text: str) -> Path:
+    """Finished runs are named by their folder of data, however the command spelled it."""
+    return Path(text).resolve()
 
 
 def cifar_images(data: Path) -> Path:

@@ -113,7 +113,7 @@ def compare(archive: Path, episodes: int, seed: int) -> Result:
 def main() -> None:
     args = arguments(__doc__, episodes=200, seeds=3)
     jobs = [(args.data / "omniglot.tar.xz", args.episodes, seed) for seed in range(args.seeds)]
-    runs = [once(job[1:], partial(compare, *job)) for job in jobs]
+    runs = [once(job, partial(compare, *job)) for job in jobs]
     rows = [
         [name, spread((r[name] for r in runs), 2), spread((r[name] - r[RIVAL] for r in runs), 2)]
         for name in ROWS

@@ -64,7 +64,7 @@ def run(folder: Path, name: str, shots: int | None, variant: Variant, seed: int)
 
 
 def accuracy(folder: Path, *job: Any) -> float:
-    score = once(job, partial(run, folder, *job))["accuracy"]
+    score = once((folder, *job), partial(run, folder, *job))["accuracy"]
     print(job, f"{score:.2f}", flush=True)
     return score
 

@@ -121,7 +121,7 @@ def run(name: str, step: int, exemplars: int | None, seed: int, *source: object)
 
 
 def measure(*job: object) -> dict[str, float]:
-    scores = once((*job[:4], job[-1]), partial(run, *job))  # type: ignore[arg-type]
+    scores = once(job, partial(run, *job))  # type: ignore[arg-type]
     print(job[:4], {key: round(value, 1) for key, value in scores.items()}, flush=True)
     return scores
 

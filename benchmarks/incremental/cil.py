@@ -28,7 +28,7 @@ def run(path: Path, method: str, shots: int | None, seeds: int) -> Result:
 
 
 def measure(path: Path, *job: Any) -> dict[str, Any]:
-    return once((path.name, *job), partial(run, path, *job))
+    return once((path, *job), partial(run, path, *job))
 
 
 def cell(scores: dict[str, Any], key: str) -> str:

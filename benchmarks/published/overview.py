@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import pages
-from benchmarks.digest import digest
+from benchmarks.digest import code_in, digest
 from benchmarks.inputs import UNPACKED, arguments, cifar_images
 from benchmarks.published.comparison import compare
 from benchmarks.published.runs import Plan
 from benchmarks.published.tables import NAMES, TABLES, Cell, differences, figures
 from hdfa_plugins._support.atomic import atomic_path, one_writer
+from hdfa_plugins.experiments.training import fingerprint
 
 FORMAT_VERSION = 1
 _EPISODIC = ("hdfa", "paper", "whitened", "protonet")
@@ -46,7 +47,8 @@ def runs() -> Iterator[tuple[Cell, str]]:
 def code_of(cell: Cell) -> str:
     """A cell takes hours, so each counts only its own task's code."""
     own = ["incremental_recipes"] if cell.task == "incremental" else ["episodes", "pretraining"]
-    return digest(*(f"hdfa_plugins.experiments.{module}" for module in own))
+    library = digest(*(f"hdfa_plugins.experiments.{module}" for module in own))
+    return fingerprint(library, code_in(Path(__file__).with_name("runs.py")))
 
 
 def read_record() -> Record:

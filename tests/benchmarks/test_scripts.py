@@ -163,14 +163,6 @@ TINY = {
             "benchmarks.gain.recovery_trial._VALIDATION_SETS": 2,
         },
     ),
-    "gain.ladder": (
-        "--seeds 2 --jobs 1",
-        {
-            "TASKS": From(lambda own: {"1-shot": own["1-shot"]}),
-            "LADDER": ("paper-no-aug", "inf-aug"),
-            "run_episodes": partial(episodes.run_episodes, episodes=2),
-        },
-    ),
     "gain.parts": (
         "--seeds 2 --jobs 1",
         {
