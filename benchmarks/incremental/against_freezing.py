@@ -96,15 +96,15 @@ def run(name: str, step: int, exemplars: int | None, seed: int, *source: object)
     torch.manual_seed(seed)
     model, plugin = setup.model(), HDFAPlugin(exemplars=exemplars or 0, seed=seed)
     head = list(model.children())[-1]
-    strategy = Naive(
-        model=model,
-        optimizer=setup.optimizer(model.parameters()),
-        train_mb_size=32,
-        train_epochs=setup.epochs,
-        plugins=[plugin],
-        evaluator=EvaluationPlugin(),
-    )
     with without_avalanche_warnings():
+        strategy = Naive(
+            model=model,
+            optimizer=setup.optimizer(model.parameters()),
+            train_mb_size=32,
+            train_epochs=setup.epochs,
+            plugins=[plugin],
+            evaluator=EvaluationPlugin(),
+        )
         for index, experience in enumerate(stream.benchmark().train_stream):
             if exemplars is None and (index or name == "timm"):
                 model.requires_grad_(False).zero_grad()

@@ -37,8 +37,14 @@ class Protocol(NamedTuple):
         return found
 
     def tests_after(self, index: int) -> list[Any]:
-        seen = {k for own in self.training[: index + 1] for k in _rows(own)}
-        return [test for test in self.tests if seen.intersection(_rows(test))]
+        """Without the classes that are yet to come, for which a head would grow in evaluation."""
+        seen, found = {k for own in self.training[: index + 1] for k in _rows(own)}, []
+        for test in self.tests:
+            if (groups := _rows(test)) and seen.issuperset(groups):
+                found.append(test)
+            elif rows := [row for k in seen.intersection(groups) for row in groups[k].tolist()]:
+                found.append(_with_data(test, test.dataset.subset(sorted(rows))))
+        return found
 
     def shots(self) -> int:
         """The samples of a typical class after the first experience."""
@@ -61,18 +67,12 @@ class Protocol(NamedTuple):
     def as_classic(self) -> "Protocol":
         """With task labels and lists of classes, which Avalanche's newer benchmarks lack."""
 
-        def completed(experience: Any, classes: list[int]) -> Any:
+        def completed(experience: Any) -> Any:
             if not hasattr(data := experience.dataset, "targets_task_labels"):
                 data = make_avalanche_dataset(data, data_attributes=[TaskLabels([0] * len(data))])
-            experience = _with_data(experience, data)
-            if not hasattr(experience, "classes_in_this_experience"):
-                experience.classes_in_this_experience = classes
-            return experience
+            return _with_data(experience, data)
 
-        # Heads grow by these lists in evaluation too, where no class that is yet to come may enter.
-        first = list(_rows(self.training[0]))
-        training = [completed(own, list(_rows(own))) for own in self.training]
-        return Protocol(training, [completed(own, first) for own in self.tests])
+        return Protocol(*(list(map(completed, stream)) for stream in self))
 
 
 def _rows(experience: Any) -> dict[int, torch.Tensor]:
@@ -82,4 +82,5 @@ def _rows(experience: Any) -> dict[int, torch.Tensor]:
 def _with_data(experience: Any, dataset: Sequence[Any]) -> Any:
     experience = copy.copy(experience)
     experience._dataset = dataset  # Only the older kind of experience has a setter.
+    experience.classes_in_this_experience = list(_rows(experience))
     return experience
