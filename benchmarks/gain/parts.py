@@ -23,7 +23,8 @@ from hdfa_plugins.learn2learn import FewShotLearner
 
 Changes = dict[str, Any]
 _PLAIN = {"augment": False, "pairs": 0}
-_FLAT = {"curvature": -1e-8, "learn_curvature": False}
+_FLAT = {"curvature": -1e-8}
+_KEPT = {"learn_curvature": False}
 # A part, its control, and for our default and then the paper's method: the changes with the part
 # and those without it. None marks a part that the engine does not have.
 PARTS: list[tuple[str, str, tuple[Changes, Changes] | None, tuple[Changes, Changes]]] = [
@@ -32,8 +33,8 @@ PARTS: list[tuple[str, str, tuple[Changes, Changes] | None, tuple[Changes, Chang
     ("The flows", "direct estimates", ({}, {"flows": False}), ({}, {"flows": False})),
     ("Synthetic classes", "none", ({"pairs": 10}, {}), ({}, {"pairs": 0})),
     ("The hierarchy penalty", "none", None, ({}, {"hierarchy_weight": 0.0})),
-    ("Curvature", "flat space", ({"curvature": -0.1}, _FLAT), ({}, _FLAT)),
-    ("Learning the curvature", "keeping it", None, ({}, {"learn_curvature": False})),
+    ("Curvature", "flat space", ({"curvature": -0.1}, _FLAT), ({}, _FLAT | _KEPT)),
+    ("Learning the curvature", "keeping it", None, ({}, _KEPT)),
     (
         "The likelihood readout, which is ours",
         "the paper's distances",

@@ -23,7 +23,9 @@ from benchmarks.published import overview
 from hdfa_plugins.experiments import episodes, incremental_recipes, streams
 from hdfa_plugins.experiments.incremental_methods import METHODS
 from hdfa_plugins.experiments.training import Schedule
+from hdfa_plugins.experiments.variants import Variant
 from hdfa_plugins.method import presets
+from hdfa_plugins.method.settings import idle
 from tests.benchmarks import tiny_data
 
 ONE_EPOCH = Schedule(1, 0.01, 256)
@@ -260,3 +262,14 @@ def test_a_script_writes_its_pages(script, data, small, monkeypatch, tmp_path):
         page = (tmp_path / f"{name.replace('cora', 'disease')}.md").read_text()
         assert re.search(r"^\|.*\d", page, re.MULTILINE) and str(data) not in page
         assert f"python -m {script.name}" in page
+
+
+@pytest.mark.parametrize(("task", "owner"), [("incremental", "plugin"), ("fewshot", "episodes")])
+@pytest.mark.parametrize("row", parts.PARTS, ids=lambda row: row[0])
+def test_each_part_differs_from_its_control_in_settings_that_act(row, task, owner):
+    for of_paper, pair in enumerate(row[2:]):
+        if pair:
+            part, control = (Variant(bool(of_paper), own).settings(task, 0) for own in pair)
+            changed = {name for name, _ in vars(part).items() ^ vars(control).items()}
+            assert changed
+            assert not changed & idle(part, owner).keys()
