@@ -99,8 +99,8 @@ class PaperRehearsal(Rehearsal):
     def _rehearsed(self, remembered: Classes) -> Classes:
         """The flows may reshape the classes, but not widen them on average.
 
-        Wider ones speed up the inner loop that trained the flows. Here they would compete with the
-        new classes' real samples, and cost up to ten points.
+        Wider ones speed up the inner loop that trained the flows. Here they would crowd out the
+        new classes' real samples.
         """
         classes = remembered if self._pool is None else self._from_exemplars(self._pool)
         gain = (self._moments.spectrum.sum() / classes.variance().sum(-1).mean()).clamp_max(1)
