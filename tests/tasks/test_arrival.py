@@ -73,6 +73,23 @@ def test_rare_flags_far_classes_and_second_looks_are_not_wild():
         assert HDFA().fit(x, y).counts == [60] * 3
 
 
+def test_a_silent_unit_that_fires_is_not_wild():
+    """As after an EfficientNet's last activation, where most units stay near zero."""
+    x, y = clouds(10, 5, 400)
+    x[:, 40:] *= 0.02
+    x[7, 99] = 3
+    with warnings.catch_warnings(action="error"):
+        assert HDFA().fit(x, y).counts == [5] * 10
+
+
+def test_columns_in_a_large_unit_hide_no_fill_value_in_a_wide_table():
+    x, y = clouds(3, 30, 60)
+    x[:, :20] *= 1e5
+    x[7, 50] = -999
+    with pytest.warns(UserWarning, match="Left out.*row 7 "):
+        HDFA().fit(x, y)
+
+
 @pytest.mark.parametrize("dim", [8, 64])
 def test_nothing_lingers_of_a_class_in_the_wrong_unit(dim):
     (x, y), (test, _) = clouds(4, 40, dim, 0.5), clouds(4, 40, dim, 0.5, seed=1)

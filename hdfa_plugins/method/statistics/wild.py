@@ -12,6 +12,8 @@ from hdfa_plugins.method.statistics.taming import WIDE, typical_deviation
 _REACH = 50.0  # typical deviations, or 34 standard deviations of a Gaussian
 _FEW = 8  # With fewer values than this, a column's scale is so unsure that the reach grows.
 _MINORITY = 0.2  # A greater share of a class that lies apart is another look of it.
+_PEAK = 5.0  # typical deviations: a row's largest, among some hundreds of Gaussian columns
+_ONE_UNIT = 10.0  # times the median column's scale. A wider column may be in another unit.
 IMPOSSIBLE = 1e5  # reaches. Nothing that far from the rest can share float32 sums with it.
 
 
@@ -33,7 +35,9 @@ class Fence(NamedTuple):
             spread = (within + between).sqrt() * (1 + (_FEW / known.size.sum()) ** 3)
             scale = spread.fmax(typical).where(spread > 0, scale)
         if x.shape[1] >= WIDE:
-            scale = scale.maximum(scale.nanmedian())
+            # Most of a network's units may be nearly silent, and any may fire as others do.
+            usual, peak = scale.nanmedian(), (x - centre).abs().amax(1).median()
+            scale = scale.maximum((peak / _PEAK).clamp(usual, _ONE_UNIT * usual))
         # A column that has hardly varied may be a rare flag, or as large as any other.
         widest = scale.nan_to_num(0).max()
         unknown = widest.maximum(2 / _REACH / embedding.unit).where(widest > 0, torch.inf)
