@@ -16,7 +16,7 @@ from hdfa_plugins.learn2learn import (
 )
 from hdfa_plugins.method.ball.losses import Geodesic
 from hdfa_plugins.method.shipped import flows
-from hdfa_plugins.tasks.zero_shot.learner import zero_shot_settings
+from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
 from tests.avalanche.support import DIM, blobs, classic, naive
 from tests.learn2learn.support import ATTRIBUTES, three
 

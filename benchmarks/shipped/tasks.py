@@ -24,8 +24,9 @@ from hdfa_plugins.method.statistics.moments import Moments, by_label
 from hdfa_plugins.tasks.episodic.support import SupportFrame
 from hdfa_plugins.tasks.incremental.arrival import Arrival
 from hdfa_plugins.tasks.incremental.rows import Rows
-from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner, zero_shot_settings
+from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner
 from hdfa_plugins.tasks.zero_shot.regression import Samples
+from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
 
 _QUERIES = 240  # of known classes, a task
 # One task in six has large classes, from sources with so many samples.

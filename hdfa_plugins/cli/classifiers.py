@@ -139,7 +139,7 @@ def evaluate(
     """Score a classifier on labelled data: on its test part, if it has one."""
     from hdfa_plugins.data import ImageSet
     from hdfa_plugins.service import stored
-    from hdfa_plugins.tasks.episodic.rejection import check_rate
+    from hdfa_plugins.tasks.rates import check_rate
 
     o.check_outputs(report, json, inputs=[classifier, data, labels])
     check_rate(false_rejection)

@@ -26,7 +26,7 @@ from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
 from hdfa_plugins.learn2learn._learner import refuse_overlap
 from hdfa_plugins.learn2learn._tasks import Tasks
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, Fitted
-from hdfa_plugins.tasks.episodic.rejection import check_rate
+from hdfa_plugins.tasks.rates import check_rate
 
 METHODS = (*VARIANTS, *BASELINES)
 REFERENCE = "whitened"

@@ -22,8 +22,8 @@ from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
 from hdfa_plugins.tasks.episodic.fitting import fit_episodic, train_backbone
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
-from hdfa_plugins.tasks.episodic.rejection import check_rate
 from hdfa_plugins.tasks.episodic.thresholds import SAMPLES
+from hdfa_plugins.tasks.rates import check_rate
 
 VALIDATION_EPISODES = 240
 

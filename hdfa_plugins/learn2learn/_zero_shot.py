@@ -17,8 +17,9 @@ from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.labels import label_array
 from hdfa_plugins.tasks.zero_shot.fitting import fit_zero_shot
-from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner, zero_shot_settings
+from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner
 from hdfa_plugins.tasks.zero_shot.regression import AttributeRegression, Samples, class_accuracies
+from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
 
 
 class ZeroShotLearner(Learner[AttributeLearner]):

@@ -2,13 +2,14 @@ import pytest
 import torch
 from sklearn.kernel_ridge import KernelRidge
 
-from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner, zero_shot_settings
+from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner
 from hdfa_plugins.tasks.zero_shot.regression import (
     AttributeRegression,
     Samples,
     class_accuracies,
     regress,
 )
+from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
 
 
 def test_the_regression_and_its_leave_one_out_errors_agree_with_scikit_learn():

@@ -58,14 +58,6 @@ def ranking_loss(score: Tensor, unknown: Tensor) -> Tensor:
     return (nn.functional.softplus(-_SHARPNESS * gap) * pairs).sum() / pairs.sum().clamp_min(1)
 
 
-def check_rate(false_rejection: float) -> None:
-    if not 0 < false_rejection < 1:
-        raise ValueError(
-            "The false-rejection rate must lie between 0 and 1, such as 0.05 for 5%, "
-            f"but it is {false_rejection}."
-        )
-
-
 class Rejector(nn.Module):
     """A weighted sum of the cues. It starts as the readout's score, or the least distance."""
 

@@ -14,7 +14,7 @@ from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.probes import folds_of, samples_of, with_scores, without_probes
-from hdfa_plugins.tasks.episodic.rejection import check_rate
+from hdfa_plugins.tasks.rates import check_rate
 
 _WIDEST = 200.0  # threshold, in the units of the flows' prediction
 _PRIOR_PROBES = 15.0  # The flows' own guess at the threshold counts as this many probes.

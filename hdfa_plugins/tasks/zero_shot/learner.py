@@ -1,13 +1,11 @@
 """The estimator on classes whose means come from their attributes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from hdfa_plugins.method.engines import make_engine
 from hdfa_plugins.method.meta_training import outer_loss
-from hdfa_plugins.method.presets import EPISODIC_CONSTANTS, ZERO_SHOT
+from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.embedding import bound
 from hdfa_plugins.method.statistics.moments import Moments
@@ -21,10 +19,6 @@ from hdfa_plugins.tasks.zero_shot.regression import (
 )
 
 _DOUBTS = (1.5, 0.0, 0.5, 4.0)
-
-
-def zero_shot_settings(**changes: Any) -> Settings:
-    return Settings.episodic(**ZERO_SHOT | changes)
 
 
 class AttributeLearner(AttributeRegression):
