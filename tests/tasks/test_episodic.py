@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.metric import BaseMetric, ascend
+from hdfa_plugins.method.statistics.pull import Pull
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.tasks.episodic.rejection import _RIDGE, Rejector, auroc
 
@@ -58,6 +59,32 @@ def test_the_boost_stretches_only_the_span_of_the_kept_means():
     ]
     assert (along[1].abs() > along[0].abs()).all()
     torch.testing.assert_close(*across, atol=1e-4, rtol=0)
+
+
+def test_the_pull_turns_a_mean_toward_the_kept_classes_that_it_resembles():
+    pull, mean, landmarks = Pull(), torch.tensor([[1.2, 0.0, 1.6, 0.0]]), torch.eye(4)[[0, 1]]
+    torch.testing.assert_close(pull(mean, landmarks), mean)
+    pull.weight.fill_(0.5)
+    for kept, nearer in ((None, 0), (torch.tensor([False, True]), 1)):
+        expected = 2 * normalize(mean / 2 + 0.5 * landmarks[nearer])
+        torch.testing.assert_close(pull(mean, landmarks, kept), expected, atol=0.02, rtol=0)
+    torch.testing.assert_close(pull(mean, landmarks, torch.zeros(2, dtype=torch.bool)), mean)
+
+
+@torch.no_grad()
+def test_the_pull_helps_classes_that_have_relatives_among_the_base_classes():
+    families, rows = torch.randn(20, 64), torch.arange(40).repeat(30)
+    relatives = families.repeat(2, 1) + 0.4 * torch.randn(40, 64)
+    model = EpisodicLearner(64, Settings.episodic())
+    model.metric.fit(relatives[rows] + 2 * torch.randn(1200, 64), rows)
+    means = families[torch.rand(200, 20).argsort()[:, :5]] + 0.4 * torch.randn(200, 5, 64)
+    x = means[:, :, None] + 2 * torch.randn(200, 5, 4, 64)
+    labels = torch.arange(5).repeat_interleave(3).expand(200, -1)
+    episodes = [Batch(x[:, :, :1], x[:, :, 1:].flatten(1, 2), labels)]
+    model.choose_metric(episodes, boost=True)
+    pulled = model.validate(episodes)
+    model.pull.weight.zero_()
+    assert pulled > model.validate(episodes) + 0.02
 
 
 def test_features_of_norm_4_and_8_keep_different_radii():

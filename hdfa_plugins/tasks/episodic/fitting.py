@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins.method.meta_training import History
-from hdfa_plugins.tasks.episodic.learner import BOOSTS, Batch, EpisodicLearner
+from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.tasks.training import Training
 
 
@@ -29,7 +29,7 @@ def fit_episodic(
     learner = EpisodicLearner(features.shape[1], training.settings).to(features.device)
     learner.metric.fit(features, rows)
     validation = read_validation()
-    learner.choose_metric(validation, BOOSTS if boost else [0.0])
+    learner.choose_metric(validation, boost)
     if boost:
         learner.choose_prior(features, rows, validation)
     if open_set:

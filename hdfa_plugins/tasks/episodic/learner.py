@@ -18,6 +18,7 @@ from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
 from hdfa_plugins.method.statistics.moments import Moments
 from hdfa_plugins.method.statistics.prior import ClassPrior
+from hdfa_plugins.method.statistics.pull import Pull
 from hdfa_plugins.tasks.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
 from hdfa_plugins.tasks.episodic.support import SupportFrame
 from hdfa_plugins.tasks.episodic.transduction import transduce
@@ -25,6 +26,7 @@ from hdfa_plugins.tasks.episodic.transduction import transduce
 BOOSTS = (0.0, 0.25, 0.5, 1.0, 1.5, 2.5)
 # Validation classes are few, so a small gain on them says nothing about other classes.
 _MARGIN = 0.005
+_PULL = 0.5
 
 
 class Batch(NamedTuple):
@@ -65,7 +67,7 @@ class EpisodicLearner(GrowingModule):
     def __init__(self, dim: int, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
-        self.metric = BaseMetric(dim)
+        self.metric, self.pull = BaseMetric(dim), Pull()
         self.estimator = make_engine(dim, settings, EPISODIC_CONSTANTS)
         self.rejector = Rejector(self.reads_unknown)
         self.prior = ClassPrior(dim) if self.estimator.space.keeps_lengths else None
@@ -121,7 +123,8 @@ class EpisodicLearner(GrowingModule):
             else:
                 samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
                 moments = Moments.from_samples(samples, self.metric.spectrum, mask)
-                fitted = Fitted(*self.estimator(moments, trace))
+                mean = self.pull(moments.mean, self.metric.landmarks(kept), kept)
+                fitted = Fitted(*self.estimator(moments._replace(mean=mean), trace))
             if not self.settings.transductive:
                 return fitted
             placed = self._place(fitted, support.flatten(-3, -2), kept).view(support.shape)
@@ -153,9 +156,11 @@ class EpisodicLearner(GrowingModule):
         return merit(self.alone, map(_thinned, batches))
 
     @torch.no_grad()
-    def choose_metric(self, batches: Sequence[Batch], boosts: Sequence[float] = BOOSTS) -> None:
+    def choose_metric(self, batches: Sequence[Batch], boost: bool) -> None:
+        """Without `boost`, the base classes' means neither stretch the space nor pull."""
         if self.settings.whiten:
-            choose_metric(self.metric, batches, boosts)
+            choose_metric(self.metric, batches, BOOSTS if boost else [0.0])
+            self.pull.weight.fill_(_PULL * boost)
         else:
             self.metric.adjust(NO_WHITENING, 0.0)
 
