@@ -56,10 +56,10 @@ def main() -> None:
         "Class-incremental learning on cached features",
         f"60% of the classes come first, with all their samples, and the others in {STEPS} steps. "
         "Cells are the final accuracy, and H, the harmonic mean of the accuracies on first and "
-        f"later classes, over {args.seeds} seed(s). Methods that replay keep 20 samples a class. "
-        "The last two columns are for full classes. The training samples of these data sets were "
-        "in the shipped flows' meta-training: [the suite](suite.md) has data that they "
-        "never saw.",
+        f"later classes, as the mean ± SD of {args.seeds} seeds. Methods that replay keep 20 "
+        "samples a class. The last two columns are for full classes. The training samples of these "
+        "data sets were in the shipped flows' meta-training: [the suite](suite.md) has data that "
+        "they never saw.",
         *sections,
     )
 
