@@ -63,12 +63,20 @@ def test_the_boost_stretches_only_the_span_of_the_kept_means():
 
 def test_the_pull_turns_a_mean_toward_the_kept_classes_that_it_resembles():
     pull, mean, landmarks = Pull(), torch.tensor([[1.2, 0.0, 1.6, 0.0]]), torch.eye(4)[[0, 1]]
-    torch.testing.assert_close(pull(mean, landmarks), mean)
+    one = torch.ones(1, 1)
+    torch.testing.assert_close(pull(mean, one, landmarks), mean)
     pull.weight.fill_(0.5)
     for kept, nearer in ((None, 0), (torch.tensor([False, True]), 1)):
         expected = 2 * normalize(mean / 2 + 0.5 * landmarks[nearer])
-        torch.testing.assert_close(pull(mean, landmarks, kept), expected, atol=0.02, rtol=0)
-    torch.testing.assert_close(pull(mean, landmarks, torch.zeros(2, dtype=torch.bool)), mean)
+        torch.testing.assert_close(pull(mean, one, landmarks, kept), expected, atol=0.02, rtol=0)
+    torch.testing.assert_close(pull(mean, one, landmarks, torch.zeros(2, dtype=torch.bool)), mean)
+
+
+def test_the_pull_fades_as_a_class_has_more_samples():
+    pull, mean, landmark = Pull(), torch.eye(2)[[0, 0]], torch.eye(2)[[1]]
+    pull.weight.fill_(0.5)
+    pulled = pull(mean, torch.tensor([[1.0], [50.0]]), landmark)
+    torch.testing.assert_close(pulled[:, 1] / pulled[:, 0], torch.tensor([0.5, 0.01]))
 
 
 @torch.no_grad()

@@ -123,7 +123,7 @@ class EpisodicLearner(GrowingModule):
             else:
                 samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
                 moments = Moments.from_samples(samples, self.metric.spectrum, mask)
-                mean = self.pull(moments.mean, self.metric.landmarks(kept), kept)
+                mean = self.pull(moments.mean, moments.count, self.metric.landmarks(kept), kept)
                 fitted = Fitted(*self.estimator(moments._replace(mean=mean), trace))
             if not self.settings.transductive:
                 return fitted
