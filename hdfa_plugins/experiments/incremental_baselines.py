@@ -24,19 +24,20 @@ def own_weight(shots: int) -> float:
 
 
 def shrinkage(shots: int) -> float:
-    """FeCAM's. Its paper takes 1 for full classes, and 100 for five shots."""
-    return min(100, max(1, _MANY_SHOTS / shots) ** 1.54)
+    """FeCAM's: 1 for full classes, as in its paper. For five shots, 10 validates above its 100."""
+    return min(10, max(1, _MANY_SHOTS / shots))
 
 
 class RowwiseFeCAM(FeCAMClassifier):
     """Avalanche's FeCAM with the same scores, without its samples × samples matrix.
 
-    `centred` features sum to zero. FeCAM's off-diagonal shrinkage makes their covariance singular,
-    and its unit norm moves their means far, so both are left out for them.
+    `tukey` is for features that are never negative. Others may have a nearly constant sum, and
+    FeCAM's off-diagonal shrinkage would make their covariance singular, so they get none.
+    `centred` features sum to zero. FeCAM's unit norm moves their means far, and is left out.
     """
 
     def __init__(self, tukey: bool = True, centred: bool = False, shrink: float = 1.0) -> None:
-        super().__init__(tukey=tukey, shrink1=shrink, shrink2=0.0 if centred else shrink)
+        super().__init__(tukey=tukey, shrink1=shrink, shrink2=float(tukey))
         self.centred = centred
 
     def apply_transforms(self, features: Tensor) -> Tensor:

@@ -137,3 +137,14 @@ def test_a_run_that_stops_early_scores_as_the_whole_one_did_there():
     whole, part = (run_incremental(stream, recipe, ["ncm"], experiences=n)[0] for n in (None, 2))
     assert part.scores["accuracies"] == whole.scores["accuracies"][:2]
     assert part.extras["classes"] == [2, 3]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fecam_learns_scarce_classes_from_features_that_nearly_sum_to_zero(seed):
+    """Such are a transformer's, after its last normalisation."""
+    generator, labels = torch.Generator().manual_seed(seed), torch.arange(8).repeat(60)
+    x = torch.randn(480, 64, generator=generator) + torch.randn(8, 64, generator=generator)[labels]
+    x = x - x.mean(1, keepdim=True) + 0.05
+    stream = make_stream(x, labels, torch.arange(480) < 400, (4, 4), False)
+    (result,) = run_incremental(stream, FEATURES, ["fecam"], shots=5)
+    assert result.scores["final_accuracy"] > 90
