@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.modules import outside_inference
+from hdfa_plugins._support.precision import in_full_precision
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins._support.torch_internals import is_traced
 
@@ -61,6 +62,7 @@ class _Replayed(torch.autograd.Function):
         return _graph(key, threading.get_ident()).run(lambda *own: [function(*own)], inputs)[0]
 
     @staticmethod
+    @in_full_precision
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         flags, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.experiments.incremental_methods import Method
@@ -25,7 +26,6 @@ from hdfa_plugins.experiments.incremental_setup import Setup, Training
 from hdfa_plugins.experiments.results import Result, comparing, mean_of
 from hdfa_plugins.experiments.resuming import Run
 from hdfa_plugins.experiments.training import fingerprint, mixed_precision
-from hdfa_plugins.geometry._numerics import full_precision
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.modules import evaluating
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.statistics.moments import within_classes
 
 _MANY_SHOTS = 100  # From so many samples a class, the settings for full classes apply.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.data import ZeroShotSet
 from hdfa_plugins.experiments.episodes import REFERENCE, plot_arrays
 from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.tasksets import make_taskset
 from hdfa_plugins.experiments.variants import VARIANTS
-from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.learn2learn import ZeroShotEvaluation, ZeroShotLearner, ZeroShotTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._zero_shot import evaluate, samples_of

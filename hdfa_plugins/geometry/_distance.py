@@ -12,16 +12,9 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.geometry._maps import logmap0
-from hdfa_plugins.geometry._numerics import (
-    Curvature,
-    dot,
-    full_precision,
-    kappa_of,
-    log_sinhc,
-    promote,
-    tanhc,
-)
+from hdfa_plugins.geometry._numerics import Curvature, dot, kappa_of, log_sinhc, promote, tanhc
 from hdfa_plugins.geometry._pairwise import all_distances
 
 _MAX_NEAR_ELEMENTS = 2**23

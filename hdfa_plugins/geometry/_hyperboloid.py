@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import dot, full_precision, inner, promote, square_sum
+from hdfa_plugins._support.precision import full_precision
+from hdfa_plugins.geometry._numerics import dot, inner, promote, square_sum
 from hdfa_plugins.geometry._pairwise import all_distances
 from hdfa_plugins.geometry.kernels import dispatch
 

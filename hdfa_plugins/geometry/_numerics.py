@@ -5,13 +5,13 @@ The ratios take z², because a norm has no derivative at the zero vector and its
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.precision import in_full_precision
 from hdfa_plugins._support.torch_internals import is_traced, wanted
 
 
@@ -35,13 +35,6 @@ MOMENTUM, STEP_FLOOR = 0.7, 1e-6
 
 _SMALL = 2**15  # Below this many numbers, a function in Python costs more than it saves.
 _SERIES_BELOW = 1e-3  # Four terms are then exact to 1e-13.
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """A context with autocast off: half precision cannot resolve distances near the boundary."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
 
 
 def promote(*tensors: Tensor) -> list[Tensor]:
@@ -134,6 +127,7 @@ class _SquareSum(torch.autograd.Function):
         return total
 
     @staticmethod
+    @in_full_precision
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.saved_tensors[0] * (gradient + gradient), None
 
@@ -156,11 +150,12 @@ class _Inner(torch.autograd.Function):
         return a @ b.mT
 
     @staticmethod
+    @in_full_precision
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (a, b), (for_a, for_b) = ctx.saved_tensors, wanted(ctx)
-        return gradient @ b.to(gradient) if for_a else None, gradient.mT @ a.to(
-            gradient
-        ) if for_b else None
+        d_a = gradient @ b.to(gradient) if for_a else None
+        d_b = gradient.mT @ a.to(gradient) if for_b else None
+        return d_a, d_b
 
 
 def _ratio(z2: Tensor, f: Callable[[Tensor], Tensor], c1: float, c2: float, c3: float) -> Tensor:

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import check_finite, evaluating, training
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.progress import progress
-from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._outputs import Reader, in_chunks
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.migrations import classifier_hook
 from hdfa_plugins._support.modules import GrowingModule, check_finite, rows_of
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.torch_internals import on_host
-from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.engine import UNLIKELY, Engine
 from hdfa_plugins.method.held import HeldFit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import rows_of
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.ball.readout import arrays_of
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.engines import make_engine

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.limits import check_count, require_memory
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.statistics.parts import LEAST_SAMPLES, Parts
 

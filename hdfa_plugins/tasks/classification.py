@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import check_finite
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.ball.distributions import Classes, wrap
 from hdfa_plugins.method.ball.losses import augmentation_loss
 from hdfa_plugins.method.classifier import HyperbolicClassifier

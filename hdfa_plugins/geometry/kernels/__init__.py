@@ -13,8 +13,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.precision import in_full_precision
 from hdfa_plugins._support.torch_internals import is_traced, wanted
-from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.geometry.kernels._operation import HandWritten
 
 Backend = Literal["auto", "torch", "triton"]
@@ -100,19 +100,19 @@ class _Fused(torch.autograd.Function):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     @staticmethod
+    @in_full_precision
     def backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * (2 + ctx.count)
         saved = ctx.saved_tensors
-        with full_precision(gradient.device):
-            if not torch.is_grad_enabled():
-                return None, None, *ctx.operation.backward(gradient, *saved)
-            # Under create_graph the gradient needs a graph of its own, which the reference gives.
-            # Fresh views keep an input that was computed from another from counting twice.
-            inputs = [t.view_as(t) for t in saved[: ctx.count]]
-            result = ctx.reference(*inputs)
-            result = result if isinstance(result, Tensor) else result[0]
-            flags = wanted(ctx)
-            needed = list(compress(inputs, flags))
-            found = iter(torch.autograd.grad(result, needed, gradient, create_graph=True))
+        if not torch.is_grad_enabled():
+            return None, None, *ctx.operation.backward(gradient, *saved)
+        # Under create_graph the gradient needs a graph of its own, which the reference gives.
+        # Fresh views keep an input that was computed from another from counting twice.
+        inputs = [t.view_as(t) for t in saved[: ctx.count]]
+        result = ctx.reference(*inputs)
+        result = result if isinstance(result, Tensor) else result[0]
+        flags = wanted(ctx)
+        needed = list(compress(inputs, flags))
+        found = iter(torch.autograd.grad(result, needed, gradient, create_graph=True))
         return None, None, *(next(found) if flag else None for flag in flags)

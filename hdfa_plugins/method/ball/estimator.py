@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from hdfa_plugins._support.cuda_graphs import replayed
 from hdfa_plugins._support.migrations import name_knobs_hook
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.geometry._numerics import full_precision, square_sum
+from hdfa_plugins._support.precision import full_precision
+from hdfa_plugins.geometry._numerics import square_sum
 from hdfa_plugins.method.ball.blocks import in_blocks
 from hdfa_plugins.method.ball.distributions import Classes, wrap
 from hdfa_plugins.method.ball.flows import Flow, bounded_exp, flow_vector, to_fixed_axes

@@ -28,9 +28,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.geometry._hyperboloid import gram_distance, lift, stretch
-from hdfa_plugins.geometry._numerics import dot, full_precision, inner, promote, square_sum, tanhc
+from hdfa_plugins.geometry._numerics import dot, inner, promote, square_sum, tanhc
 from hdfa_plugins.geometry.kernels import dispatch
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.few_classes import MOST_CLASSES, GeodesicGradient

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.precision import in_full_precision
 from hdfa_plugins._support.torch_internals import is_traced, wanted
 from hdfa_plugins.geometry._numerics import dot, inner, square_sum
 from hdfa_plugins.method.ball.distributions import Classes
@@ -125,6 +126,7 @@ class _GatheredProduct(torch.autograd.Function):
         return torch.cat([torch.embedding(w, i).bmm(f.mT) for i, f in pieces])
 
     @staticmethod
+    @in_full_precision
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (w, factor, rows), (for_w, for_factor, *_) = ctx.saved_tensors, wanted(ctx)
         gradient, dw, d_factor = gradient.to(w), None, None

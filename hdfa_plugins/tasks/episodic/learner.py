@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.ball.estimator import Estimate
 from hdfa_plugins.method.ball.readout import Readout
 from hdfa_plugins.method.engines import make_engine

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from hdfa_plugins._support.devices import at_once
 from hdfa_plugins._support.limits import require_room_for_classes
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins._support.wording import some
-from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.copies import distinct

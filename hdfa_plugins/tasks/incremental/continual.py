@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.sampling import sample

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.formats import CLASSIFIER
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.sampling import sample
 from hdfa_plugins.method.settings import Settings, refuse_idle

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import rows_of
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.geometry._distance import distance_at
-from hdfa_plugins.geometry._numerics import full_precision
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.losses import LOSSES
 from hdfa_plugins.method.model import Model

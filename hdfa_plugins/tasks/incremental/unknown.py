@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.migrations import detector_hook
 from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.classifier import HyperbolicClassifier
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings

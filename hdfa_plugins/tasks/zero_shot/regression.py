@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.geometry._numerics import full_precision
+from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.statistics.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
 
 RIDGES = (0.3, 0.003, 0.03, 0.1, 1.0, 3.0)

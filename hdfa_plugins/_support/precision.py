@@ -1,0 +1,30 @@
+"""Keeping the caller's autocast away from the geometry and the statistics."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """A context with autocast off: half precision cannot resolve distances near the boundary."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def in_full_precision(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate an autograd function's `backward`, so that it runs with autocast off.
+
+    A backward pass inherits the autocast of whoever starts it, whatever its forward pass ran under.
+    """
+
+    @wraps(backward)
+    def decorated(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> Any:
+        with nullcontext() if gradient is None else full_precision(gradient.device):
+            return backward(ctx, gradient, *others)
+
+    return decorated
