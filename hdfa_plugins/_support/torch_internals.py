@@ -53,3 +53,17 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 def teach_default_collate(kind: type, collate: Callable[..., Any]) -> None:
     default_collate_fn_map[kind] = collate
+
+
+def step_unless(optimizer: torch.optim.Optimizer, skip: Tensor) -> None:
+    """Step a fused optimiser unless `skip` is true, without waiting for the device to tell.
+
+    This is how `GradScaler` skips a step. Fused SGD would leave its first momentum undefined if
+    it skipped that step, so the momentum starts at zero.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("momentum") else ():
+            if not optimizer.state[parameter]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
+    optimizer.step()

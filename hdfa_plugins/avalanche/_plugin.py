@@ -164,7 +164,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
         if self._stepper is not None:
-            self._stepper.shield(strategy)
+            self._stepper.check_gradients(strategy)
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
         if self._stepper is not None:

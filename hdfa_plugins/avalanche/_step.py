@@ -1,5 +1,7 @@
 """One training step: exemplars in the batch, HDFA's loss terms, and its own optimiser."""
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._attachment import Attachment
 from hdfa_plugins.avalanche._faults import Faults
 from hdfa_plugins.avalanche._feeding import flat, joined
+from hdfa_plugins.avalanche._own_weights import OwnWeights
 from hdfa_plugins.tasks.incremental.samples import spread_over
 from hdfa_plugins.tasks.incremental.taps import Tap
 
@@ -24,17 +27,19 @@ class Stepper:
     def __init__(self, state: Attachment, arriving: int) -> None:
         self.state, self.rehearsal = state, state.rehearsal(arriving)
         self.device = state.feed.device
-        self._parameters: list[Tensor] = []
+        self._own = self._own_weights()
         self.acted = self.updated = self._replayed = False
         self.faults, self._looks_left = Faults(), _LOOKS
         self._norms, self._held = state.standing_norms(), list[nn.Module]()
 
     def follow_growth(self) -> None:
         """The classifier's weights are a new parameter when classes have arrived."""
+        if list(map(id, self.rehearsal.parameters())) != list(map(id, self._own.parameters)):
+            self._own = self._own_weights()
+
+    def _own_weights(self) -> OwnWeights:
         parameters = self.rehearsal.parameters()
-        if [id(p) for p in parameters] != [id(p) for p in self._parameters]:
-            self._parameters = parameters
-            self._optimizer = self.rehearsal.optimizer(parameters)
+        return OwnWeights(parameters, self.rehearsal.optimizer(parameters))
 
     def hold_norms(self) -> None:
         """Avalanche puts the whole model in train mode, where frozen batch norms go on learning."""
@@ -89,20 +94,19 @@ class Stepper:
 
         self.faults.note(step, {"strategy's own": strategy.loss} | terms)
         weights = rehearsal.weights()
-        strategy.loss = strategy.loss + sum(weights[name] * term for name, term in terms.items())
+        if terms:
+            self._own.watch(total := reduce(add, (weights[name] * t for name, t in terms.items())))
+            strategy.loss = strategy.loss + total
         self.acted = True
         return {name: term.detach().float() for name, term in terms.items()}
 
-    def shield(self, strategy: Any) -> None:
-        self.faults.shield([*strategy.model.parameters(), *self._parameters])
+    def check_gradients(self, strategy: Any) -> None:
+        self.faults.shield([*strategy.model.parameters(), *self._own.parameters])
+        self._own.note_overflow(strategy.model.parameters())
 
     def update(self) -> None:
         """Step the plugin's own weights."""
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        if gradients:
-            distributed.average(gradients)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+        self._own.step()
         self.rehearsal.constrain()
         self.updated = self.acted
 

@@ -55,7 +55,8 @@ class Rehearsal:
         return [parameter for parameter in own if parameter is not None]
 
     def optimizer(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.Adam(parameters, _LEARNING_RATE)
+        """For the `parameters`. It is fused, so that it can skip a step without a wait."""
+        return torch.optim.Adam(parameters, _LEARNING_RATE, fused=True)
 
     def constrain(self) -> None:
         """Follows every update of the weights."""

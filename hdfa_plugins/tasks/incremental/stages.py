@@ -71,7 +71,7 @@ class PaperRehearsal(Rehearsal):
             self._pairs = nearest_pairs(prototypes, model.settings.pairs)
 
     def optimizer(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.SGD(parameters, _LEARNING_RATE, _MOMENTUM)
+        return torch.optim.SGD(parameters, _LEARNING_RATE, _MOMENTUM, fused=True)
 
     @torch.no_grad()
     def constrain(self) -> None:
