@@ -43,7 +43,7 @@ class Plan:
         if self.recipe == "paper":
             return cell.backbone
         own = cell.task in ("incremental", "classification")
-        return self.training(cell).backbone if own else pretraining.BACKBONE[self.recipe]
+        return (self.training(cell) if own else pretraining.PRETRAINING[self.recipe]).backbone
 
     def size(self, cell: Cell) -> int:
         if self.trial:
@@ -69,7 +69,7 @@ class Plan:
         if cell.task == "classification":
             recipe = classification_run.RECIPES[self.recipe]
             return replace(recipe, schedule=self.schedule(recipe.schedule))
-        return self.schedule(pretraining.SCHEDULE[self.recipe])
+        return self.schedule(pretraining.PRETRAINING[self.recipe].schedule)
 
     def changes(self) -> dict[str, Any]:
         return {"meta_steps": 2, "meta_batch": 1, "inner_steps": 2} if self.trial else {}

@@ -9,5 +9,5 @@ ZERO_SHOT_LEARNER = Format("zero-shot learner", (m.learner_1_to_2, m.learner_2_t
 META_CHECKPOINT = Format(
     "meta-training checkpoint", (m.meta_checkpoint_1_to_2, m.meta_checkpoint_2_to_3)
 )
-TRAINING_CHECKPOINT = Format("training checkpoint")
+TRAINING_CHECKPOINT = Format("training checkpoint", (m.training_checkpoint_1_to_2,))
 PREDICTOR = Format("plugin predictor")

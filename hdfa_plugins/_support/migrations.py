@@ -28,6 +28,12 @@ def name_knobs(tensors: Tensors) -> None:
                 tensors[f"{key.removesuffix(old)}{new}.{name}"] = value
 
 
+def training_checkpoint_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
+    """Version 1 could hold only the state of SGD, as `momentum.INDEX`."""
+    for key in [key for key in tensors if key.startswith("momentum.")]:
+        tensors[f"optimizer/{key.removeprefix('momentum.')}/momentum_buffer"] = tensors.pop(key)
+
+
 def learner_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     """Version 1 had only the estimator that is meta-trained on the user's data."""
     name_knobs(tensors)

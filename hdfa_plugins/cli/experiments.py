@@ -31,6 +31,10 @@ def cil(
     validate: Annotated[bool, Option(help="Score a held-out tenth of the training data.")] = False,
     recipe: o.CilRecipe = "small",
     backbone: Annotated[str | None, Option(help="For --recipe pretrained: a timm model.")] = None,
+    weights: o.Weights = None,
+    class_order: Annotated[
+        Path | None, Option(help="The class names in their order of arrival, one a line.")
+    ] = None,
     size: o.Size = None,
     changes: o.Changes = None,
     seed: o.Seed = 0,
@@ -41,28 +45,35 @@ def cil(
     latex: o.Latex = None,
 ) -> None:
     """Class-incremental learning, through Avalanche."""
-    from hdfa_plugins.data import FeatureSet, ZeroShotSet, open_data
+    from hdfa_plugins.data import FeatureSet, ZeroShotSet, open_data, read_class_order
     from hdfa_plugins.experiments.incremental_methods import METHODS
     from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, run_incremental
     from hdfa_plugins.experiments.streams import open_stream
 
-    o.check_outputs(json, report, latex, inputs=[data, backbone])
+    o.check_outputs(json, report, latex, inputs=[data, backbone, weights, class_order])
     if backbone and recipe != "pretrained":
         raise ValueError("--backbone is for --recipe pretrained. Add that, or leave it out.")
+    if weights and recipe == "pretrained":
+        raise ValueError(
+            "--weights is for the recipes that train a base network. Give --recipe pretrained its "
+            "weights as --backbone local-dir:FOLDER."
+        )
     names, overrides = o.parse_comparison("incremental", methods, METHODS, changes)
     overrides |= {"readout": readout} if readout else {}
     target, source = o.parse_device(device), open_data(data, cache)
     if isinstance(source, ZeroShotSet):
         source = FeatureSet(source.features, source.labels, source.class_names, None)
+    _check_weights(weights, source)
+    order = read_class_order(class_order, source.class_names) if class_order else None
     plan = FEATURES if isinstance(source, FeatureSet) else RECIPES[recipe]
     if epochs:
         plan = replace(plan, step=replace(plan.step, epochs=epochs), stretches=False)
     plan = replace(plan, backbone=backbone) if backbone and plan.pretrained else plan
     base = len(source.class_names) // 2 if base is None else base
     size = size or (64 if recipe == "paper" and "tiny" in data.lower() else plan.size)
-    stream = open_stream(source, base, steps, size=size, validate=validate)
+    stream = open_stream(source, base, steps, size=size, validate=validate, order=order)
     options: Any = {"device": target, "changes": overrides, "cache": cache / "runs"}
-    options |= {"seed": seed, "seeds": seeds, "shots": shots}
+    options |= {"seed": seed, "seeds": seeds, "shots": shots, "weights": weights}
     run = partial(run_incremental, stream, plan, names, **options)
     used = {"base": base, "epochs": plan.step.epochs, "device": target}
     used |= {"hdfa": vars(replace(Settings(seed=seed), **overrides))}
@@ -90,6 +101,7 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         ] = None,
         methods: o.Methods = None,
         recipe: o.Recipe = "small",
+        weights: o.Weights = None,
         size: o.Size = None,
         changes: o.Changes = None,
         seed: o.Seed = 0,
@@ -101,10 +113,13 @@ def _episode_command(open_set: bool, summary: str) -> Any:
     ) -> None:
         from hdfa_plugins.experiments.episodes import METHODS, run_episodes
 
-        o.check_outputs(json, report, latex, inputs=[data, split])
+        o.check_outputs(json, report, latex, inputs=[data, split, weights])
         names, overrides = o.parse_comparison(command.__name__, methods, METHODS, changes)
         target, source = o.parse_device(device), _open_with_split(data, split, cache)
-        features = _as_features(source, command.__name__, recipe, size, seed, target, cache)
+        _check_weights(weights, source)
+        features = _as_features(
+            source, command.__name__, recipe, size, seed, target, cache, weights
+        )
         run = partial(
             run_episodes,
             features,
@@ -198,6 +213,16 @@ def _open_with_split(data: str, split: Path | None, cache: Path) -> Any:
     return replace(source, split=source.split or random_split(len(source.class_names), 0))
 
 
+def _check_weights(weights: Path | None, source: Any) -> None:
+    from hdfa_plugins.data import FeatureSet
+
+    if weights and isinstance(source, FeatureSet):
+        raise ValueError(
+            "--weights is a network for images, and DATA holds features. Give the images, or leave "
+            "it out."
+        )
+
+
 def _as_features(
     source: Any,
     task: str,
@@ -206,6 +231,7 @@ def _as_features(
     seed: int,
     device: "torch.device",
     cache: Path,
+    weights: Path | None = None,
 ) -> Any:
     """The features, from a network pretrained on the base classes if need be."""
     import torch
@@ -216,9 +242,8 @@ def _as_features(
     if not isinstance(source, FeatureSet):
         rows = torch.isin(source.labels, torch.tensor(source.split.train))
         rows &= source.is_train if task == "zeroshot" else True
-        source = pretrained_features(
-            source, rows, recipe, task, size=size, seed=seed, device=device, cache=cache / "runs"
-        )
+        options: Any = {"size": size, "seed": seed, "device": device, "weights": weights}
+        source = pretrained_features(source, rows, recipe, task, cache=cache / "runs", **options)
     return source
 
 

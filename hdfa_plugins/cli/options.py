@@ -34,6 +34,10 @@ Latex = Annotated[Path | None, Option(help="Write the table as LaTeX, for bookta
 _RECIPE = Option(help="On images: the backbone and the schedule.")
 Recipe = Annotated[Literal["small", "paper"], _RECIPE]
 CilRecipe = Annotated[Literal["small", "paper", "pretrained"], _RECIPE]
+Weights = Annotated[
+    Path | None,
+    Option(help="On images: the recipe's backbone, trained on the base classes."),
+]
 Size = Annotated[int | None, Option(min=8, help="On images: their size in pixels.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... A GPU if there is one.")]
 Cache = Annotated[Path, Option(help="Where data sets and trained networks are kept.")]

@@ -2,6 +2,7 @@
 # ruff: noqa: F401
 
 from hdfa_plugins.data.attributes import read_attributes
+from hdfa_plugins.data.class_order import read_class_order
 from hdfa_plugins.data.features import FeatureSet, read_features, write_features
 from hdfa_plugins.data.folders import list_images, read_images
 from hdfa_plugins.data.images import ImageSet

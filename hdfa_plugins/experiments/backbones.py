@@ -1,6 +1,6 @@
 """Networks that map images (N, 3, H, W) to pooled features (N, out_features)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,10 +11,16 @@ from hdfa_plugins.service import extraction
 
 
 class Backbone(nn.Module):
-    """Convolutional `layers` and a global average, run channels-last, which is faster."""
+    """Convolutional `layers` and a global average, run channels-last, which is faster.
 
-    def __init__(self, layers: nn.Module, out_features: int) -> None:
+    Each of the `aliases` lists what another library calls the layers, in their order.
+    """
+
+    def __init__(
+        self, layers: nn.Module, out_features: int, aliases: Sequence[Sequence[str]] = ()
+    ) -> None:
         super().__init__()
+        self.aliases = aliases
         self.layers = layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.out_features = out_features
 
@@ -39,6 +45,7 @@ class Multiscale(Backbone):
         for block, bands in zip(blocks, (2, 1, 2, 1, 1), strict=True):
             maps = block(maps)
             pooled = nn.functional.adaptive_avg_pool2d(maps, (bands, 1)).flatten(1)
+            pooled = pooled.to(images.dtype)  # A CPU's autocast would normalise in bfloat16.
             # The root is Tukey's transform, and the norm gives the levels one scale.
             levels.append(nn.functional.layer_norm((pooled + 0.01).sqrt(), pooled.shape[1:]))
         return torch.cat(levels, 1) / 2
@@ -118,13 +125,16 @@ def _resnet(name: str, size: int, pretrained: bool) -> Backbone:
         model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         model.maxpool = nn.Identity()
     *layers, _, head = model.children()
-    return Backbone(nn.Sequential(*layers), head.in_features)
+    torchvision = [name for name, _ in model.named_children()][: len(layers)]
+    pycil = [*(f"conv1.{index}" for index in range(4)), *torchvision[4:]]
+    return Backbone(nn.Sequential(*layers), head.in_features, [torchvision, pycil])
 
 
 def _resnet12() -> Backbone:
     # DropBlock's 5×5 blocks do not fit the last feature maps of a 32 px image.
     model = import_learn2learn("vision.models", "resnet12").ResNet12Backbone(dropblock_dropout=0.0)
-    return Backbone(nn.Sequential(model.layer1, model.layer2, model.layer3, model.layer4), 640)
+    names = [f"layer{stage}" for stage in range(1, 5)]
+    return Backbone(nn.Sequential(*map(model.get_submodule, names)), 640, [names])
 
 
 def _wide_resnet() -> Backbone:

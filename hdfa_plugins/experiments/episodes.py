@@ -15,9 +15,9 @@ from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.data import ClassSplit, FeatureSet
 from hdfa_plugins.experiments.episode_baselines import BASELINES, Baseline, Own, WhitenedTogether
+from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
 from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.tasksets import make_taskset
-from hdfa_plugins.experiments.training import code_digest, fingerprint
 from hdfa_plugins.experiments.variants import VARIANTS
 from hdfa_plugins.learn2learn import Evaluation, FewShotLearner, FewShotTasks, OpenSetTasks
 from hdfa_plugins.learn2learn._encoder import Encoder

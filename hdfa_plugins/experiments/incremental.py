@@ -18,6 +18,7 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.experiments.fingerprints import fingerprint
 from hdfa_plugins.experiments.incremental_methods import Method
 from hdfa_plugins.experiments.incremental_networks import Anatomy
 from hdfa_plugins.experiments.incremental_protocol import Protocol
@@ -25,7 +26,7 @@ from hdfa_plugins.experiments.incremental_scores import Answers, incremental_sco
 from hdfa_plugins.experiments.incremental_setup import Setup, Training
 from hdfa_plugins.experiments.results import Result, comparing, mean_of
 from hdfa_plugins.experiments.resuming import Run
-from hdfa_plugins.experiments.training import fingerprint, mixed_precision
+from hdfa_plugins.experiments.training import mixed_precision
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,11 @@ class Method:
     allows_autocast = True
     gives_probabilities = True
 
+    @property
+    def needs_head(self) -> bool:
+        """Whether it goes on training the base network's linear head."""
+        return True
+
     def check(self, setup: Setup) -> None:
         """Refuse a run that cannot work, before any method has started."""
         setup.anatomy()
@@ -150,6 +155,10 @@ class Icarl(Method):
 class Hdfa(Method):
     variant: Variant
 
+    @property
+    def needs_head(self) -> bool:
+        return not self.variant.of_paper
+
     def strategy(self, setup: Setup) -> Any:
         settings = self.variant.settings("incremental", setup.settings.seed, setup.changes)
         network, head = setup.network, setup.head
@@ -173,6 +182,7 @@ class Ncm(Method):
 
     allows_autocast = False  # Its statistics are gathered inside `train`.
     gives_probabilities = False
+    needs_head = False
 
     def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
         """The classifier, and the plugin that updates it."""

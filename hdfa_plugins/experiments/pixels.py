@@ -26,6 +26,28 @@ def augment(pixels: Tensor, mirror: bool = True) -> Tensor:
     return padded[images[:, None, None], top + rows[:, None], columns].permute(0, 3, 1, 2)
 
 
+def distort(images: Tensor) -> Tensor:
+    """Jitter the colours of (N, 3, H, W) float images, and cover a square of each with grey.
+
+    Brightness, saturation and contrast are each multiplied by 0.7 to 1.3. The square has 3/8 of
+    the side (Cutout: DeVries and Taylor, 2017).
+    """
+    count, _, height, width = images.shape
+    drawn = torch.rand(5, count, 1, 1, 1, device="cpu").to(images.device, non_blocking=True)
+    (brightness, saturation, contrast), (top, left) = 0.7 + 0.6 * drawn[:3], drawn[3:]
+    black, white = (to_float(images.new_full((), level)) for level in (0, 255))
+    images = black.lerp(images, brightness)
+    images = images.mean(1, keepdim=True).lerp(images, saturation)
+    images = images.mean((1, 2, 3), keepdim=True).lerp(images, contrast).clamp(black, white)
+
+    def covered(length: int, start: Tensor) -> Tensor:
+        side = 3 * length // 8
+        offsets = torch.arange(length, device=start.device) - (start * (length - side + 1)).floor()
+        return (offsets >= 0) & (offsets < side)
+
+    return images.masked_fill(covered(height, top).mT & covered(width, left), 0)
+
+
 class Still(Tensor):
     """`Still.mark` is a data set's transform. Any loader then makes its batches by `finish`."""
 

@@ -1,7 +1,9 @@
 """Features for episodes, from a backbone that is pretrained on the base classes and frozen."""
 
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +14,29 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.experiments.backbones import Backbone, make_backbone
-from hdfa_plugins.experiments.training import Schedule, fingerprint, run_network, train
+from hdfa_plugins.experiments.pixels import distort
+from hdfa_plugins.experiments.training import Schedule, network_name, run_network, train
+from hdfa_plugins.experiments.weights import trained_backbone
 from hdfa_plugins.service.extraction import extract_features
 
-BACKBONE = {"small": "multiscale", "paper": "resnet12"}
-SCHEDULE = {
-    "small": Schedule(94, 0.1),
-    "paper": Schedule(120, 0.01, cosine=False, tenfold_fall_every=40),
+
+class Pretraining(NamedTuple):
+    """Cross-entropy with smoothed labels, in which each rotation of a class is another class.
+
+    Both keep the network from discarding what the base classes do not need. The rotations are
+    those of Lee et al., "Self-supervised Label Augmentation via Input Transformations" (2020).
+    """
+
+    backbone: str
+    schedule: Schedule
+    rotated: Fraction  # the share of a batch that takes each of the three rotations
+    distorts: bool = False  # whether `pixels.distort` follows the shifts and mirrors
+
+
+PRETRAINING = {
+    "small": Pretraining("multiscale", Schedule(94, 0.1), Fraction(1, 6)),
+    # The paper prints plain cross-entropy at a rate of 0.01, which ends well below its figures.
+    "paper": Pretraining("resnet12", Schedule(100, 0.1, 256, warm_up=0.05), Fraction(1, 8), True),
 }
 IMAGENET_BACKBONE = "resnet101.tv_in1k"
 _CHUNK = 256
@@ -38,23 +56,28 @@ def pretrained_features(
     cache: Path | None = None,
     backbone: str | None = None,
     schedule: Schedule | None = None,
+    weights: Path | None = None,
 ) -> FeatureSet:
     """All images' features, from a network trained on those that the mask `base_rows` marks.
 
     Zero-shot's paper recipe trains nothing: its network is an ImageNet ResNet101. `size`,
-    `backbone` and `schedule` default to the recipe's. A network under `cache` is reused. The small
-    recipe averages each image's features with its mirror image's.
+    `backbone` and `schedule` default to the recipe's. A network under `cache` is reused, and a file
+    of `weights` takes the place of training. Features are averaged over an image and its mirror.
     """
     if (recipe, task) == ("paper", "zeroshot"):
         return extract_features(images, IMAGENET_BACKBONE, size=size, device=device)
     if size is None:
         # The papers keep CIFAR's images at 32 px, and scale larger ones to 84.
         size = 32 if recipe == "small" or max(images.image(0).size) <= 32 else 84
-    name, schedule = backbone or BACKBONE[recipe], schedule or SCHEDULE[recipe]
-    if small := recipe == "small":
-        most = max(1, _SMALL_PASSES // max(1, int(base_rows.sum())))
-        schedule = replace(schedule, epochs=min(schedule.epochs, most))
-    network = _pretrain(images, base_rows, name, schedule, size, seed, device, cache, small)
+    plan = PRETRAINING[recipe]
+    plan = plan._replace(backbone=backbone or plan.backbone, schedule=schedule or plan.schedule)
+    if recipe == "small":
+        epochs = min(plan.schedule.epochs, max(1, _SMALL_PASSES // max(1, int(base_rows.sum()))))
+        plan = plan._replace(schedule=replace(plan.schedule, epochs=epochs))
+    if weights is None:
+        network = _pretrain(images, base_rows, plan, size, seed, torch.device(device), cache)
+    else:
+        network = trained_backbone(weights, plan.backbone, size).to(device)
     require_memory(
         4 * len(images) * network.out_features,
         f"{len(images):,} features of {network.out_features} dimensions",
@@ -63,7 +86,7 @@ def pretrained_features(
     features = torch.empty(len(images), network.out_features)
     for rows in progress(torch.arange(len(images)).split(_CHUNK), "Extracting features"):
         pixels = images.decode(size, rows)
-        views = [pixels, pixels.flip(-1)] if small else [pixels]
+        views = pixels, pixels.flip(-1)
         features[rows] = torch.stack([run_network(network, view) for view in views]).mean(0)
     return FeatureSet(features, images.labels, images.class_names, images.is_train, images.split)
 
@@ -71,18 +94,12 @@ def pretrained_features(
 def _pretrain(
     images: ImageSet,
     base_rows: Tensor,
-    name: str,
-    schedule: Schedule,
+    plan: Pretraining,
     size: int,
     seed: int,
-    device: str | torch.device,
+    device: torch.device,
     cache: Path | None,
-    turns: bool,
 ) -> Backbone:
-    """With `turns`, half of the images are turned, and each quarter turn counts as another class.
-
-    That, and smoothed labels, keep it from discarding what the base classes do not need.
-    """
     classes, labels = images.labels[base_rows].unique(return_inverse=True)
     if len(classes) < 2 or size < 16:
         raise ValueError(
@@ -91,20 +108,19 @@ def _pretrain(
         )
     pixels = images.decode(size, base_rows)
     with seeded(seed):
-        backbone = make_backbone(name, size=size)
-        head = nn.Linear(backbone.out_features, len(classes) * (4 if turns else 1))
+        backbone = make_backbone(plan.backbone, size=size)
+        head = nn.Linear(backbone.out_features, 4 * len(classes))
     network = nn.Sequential(backbone, head)
 
     def loss(batch: Tensor, targets: Tensor) -> Tensor:
-        if not turns:
-            return cross_entropy(network(batch), targets)
-        # The batch is in random order, so its first half stays upright.
-        parts = batch.tensor_split([len(batch) * k // 6 for k in (3, 4, 5)])
+        # The batch is in random order, so its first part may be the one that stays upright.
+        starts = [int(len(batch) * (1 - k * plan.rotated)) for k in (3, 2, 1)]
+        parts = (distort(batch) if plan.distorts else batch).tensor_split(starts)
         quarters = torch.cat([targets.new_full((len(own),), k) for k, own in enumerate(parts)])
         logits = network(torch.cat([own.rot90(k, (2, 3)) for k, own in enumerate(parts)]))
         return cross_entropy(logits, 4 * targets + quarters, label_smoothing=_SMOOTHING)
 
-    key = fingerprint(pixels, labels, name, schedule, seed, *["turned classes"] * turns)
+    key = network_name(__file__, device, pixels, labels, plan, seed)
     checkpoint = cache and cache / f"pretrained-{key}.safetensors"
-    train(network.to(device), loss, pixels, labels, schedule, seed, checkpoint)
+    train(network.to(device), loss, pixels, labels, plan.schedule, seed, checkpoint)
     return backbone

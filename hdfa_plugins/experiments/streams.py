@@ -1,6 +1,6 @@
 """A data set cut into base classes and steps, as an Avalanche benchmark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,12 +55,18 @@ class Stream:
 
 
 def open_stream(
-    data: FeatureSet | ImageSet, base: int, steps: int, *, size: int = 32, validate: bool = False
+    data: FeatureSet | ImageSet,
+    base: int,
+    steps: int,
+    *,
+    size: int = 32,
+    validate: bool = False,
+    order: Sequence[int] | None = None,
 ) -> Stream:
     sizes = experience_sizes(len(data.class_names), base, steps)
     is_train = train_test_mask(data.labels, data.is_train, 0, data.class_names)
     inputs = data.features if isinstance(data, FeatureSet) else data.decode(size)
-    return make_stream(inputs, data.labels, is_train, sizes, validate)
+    return make_stream(inputs, data.labels, is_train, sizes, validate, order)
 
 
 def experience_sizes(classes: int, base: int, steps: int) -> tuple[int, ...]:
@@ -75,11 +81,19 @@ def experience_sizes(classes: int, base: int, steps: int) -> tuple[int, ...]:
 
 
 def make_stream(
-    inputs: Tensor, labels: Tensor, is_train: Tensor, sizes: tuple[int, ...], validate: bool
+    inputs: Tensor,
+    labels: Tensor,
+    is_train: Tensor,
+    sizes: tuple[int, ...],
+    validate: bool,
+    order: Sequence[int] | None = None,
 ) -> Stream:
-    """With `validate`, the held-out tenth is scored and the test split is not touched."""
-    order = torch.from_numpy(np.random.RandomState(CLASS_ORDER_SEED).permutation(sum(sizes)))
-    labels, held_out = order.argsort()[labels], torch.zeros_like(is_train)
+    """With `validate`, the held-out tenth is scored and the test split is not touched.
+
+    `order` lists the labels as their classes are to arrive.
+    """
+    order = order or np.random.RandomState(CLASS_ORDER_SEED).permutation(sum(sizes)).tolist()
+    labels, held_out = torch.tensor(order).argsort()[labels], torch.zeros_like(is_train)
     generator = torch.Generator().manual_seed(0)
     for label in range(sum(sizes)):
         rows = (is_train & (labels == label)).nonzero()[:, 0]

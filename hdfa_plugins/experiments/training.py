@@ -1,11 +1,10 @@
 """Ordinary supervised training on decoded images, with a checkpoint after each epoch."""
 
-import hashlib
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,12 +13,16 @@ from torch import Tensor, nn
 from hdfa_plugins._support.formats import TRAINING_CHECKPOINT
 from hdfa_plugins._support.modules import evaluating, seeded
 from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.storage import under
+from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
 from hdfa_plugins.experiments.pixels import augment, to_float
+
+_CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16")  # instruction sets, as torch names them
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """SGD with Nesterov momentum. The rate warms up and follows a cosine, or falls in steps."""
+    """Nesterov's SGD, or Adam. The rate warms up and follows a cosine, or falls in steps."""
 
     epochs: int
     lr: float
@@ -27,49 +30,46 @@ class Schedule:
     weight_decay: float = 5e-4
     cosine: bool = True
     tenfold_fall_every: int = 0  # epochs; 0 keeps the rate
+    warm_up: float = 0.1  # the share of the epochs in which a cosine's rate rises
+    adam: bool = False
 
     def rate(self, epochs_done: float) -> float:
         if self.cosine:
             done = epochs_done / self.epochs
-            return self.lr * min(1, done / 0.1 + 0.01) * (1 + math.cos(math.pi * done)) / 2
+            return self.lr * min(1, done / self.warm_up + 0.01) * (1 + math.cos(math.pi * done)) / 2
         return self.lr * 0.1 ** (epochs_done // (self.tenfold_fall_every or math.inf))
 
-    def optimizer(self, module: nn.Module) -> torch.optim.SGD:
-        return torch.optim.SGD(
-            module.parameters(),
-            self.lr,
-            momentum=0.9,
-            nesterov=True,
-            weight_decay=self.weight_decay,
+    def optimizer(self, module: nn.Module) -> torch.optim.Optimizer:
+        kind = (
+            torch.optim.Adam if self.adam else partial(torch.optim.SGD, momentum=0.9, nesterov=True)
         )
+        return kind(module.parameters(), self.lr, weight_decay=self.weight_decay)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, _CPU_BFLOAT16))
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """bfloat16, which needs no loss scaling, on a GPU that has it. Elsewhere it is slower."""
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    """bfloat16, which needs no loss scaling, on a device that has it."""
+    native = has_bfloat16(device)
     # Cached casts would go stale in a block that spans optimiser steps.
     return torch.autocast(
         device.type, torch.bfloat16 if native else None, enabled=native, cache_enabled=False
     )
 
 
-def fingerprint(*parts: object) -> str:
-    """Names a checkpoint by all that determines it."""
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(
-            part.cpu().contiguous().numpy().data
-            if isinstance(part, Tensor)
-            else repr(part).encode()
-        )
-    return digest.hexdigest()[:16]
+def network_name(caller: str, device: torch.device, *parts: object) -> str:
+    """Names a trained network by `parts`, by its precision, and by the code that trains it.
 
-
-@cache
-def code_digest() -> str:
-    """Changes with the package's code and weights."""
-    files = sorted(Path(__file__).parents[1].rglob("*"))
-    return fingerprint(*(p.read_bytes() for p in files if p.suffix in (".py", ".safetensors")))
+    That code is the file `caller`, which has the loss, with the backbones, the augmentation and
+    this loop. The rest of the package cannot change the network, which may have taken hours.
+    """
+    shared = (Path(__file__).with_stem(name) for name in ("backbones", "pixels", "training"))
+    return fingerprint(*parts, has_bfloat16(device), code_digest(Path(caller), *shared))
 
 
 def train(
@@ -110,26 +110,27 @@ def train(
             )
         seconds += time.perf_counter() - start
         if checkpoint:
-            momenta = {
-                f"momentum.{k}": s["momentum_buffer"]
-                for k, s in optimizer.state_dict()["state"].items()
+            moments = {
+                f"optimizer/{index}/{name}": value
+                for index, state in optimizer.state_dict()["state"].items()
+                for name, value in state.items()
             }
-            TRAINING_CHECKPOINT.write(
-                checkpoint,
-                module.state_dict() | momenta,
-                {"epochs": epoch + 1, "seconds": seconds},
-            )
+            reached = {"epochs": epoch + 1, "seconds": seconds}
+            TRAINING_CHECKPOINT.write(checkpoint, module.state_dict() | moments, reached)
     optimizer.zero_grad()
     return seconds
 
 
-def _resume(checkpoint: Path, module: nn.Module, optimizer: torch.optim.SGD) -> tuple[int, float]:
+def _resume(
+    checkpoint: Path, module: nn.Module, optimizer: torch.optim.Optimizer
+) -> tuple[int, float]:
     with TRAINING_CHECKPOINT.read(checkpoint) as (tensors, metadata):
         for index, parameter in enumerate(module.parameters()):
-            if (momentum := tensors.pop(f"momentum.{index}", None)) is not None:
-                buffer = torch.empty_like(parameter).copy_(momentum)
-                optimizer.state[parameter]["momentum_buffer"] = buffer
-        module.load_state_dict(tensors)
+            for name, value in under(f"optimizer/{index}/", tensors).items():
+                # A moment takes its parameter's memory format. Adam's step count stays as it is.
+                moment = torch.empty_like(parameter).copy_(value) if value.ndim else value
+                optimizer.state[parameter][name] = moment
+        module.load_state_dict({k: t for k, t in tensors.items() if not k.startswith("optimizer/")})
         return metadata["epochs"], metadata["seconds"]
 
 
