@@ -1,10 +1,6 @@
 """Every script that writes a result page, cheapest first."""
 
-import re
 from typing import NamedTuple
-
-from benchmarks import pages
-from benchmarks.digest import digest
 
 
 class Script(NamedTuple):
@@ -20,15 +16,6 @@ class Script(NamedTuple):
     @property
     def written(self) -> tuple[str, ...]:
         return self.pages or (self.module.rpartition(".")[2],)
-
-    def stale_pages(self) -> list[str]:
-        """Those that are missing, or that measured other code than today's."""
-        paths = (pages.RESULTS / f"{name}.md" for name in self.written)
-        texts = {path.stem: path.read_text("utf-8") if path.exists() else "" for path in paths}
-        code = digest(self.name)
-        return [
-            name for name, text in texts.items() if code not in re.findall(r"Code: (\w+)", text)
-        ]
 
 
 SCRIPTS = (
@@ -61,4 +48,5 @@ SCRIPTS = (
     Script("gain.parts", 70),
     Script("incremental.cil", 90),
     Script("published.overview", 750, ("published",)),
+    Script("published.reproduction", 900),
 )

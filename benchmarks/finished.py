@@ -4,19 +4,23 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.digest import digest
 from hdfa_plugins._support.atomic import atomic_path
-from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.training import fingerprint
+from hdfa_plugins.experiments.fingerprints import PACKAGE, code_digest, fingerprint
+from hdfa_plugins.experiments.results import Result, versions
 
 CACHE = Path(".cache/finished")
+# Taken at the start, since the files may be edited while a long run goes on.
+CODE = fingerprint(code_digest(PACKAGE, Path(__file__).parent), versions())
 
 
 def once(
-    key: tuple[object, ...], run: Callable[[], Result], cache: Path = CACHE
+    key: tuple[object, ...], run: Callable[[], Result], data: str, cache: Path = CACHE
 ) -> dict[str, float]:
-    """The scores and seconds of `run`. `key` holds all that determines them but the code."""
-    path = cache / f"result-{fingerprint(*key, digest(getattr(run, 'func', run).__module__))}.json"
+    """The scores and seconds of `run`, which is repeated after any change to its code or data.
+
+    `key` holds the run's settings, and `data` is a hash of what it reads.
+    """
+    path = cache / f"result-{fingerprint(*key, data, CODE)}.json"
     if not path.exists():
         result = run()
         with atomic_path(path) as scratch:

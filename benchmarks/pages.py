@@ -2,6 +2,7 @@
 
 import platform
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,10 +11,27 @@ import numpy as np
 import torch
 from scipy import stats
 
-from benchmarks.digest import digest, running_script
 from hdfa_plugins._support.atomic import atomic_path
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def _commit() -> str:
+    """The checkout's commit, and whether its code has been edited since."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(
+            ["git", *words], cwd=Path(__file__).parents[1], text=True
+        ).strip()
+
+    try:
+        edited = git("status", "--porcelain", "--", "*.py", "*.safetensors")
+        return git("rev-parse", "--short", "HEAD") + " with uncommitted changes" * bool(edited)
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+COMMIT = _commit()  # taken at the start, since a long run may outlast it
 
 
 def markdown(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -38,16 +56,27 @@ def half_width(values: np.ndarray) -> float:
     return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
 
 
-def write_page(name: str | Path | None, title: str, *paragraphs: str, code: str = "") -> None:
-    """Print the page and write it, with the running command, the hardware and the code's digest."""
-    script, words = running_script(), ["DATA" if Path(w).is_dir() else w for w in sys.argv[1:]]
-    command = shlex.join(["python", "-m", script.removesuffix(".__main__"), *words])
+def machine() -> str:
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    machine = (
+    return (
         f"{torch.cpu.get_capabilities()['cpu_name']} ({platform.machine()}){gpu}, threads: "
-        f"{torch.get_num_threads()}, PyTorch {torch.__version__}. Code: {code or digest(script)}."
+        f"{torch.get_num_threads()}, PyTorch {torch.__version__}"
     )
-    page = "\n\n".join([f"# {title}", f"    {command}", machine, *paragraphs]) + "\n"
+
+
+def write_page(name: str | Path | None, title: str, *paragraphs: str, origin: str = "") -> None:
+    """Print the page and write it, with the running command, the hardware and the commit.
+
+    A page that gathers several runs gives their hardware and commits as its `origin`.
+    """
+    spec = sys.modules["__main__"].__spec__
+    script = spec.name.removesuffix(".__main__") if spec else ""
+    words = ["DATA" if Path(word).is_dir() else word for word in sys.argv[1:]]
+    command, origin = (
+        shlex.join(["python", "-m", script, *words]),
+        origin or f"{machine()}. Commit {COMMIT}.",
+    )
+    page = "\n\n".join([f"# {title}", f"    {command}", origin, *paragraphs]) + "\n"
     print(page)
     if name is not None:
         with atomic_path(name if isinstance(name, Path) else RESULTS / f"{name}.md") as scratch:

@@ -37,7 +37,7 @@ class Study:
 
     def scores(self, choice: Choice, seed: int, final: bool) -> dict[str, float]:
         key = choice, seed, final
-        return once((self.name, *key), partial(self.run, *key))
+        return once(key, partial(self.run, *key), self.name)
 
     def accuracy(self, choice: Choice, seed: int, final: bool) -> float:
         score = self.scores(choice, seed, final)[self.measure]

@@ -7,8 +7,9 @@ from benchmarks.inputs import arguments, cifar_images
 from benchmarks.pages import write_page
 from benchmarks.study import Choice, Study
 from hdfa_plugins.data import read_images
+from hdfa_plugins.experiments.fingerprints import fingerprint
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.training import Schedule, fingerprint
+from hdfa_plugins.experiments.training import Schedule
 
 SIZE, EPOCHS, BATCH = 16, 25, 50
 EVERY = 4  # Every fourth class is used.

@@ -9,11 +9,12 @@ import numpy as np
 
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.finished import once
-from benchmarks.inputs import arguments
+from benchmarks.inputs import CIFAR_FEATURES, SPLITS, arguments
 from benchmarks.pages import markdown, paired, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.episodes import split_tasks
+from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.incremental_methods import METHODS, Hdfa
 from hdfa_plugins.experiments.incremental_recipes import FEATURES, run_incremental
 from hdfa_plugins.experiments.results import Result
@@ -64,9 +65,11 @@ def run(folder: Path, name: str, shots: int | None, variant: Variant, seed: int)
     return Result(name, 0, {"accuracy": result.scores["final_accuracy"]})
 
 
-def accuracy(folder: Path, *job: Any) -> float:
-    score = once((folder, *job), partial(run, folder, *job))["accuracy"]
-    print(job, f"{score:.2f}", flush=True)
+def accuracy(folder: Path, name: str, *job: Any) -> float:
+    files = [f"suite/{name}.npz"] if name in SUITE else [CIFAR_FEATURES, f"splits/{SPLITS[name]}"]
+    data = file_digest(*(folder / file for file in files))
+    score = once(job, partial(run, folder, name, *job), data)["accuracy"]
+    print(name, job, f"{score:.2f}", flush=True)
     return score
 
 

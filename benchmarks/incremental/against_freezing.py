@@ -19,6 +19,7 @@ from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features, read_images
+from hdfa_plugins.experiments.fingerprints import fingerprint
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
 from hdfa_plugins.experiments.pixels import to_float
 from hdfa_plugins.experiments.results import Result
@@ -120,9 +121,12 @@ def run(name: str, step: int, exemplars: int | None, seed: int, *source: object)
     return Result(name, 0, scores | {"ece": calibration_error(confidence.numpy(), right)})
 
 
-def measure(*job: object) -> dict[str, float]:
-    scores = once(job, partial(run, *job))  # type: ignore[arg-type]
-    print(job[:4], {key: round(value, 1) for key, value in scores.items()}, flush=True)
+def measure(
+    name: str, step: int, exemplars: int | None, seed: int, *source: object
+) -> dict[str, float]:
+    job = name, step, exemplars, seed
+    scores = once(job, partial(run, *job, *source), fingerprint(*read(name, *source)))
+    print(job, {key: round(value, 1) for key, value in scores.items()}, flush=True)
     return scores
 
 

@@ -10,6 +10,7 @@ from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_features
+from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.incremental_methods import METHODS
 from hdfa_plugins.experiments.incremental_recipes import FEATURES, run_incremental
 from hdfa_plugins.experiments.results import Result
@@ -28,7 +29,7 @@ def run(path: Path, method: str, shots: int | None, seeds: int) -> Result:
 
 
 def measure(path: Path, *job: Any) -> dict[str, Any]:
-    return once((path, *job), partial(run, path, *job))
+    return once(job, partial(run, path, *job), file_digest(path))
 
 
 def cell(scores: dict[str, Any], key: str) -> str:

@@ -12,6 +12,7 @@ from benchmarks.inputs import arguments, cifar_images
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_images
+from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.incremental import without_avalanche_warnings
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.method.statistics.moments import by_label
@@ -31,8 +32,6 @@ SETUPS = {"plain": "Five convolutions, even classes", "residual": "Residual netw
 
 def prepare(folder: Path) -> None:
     """Write the images of both set-ups, and those on which the first one's settings are chosen."""
-    if (CACHE / "residual.safetensors").exists():
-        return
     CACHE.mkdir(parents=True, exist_ok=True)
     images = read_images(folder)
     assert images.is_train is not None
@@ -51,12 +50,13 @@ def prepare(folder: Path) -> None:
 
 
 def measure(kind: str, method: str, exemplars: int, seed: int, device: str) -> dict[str, float]:
+    data, changes = f"{CACHE / kind}.safetensors", {"exemplars": exemplars}
+
     def run() -> Result:
-        data, changes = f"{CACHE / kind}.safetensors", {"exemplars": exemplars}
         with without_avalanche_warnings():
             return Result(method, 0, moving_run.run(data, kind, method, seed, device, changes))
 
-    scores = once(job := (kind, method, exemplars, seed, device), run)
+    scores = once(job := (kind, method, exemplars, seed, device), run, file_digest(Path(data)))
     print(job, scores, flush=True)
     return scores
 

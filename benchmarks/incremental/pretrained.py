@@ -13,6 +13,7 @@ from benchmarks.finished import once
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.shipped.sources import archived_images
+from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.incremental_recipes import RECIPES, run_incremental
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.streams import experience_sizes, make_stream
@@ -29,11 +30,13 @@ SETS = {
 def prepare(data: Path) -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     for name, (archive, part, classes, images, training) in SETS.items():
-        if not (path := CACHE / f"{name}.safetensors").exists():
-            pixels, labels = archived_images([data / archive], part, 32 if "CIFAR" in name else 64)
-            rows = torch.cat([own[:images] for own in list(by_label(labels).values())[:classes]])
-            is_train = torch.arange(len(rows)) % images < training
-            save_file({"x": pixels[rows].contiguous(), "y": labels[rows], "train": is_train}, path)
+        pixels, labels = archived_images([data / archive], part, 32 if "CIFAR" in name else 64)
+        rows = torch.cat([own[:images] for own in list(by_label(labels).values())[:classes]])
+        is_train = torch.arange(len(rows)) % images < training
+        save_file(
+            {"x": pixels[rows].contiguous(), "y": labels[rows], "train": is_train},
+            CACHE / f"{name}.safetensors",
+        )
 
 
 def run(name: str, frozen: bool, seed: int, device: str, validate: bool = False) -> Result:
@@ -46,9 +49,10 @@ def run(name: str, frozen: bool, seed: int, device: str, validate: bool = False)
     return run_incremental(stream, recipe, ["hdfa"], seed=seed, device=device, changes=changes)[0]
 
 
-def accuracy(*job: Any) -> float:
-    score = once(job, partial(run, *job))["final_accuracy"]
-    print(job, score, flush=True)
+def accuracy(name: str, *job: Any) -> float:
+    data = file_digest(CACHE / f"{name}.safetensors")
+    score = once(job, partial(run, name, *job), data)["final_accuracy"]
+    print(name, job, score, flush=True)
     return score
 
 

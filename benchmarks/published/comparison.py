@@ -104,10 +104,9 @@ def _published(cell: Cell, method: str, metric: str) -> float | None:
 
 def _scores(plan: runs.Plan, cell: Cell, method: str, timed: bool) -> dict[str, float]:
     print(f"{cell}: {method}", file=sys.stderr, flush=True)
-    what = (cell, method, timed, datasets.identity(plan.data(cell)))
     how = (plan.recipe, plan.trial, plan.seed, plan.device, plan.size(cell), plan.training(cell))
     work = partial(cost.measure if timed else runs.run, plan, cell, method)
-    return once((*what, *how), work, plan.cache)
+    return once((cell, method, timed, *how), work, datasets.identity(plan.data(cell)), plan.cache)
 
 
 def markdown(rows: Sequence[Row]) -> str:

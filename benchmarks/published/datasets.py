@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hdfa_plugins.data import ClassSplit, ImageSet, ZeroShotSet, read_xlsa17
 from hdfa_plugins.data.zero_shot import FEATURES_FILE
-from hdfa_plugins.experiments.training import fingerprint
+from hdfa_plugins.experiments.fingerprints import fingerprint
 from hdfa_plugins.method.statistics.ragged import places_in_class
 
 XLSA17 = Path("xlsa17/data/CUB")  # as Xian et al.'s archive unpacks

@@ -2,19 +2,16 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks import pages
-from benchmarks.digest import code_in, digest
 from benchmarks.inputs import UNPACKED, arguments, cifar_images
 from benchmarks.published.comparison import compare
 from benchmarks.published.runs import Plan
 from benchmarks.published.tables import NAMES, TABLES, Cell, differences, figures
-from hdfa_plugins._support.atomic import atomic_path, one_writer
-from hdfa_plugins.experiments.training import fingerprint
+from benchmarks.record import Record, Scores
 
-FORMAT_VERSION = 1
 _EPISODIC = ("hdfa", "paper", "whitened", "protonet")
 METHODS = {"incremental": ("hdfa", "paper", "gaussian"), "fewshot": _EPISODIC, "openset": _EPISODIC}
 DATA_SETS = ("cifar100", "cifar-fs", "fc100")
@@ -27,7 +24,6 @@ TITLES = {
 }
 _OURS_ALONE = {"incremental": ("ece", "bytes_per_class")}
 _PLAN = Plan("small", UNPACKED, Path(".cache/runs"), download=False)
-Record = dict[str, dict[str, Any]]  # for each run: its code's digest, and its scores with intervals
 
 
 def why_not(cell: Cell) -> str:
@@ -44,30 +40,11 @@ def runs() -> Iterator[tuple[Cell, str]]:
         yield from ((cell, method) for cell in cells for method in methods)
 
 
-def code_of(cell: Cell) -> str:
-    """A cell takes hours, so each counts only its own task's code."""
-    own = ["incremental_recipes"] if cell.task == "incremental" else ["episodes", "pretraining"]
-    library = digest(*(f"hdfa_plugins.experiments.{module}" for module in own))
-    return fingerprint(library, code_in(Path(__file__).with_name("runs.py")))
-
-
-def read_record() -> Record:
-    path = pages.RESULTS / "published.json"
-    return json.loads(path.read_text())["runs"] if path.exists() else {}
-
-
-def is_current(record: Record, cell: Cell, method: str) -> bool:
-    return record.get(f"{cell}: {method}", {}).get("code") == code_of(cell)
-
-
-def measure(data: Path, cell: Cell, method: str) -> None:
-    """The record is kept beside the page, so that one page may take several days and machines."""
+def measure(data: Path, cell: Cell, method: str) -> Scores:
+    """Each metric's value, and half the width of its 95% interval."""
     _lay_out(data, cell.dataset)
     rows = compare(cell.task, _PLAN, str(cell).split(), [method])
-    run = {"code": code_of(cell), "scores": {row.metric: [row.ours, row.ci95] for row in rows}}
-    with one_writer(path := pages.RESULTS / "published.json"), atomic_path(path) as scratch:
-        record = dict(sorted((read_record() | {f"{cell}: {method}": run}).items()))
-        scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, "runs": record}, indent=1))
+    return {row.metric: [row.ours, row.ci95] for row in rows}
 
 
 def _lay_out(data: Path, name: str) -> None:
@@ -86,15 +63,15 @@ def _lay_out(data: Path, name: str) -> None:
         (UNPACKED / scratch).rename(UNPACKED / name)
 
 
-def section(task: str, record: Record) -> str:
+def section(task: str, found: dict[str, Scores]) -> str:
     methods, rows = METHODS.get(task, ("hdfa", "paper")), []
 
     def ours(cell: Cell, method: str, metric: str) -> str:
-        if (run := record.get(f"{cell}: {method}")) is None:
+        if (scores := found.get(f"{cell}: {method}")) is None:
             return "not run"
-        value, half = run["scores"][metric]
+        value, half = scores[metric]
         text = f"{value / 1e3:,.0f}" if metric == "bytes_per_class" else f"{value:.1f}"
-        return text + (f" ± {half:.1f}" if half else "") + " †" * (run["code"] != code_of(cell))
+        return text + (f" ± {half:.1f}" if half else "")
 
     for cell in TABLES[task].cells:
         theirs = {m: v for (c, method, m), v in figures().items() if (c, method) == (cell, "paper")}
@@ -112,13 +89,11 @@ def section(task: str, record: Record) -> str:
 
 
 def main() -> None:
-    args = arguments(__doc__, only="")
-    words = set(args.only.replace(",", " ").split())
-    for cell, method in runs():
-        if words <= {*cell, method} and not is_current(read_record(), cell, method):
-            measure(args.data, cell, method)
-    record = read_record()
-    whole = all(is_current(record, *run) for run in runs())
+    args, record = arguments(__doc__, only="", again=False), Record("published")
+    jobs = {
+        f"{cell}: {method}": partial(measure, args.data, cell, method) for cell, method in runs()
+    }
+    record.measure(jobs, args.only, args.again)
     pages.write_page(
         "published",
         "Beside the paper's tables",
@@ -127,9 +102,8 @@ def main() -> None:
         "protocols differ as each section says, so they neither reproduce nor refute the paper's. "
         "± is a 95% interval over 2,000 episodes. On CIFAR-100's 10,000 test images it is about "
         "± 1. The paper's ablation and cost tables have commands, and have not been run.",
-        *["† Measured before the latest change to the code."] * (not whole),
-        *(section(task, record) for task in TITLES),
-        code="" if whole else "mixed",
+        *(section(task, record.scores()) for task in TITLES),
+        origin=record.origin(),
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from benchmarks.digest import digest
+from benchmarks.finished import CODE
 from benchmarks.shipped.sources import SOURCES, load
 from benchmarks.shipped.tasks import Tasks
 from benchmarks.shipped.training import train
@@ -34,8 +34,8 @@ def make_weights(count: int, steps: int, path: Path) -> None:
 
 
 def _shard_path(start: int) -> Path:
-    """Tasks are made by the package's code, so they do not outlast a change to it."""
-    return CACHE / digest(Tasks.__module__, load.__module__) / f"tasks-{start}.pt"
+    """Tasks are made by the project's code, so they do not outlast a change to it."""
+    return CACHE / CODE / f"tasks-{start}.pt"
 
 
 @cache
