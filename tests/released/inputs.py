@@ -1,4 +1,4 @@
-"""The generated data behind `v1/` and `v2/`. Changing it would invalidate their answers."""
+"""The generated data behind each release's folder. Changing it would invalidate their answers."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
+RELEASES = V1, V2, V3 = [Path(__file__).parent / name for name in ("v1", "v2", "v3")]
 DIM = 6
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "<hen>"])
 

@@ -14,8 +14,8 @@ from hdfa_plugins.method.meta_training import meta_train
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from tests.released import inputs as i
 
-pytestmark = pytest.mark.parametrize("release", [i.V1, i.V2], ids=lambda folder: folder.name)
-META_TRAINED = {i.V1: "few-shot", i.V2: "few-shot-paper"}
+pytestmark = pytest.mark.parametrize("release", i.RELEASES, ids=lambda folder: folder.name)
+META_TRAINED = {i.V1: "few-shot", i.V2: "few-shot-paper", i.V3: "few-shot-paper"}
 
 
 def agrees(release, name, found):

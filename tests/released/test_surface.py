@@ -1,4 +1,8 @@
-"""A program written against a release's names, arguments and flags still runs."""
+"""A program written against a release's names, arguments and flags still runs.
+
+Each `surface.json` is what `surface` found in that release, less the methods and attributes that
+its manual does not show. The manuals refer to `--help` for the flags, so all of those count.
+"""
 
 import doctest
 import importlib
@@ -6,18 +10,15 @@ import json
 
 import pytest
 
-from tests.released.inputs import V1, V2
+from tests.released.inputs import RELEASES
 from tests.released.surface import MODULES, surface
 
-NEVER_IN_THE_MANUAL = {f"hdfa_plugins.HyperbolicClassifier.{n}" for n in ("hold", "forget_fit")}
-NEVER_IN_THE_MANUAL |= {"hdfa fewshot --false-rejection"}  # It was hidden, and did nothing.
-TODAY = surface((*MODULES, ".sklearn"))
+TODAY = surface((*MODULES, ".sklearn", ".compare"))
 
 
-@pytest.fixture(params=[V1, V2], ids=lambda folder: folder.name)
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def released(request):
-    names = json.loads((request.param / "surface.json").read_text())
-    return {name: value for name, value in names.items() if name not in NEVER_IN_THE_MANUAL}
+    return json.loads((request.param / "surface.json").read_text())
 
 
 def breaks(old, new):
