@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.cost.emulated_device import INDEXING, Emulated, run
+from benchmarks.cost.emulated_device import Emulated, run
+from benchmarks.cost.waiting import waits
 
 aten = torch.ops.aten
 # These launch nothing: they allocate, or give another view of the same memory.
 _FREE = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FREE |= {aten._unsafe_view, aten.unsafe_split, aten.squeeze_, aten.unsqueeze_, aten.set_}
-# The host must read a value, the size of a result, or a solver's status.
-_WAITING = {aten._local_scalar_dense, aten.equal, aten.is_nonzero, aten.nonzero, aten.bincount}
-_WAITING |= {aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.masked_select}
-_WAITING |= {aten._linalg_eigh, aten._linalg_svd, aten._linalg_check_errors, aten.linalg_pinv}
 
 
 class Counts(NamedTuple):
@@ -41,7 +38,8 @@ class Counting(Emulated):
         given, made = _on_device((args, kwargs)), _on_device(result)
         if (given or made) and not func.is_view and func.overloadpacket not in _FREE:
             self.operations[str(func)] += 1
-            if given and _waits(func, args, kwargs, result):
+            to_host = isinstance(result, Tensor) and result.is_cpu
+            if given and (to_host or waits(func, args, kwargs)):
                 self.trips[str(func)] += 1
         self._hold(made, given)
         return result
@@ -62,14 +60,6 @@ def count(prepare: Callable[[str], Callable[[], object]]) -> Counts:
     with Counting() as seen:
         job()
     return Counts(seen.operations.total(), seen.trips.total(), seen.peak)
-
-
-def _waits(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
-    if func.overloadpacket in INDEXING:
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    if func.overloadpacket is aten.repeat_interleave:
-        return kwargs.get("output_size") is None
-    return func.overloadpacket in _WAITING or (isinstance(result, Tensor) and result.is_cpu)
 
 
 def _on_device(values: Any) -> list[Tensor]:

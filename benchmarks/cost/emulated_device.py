@@ -3,7 +3,8 @@
 # It sets private attributes of torch, which have no types.
 # mypy: ignore-errors
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,14 +12,20 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from benchmarks.cost.waiting import INDEXING
+
 _setup_privateuseone_for_python_backend("emu")
 torch.emu.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
 torch.autograd.set_multithreading_enabled(False)
 aten, DEVICE, CPU = torch.ops.aten, torch.device("emu:0"), torch.device("cpu")
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 SCALAR_OK = {aten.fill_, aten.masked_fill_, aten.index_put_, aten._index_put_impl_}
 NO_FLOAT64 = False  # True imitates MPS
+# As on a GPU, the device has a generator of its own, which draws other numbers from the same seed.
+GENERATOR = torch.Generator()
+torch.emu.manual_seed = torch.emu.manual_seed_all = lambda seed: GENERATOR.manual_seed(seed + 1)
+torch.emu.get_rng_state = lambda device=None: GENERATOR.get_state()
+torch.emu.set_rng_state = lambda state, device=None: GENERATOR.set_state(state)
 
 
 def point(target: Tensor, t: Tensor, device: torch.device) -> Tensor:
@@ -84,7 +91,20 @@ def run(func: Any, *args: Any, **kwargs: Any) -> Any:
         return t if before == (h.data_ptr(), h.shape, h.stride()) else point(t, h, t.device)
 
     kwargs = {k: each(unwrap, v) for k, v in kwargs.items()} | ({"device": CPU} if target else {})
-    return each(wrap, func(*each(unwrap, args), **kwargs))
+    with own_generator() if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
+        return each(wrap, func(*each(unwrap, args), **kwargs))
+
+
+@contextmanager
+def own_generator() -> Iterator[None]:
+    """Inside the block, the CPU's kernels draw from the device's generator."""
+    of_host = torch.get_rng_state()
+    torch.set_rng_state(GENERATOR.get_state())
+    try:
+        yield
+    finally:
+        GENERATOR.set_state(torch.get_rng_state())
+        torch.set_rng_state(of_host)
 
 
 class Emulated(TorchDispatchMode):

@@ -23,3 +23,8 @@ def at_once(device: torch.device, each: int = 1) -> int:
 def shuffled(values: Tensor, generator: torch.Generator) -> Tensor:
     """In an order that a CPU's `generator` draws, whatever the default device is."""
     return values[torch.randperm(len(values), generator=generator, device="cpu")]
+
+
+def identity_like(size: int, other: Tensor) -> Tensor:
+    """An identity matrix that is made on the device of `other`, since a copy to it would wait."""
+    return torch.eye(size, dtype=other.dtype, device=other.device)

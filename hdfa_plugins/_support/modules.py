@@ -4,7 +4,7 @@ import inspect
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -44,17 +44,21 @@ def rows_of(classes: Tensor, ids: Tensor) -> Tensor:
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch's global generators inside the block, and put them back afterwards.
 
-    This is for code that cannot be given a generator. Threads take turns at it. A GPU that is named
-    is the current one inside the block.
+    This is for code that cannot be given a generator. It covers the CPU's, the default device's and
+    that of `device`. Threads take turns at it. A GPU that is named is the current one in the block.
     """
-    devices = [device] if device is not None and device.type == "cuda" else []
-    with generators_lock(), torch.random.fork_rng(devices, device_type="cuda"):
+    places = dict.fromkeys([torch.get_default_device(), device])
+    with generators_lock(), ExitStack() as restore:
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)
-        # NCCL also gathers objects on the current device, which would be the first in every rank.
-        with torch.cuda.device(device) if devices else nullcontext():
-            if devices:
-                torch.cuda.manual_seed(seed)
-            yield
+        for place in (own for own in places if own and own.type not in ("cpu", "meta")):
+            backend = torch.get_device_module(place)
+            restore.callback(backend.set_rng_state, backend.get_rng_state(place), place)
+            if place.type == "cuda":
+                # NCCL also gathers objects on the current device, which would be the first one.
+                restore.enter_context(torch.cuda.device(place))
+            backend.manual_seed(seed)
+        yield
 
 
 def generators_lock() -> AbstractContextManager[object]:

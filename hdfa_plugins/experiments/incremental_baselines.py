@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.utils.data import DataLoader
 
-from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins._support.devices import identity_like, in_float64, like
 from hdfa_plugins._support.modules import evaluating
 from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.statistics.moments import within_classes
@@ -45,7 +45,7 @@ class RowwiseFeCAM(FeCAMClassifier):
 
     @torch.no_grad()
     def forward(self, features: Tensor) -> Tensor:
-        x, identity = self.apply_transforms(features), torch.eye(features.shape[1]).to(features)
+        x, identity = self.apply_transforms(features), identity_like(features.shape[1], features)
         place = (lambda vectors: vectors) if self.centred else partial(normalize, dim=-1)
         scores = x.new_full((len(x), self.max_class + 1), -torch.inf)
         for label, mean in self.class_means_dict.items():
@@ -83,7 +83,7 @@ class GaussianClassifier(nn.Module):
         x = normalize(features - self.centre)
         counts, _, scatters = zip(*self.moments.values(), strict=True)
         pooled = sum(scatters[1:], scatters[0]) / max(1, sum(counts) - len(counts))
-        floor = (self.ridge * pooled.diagonal().mean() + 1e-8) * torch.eye(len(pooled)).to(x)
+        floor = (self.ridge * pooled.diagonal().mean() + 1e-8) * identity_like(len(pooled), x)
         scores = x.new_full((len(x), self.classes), -torch.inf)
         for label, (count, mean, scatter) in self.moments.items():
             root = torch.linalg.cholesky(

@@ -112,6 +112,23 @@ def by_default_there(device):
         return [*classifier(device), *loss(device), *head(device), random_split(9, 0).test]
 
 
+def draws_there(device):
+    """What is drawn on the device follows the setting `seed`, and leaves its generator alone."""
+    settings, found = Settings.paper(meta_steps=0, inner_steps=1, loss="sampled"), []
+    state = (
+        torch.get_rng_state if device == "cpu" else torch.get_device_module(device).get_rng_state
+    )
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        before = state()
+        with torch.device(device):
+            model = HDFA(settings).fit(X[:36].to(device), Y[:36])
+            flows = snapshot_of(model).model.estimator.parameters()
+            found.append([torch.as_tensor(x).cpu() for x in (model.sample(2)[0], *flows)])
+        assert torch.equal(state(), before)
+    return [(a - b).abs().max() for a, b in zip(*found, strict=True)]
+
+
 def few_shot(device):
     tasks = three(OpenSetTasks, 2, episodes=4)
     learner = FewShotLearner(nn.Linear(DIM, DIM), quick(meta_steps=1, inner_steps=1), device=device)
@@ -141,7 +158,9 @@ def head(device):
 
 def loss(device):
     criterion = HDFALoss(X.shape[1], 10, synthetic=True)
-    nn.init.normal_(criterion.classifier.weight, std=0.1)
+    # A device's generator would draw other weights than the CPU's.
+    weight = criterion.classifier.weight
+    weight.data.copy_(0.1 * torch.randn(weight.shape, device="cpu"))
     value = criterion.to(device)(X.to(device), Y.to(device))
     value.backward()
     return [value, criterion.classifier.weight.grad]
@@ -199,7 +218,7 @@ def service(device):
 
 CASES = (
     *(classifier, many_classes, first_release, plugin, plugin_as_in_the_paper),
-    *(plugin_at_a_fault, images, by_default_there),
+    *(plugin_at_a_fault, images, by_default_there, draws_there),
     *(few_shot, zero_shot, head, loss, maps, comparisons, service),
 )
 # The package takes the same path on this device with float64 and without, so the stricter run,

@@ -7,9 +7,10 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.cost import jobs
-from hdfa_plugins import HDFA
+from hdfa_plugins import HDFA, Settings
 from hdfa_plugins._support import cuda_graphs
-from hdfa_plugins.learn2learn import HDFAHead
+from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, OpenSetTasks
+from tests.learn2learn.support import three
 from tests.support import recorded_graphs
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -77,3 +78,22 @@ def test_a_meta_training_step_of_the_default_engine(device):
         step = jobs.meta_step(device, cuda_graph=graph)
         found.append([step() for _ in range(5)][-1])
     assert_close(*found, **CLOSE)
+
+
+@pytest.mark.parametrize("preset", [Settings.episodic, Settings.paper_open_set])
+def test_a_learners_meta_training(preset, device, monkeypatch):
+    monkeypatch.setattr("hdfa_plugins.learn2learn._few_shot.VALIDATION_EPISODES", 4)
+    losses = []
+    for graph in (True, False):
+        settings = preset(meta_steps=5, meta_batch=1, inner_steps=1, cuda_graph=graph)
+        learner = FewShotLearner(settings=settings, device=device)
+        losses.append(learner.fit(*three(OpenSetTasks, 2, episodes=4)[:2]).history.losses[:4])
+    assert_close(*losses, **CLOSE)
+
+
+@pytest.mark.parametrize("preset", [Settings, Settings.paper])
+def test_a_classifiers_meta_training(preset, device, monkeypatch):
+    monkeypatch.setattr("hdfa_plugins.method.meta_training._CHECKS", 1)
+    x, y = torch.randn(80, 6, device=device), torch.arange(80) % 10
+    settings = (preset(meta_steps=5, inner_steps=1, cuda_graph=own) for own in (True, False))
+    assert_close(*(HDFA(own).fit(x, y).predict_proba(x) for own in settings), **CLOSE)

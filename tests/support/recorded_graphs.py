@@ -1,14 +1,19 @@
 """CUDA graphs on a CPU: a capture records the operations, and a replay runs only those again."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.cost.waiting import waits
 from hdfa_plugins._support import cuda_graphs
 from hdfa_plugins.method.ball import flows
+
+COPIES = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.new_tensor}
 
 
 class Recording(TorchDispatchMode):
@@ -17,7 +22,10 @@ class Recording(TorchDispatchMode):
         self.steps = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert "_local_scalar_dense" not in str(func), "A graph cannot wait for the host."
+        if waits(func, args, kwargs or {}):
+            raise RuntimeError(f"A graph cannot wait for the host, as {func} does.")
+        if func is torch.ops.aten.lift_fresh.default and args[0].ndim:  # a list, made a tensor
+            raise RuntimeError("A graph cannot copy a list from the host.")
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             self.steps.append((func, args, kwargs or {}, result))
@@ -33,11 +41,34 @@ class Recording(TorchDispatchMode):
                         old.data.copy_(new)
 
 
+class NoHost(TorchFunctionMode):
+    """On a CPU, copies to and from the host do nothing, so they show only in the calls' arguments.
+
+    A tensor that is made without another's `device` would lie on the host. No tensor says that it
+    is on a CPU, so the package takes a GPU's paths.
+    """
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func == torch.Tensor.is_cpu.__get__:
+            return False
+        result, device = func(*args, **(kwargs or {})), (kwargs or {}).get("device")
+        made = func in _device_constructors() and device in (None, "cpu") and result.ndim
+        if func in COPIES or (made and not any(result is given for given in args)):
+            raise RuntimeError(f"A graph cannot use a tensor on the host, as {func.__name__} does.")
+        return result
+
+
+@contextmanager
+def capturing(graph, **_):
+    with graph, NoHost():
+        yield
+
+
 def install(monkeypatch):
     stream = SimpleNamespace(wait_stream=lambda other: None)
     parts = {
         "CUDAGraph": Recording,
-        "graph": lambda graph, **_: graph,
+        "graph": capturing,
         "Stream": lambda: stream,
         "current_stream": lambda: stream,
         "stream": nullcontext,

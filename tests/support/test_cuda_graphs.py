@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.cost.workloads import Episodes
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins.geometry import pairwise_distance
+from tests.support.recorded_graphs import Recording, capturing
 
 
 def test_without_a_gpu_every_call_is_eager_and_leaves_grad_alone():
@@ -61,3 +62,25 @@ def test_a_meta_training_step_never_waits_for_the_host(changes):
 def test_that_check_catches_waiting(waits):
     with pytest.raises((RuntimeError, NotImplementedError)), NoHostTraffic():
         waits(torch.ones(2, 2, device="meta"))
+
+
+@pytest.mark.parametrize(
+    "needs_host",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: x.cpu(),
+        lambda x: x[x > 0],
+        lambda x: x[[0, 1]],
+        lambda x: x.new_tensor([1.0, 2.0]),
+        lambda x: torch.eye(2).to(x),
+        lambda x: torch.rand(2, device="cpu").to(x),
+        lambda x: torch.linalg.cholesky(x),
+    ],
+)
+def test_the_recorder_refuses_what_a_capture_on_cuda_does(needs_host):
+    x = torch.eye(2)
+    with capturing(Recording()):
+        x @ torch.eye(2, device=x.device) * torch.tensor(2.0)
+    with pytest.raises(RuntimeError, match="A graph cannot"), capturing(Recording()):
+        needs_host(x)

@@ -1,5 +1,8 @@
 """If one of these fails, torch has changed a private name that `torch_internals.py` uses."""
 
+from functools import partial
+
+import pytest
 import torch
 from torch.utils.data import default_collate
 
@@ -52,3 +55,15 @@ def test_values_of_an_uncoalesced_tensor():
     sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,))
     internals.stored_values(sparse).zero_()
     assert not sparse.to_dense().any()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.SGD, momentum=0.9)])
+def test_found_inf_skips_a_fused_step(kind):
+    ours, plain = (torch.ones(3, requires_grad=True) for _ in range(2))
+    fused, reference = kind([ours], 0.1, fused=True), kind([plain], 0.1)
+    for gradient in (torch.inf, 1.0, torch.nan, 2.0):
+        ours.grad, plain.grad = torch.full((2, 3), gradient)
+        internals.step_unless(fused, ~ours.grad.isfinite().all())
+        if plain.grad.isfinite().all():
+            reference.step()
+        torch.testing.assert_close(ours, plain)

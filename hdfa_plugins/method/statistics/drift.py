@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.devices import at_once
+from hdfa_plugins._support.devices import at_once, identity_like
 from hdfa_plugins.method.statistics.classes import ClassStatistics, symmetric
 from hdfa_plugins.method.statistics.moments import within_classes
 from hdfa_plugins.method.statistics.scatter import leading_directions
@@ -33,7 +33,7 @@ def carry_plainly(
     """
     ids = labels.unique()
     (then, source), (now, target) = (within_classes(x, labels) for x in (before, after))
-    gram, identity = source.mT @ source, torch.eye(before.shape[1]).to(before)
+    gram, identity = source.mT @ source, identity_like(before.shape[1], before)
     # Fewer samples than dimensions cannot pin the map down, so the ridge grows as they thin.
     ridge = _RIDGE * gram.trace() / min(before.shape) + 1e-6
     carry = identity + torch.linalg.solve(gram + ridge * identity, source.mT @ (target - source))
@@ -109,7 +109,7 @@ def _free_map(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
 
 def _regression(source: Tensor, target: Tensor, ridge: float, kept: float) -> tuple[Tensor, Tensor]:
     """The map between centred features, and its leave-one-out errors: residual / (1 − leverage)."""
-    gram, identity = source.mT @ source, torch.eye(source.shape[1]).to(source)
+    gram, identity = source.mT @ source, identity_like(source.shape[1], source)
     pull = ridge * gram.trace() / min(source.shape) + 1e-12
     solved = torch.linalg.solve(gram + pull * identity, source.mT)
     carry = kept * identity + solved @ (target - kept * source)

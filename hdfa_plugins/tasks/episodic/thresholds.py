@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import identity_like
 from hdfa_plugins._support.migrations import absent_hook
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.method.statistics.moments import by_label
@@ -69,7 +70,7 @@ class ScoreLaw(GrowingModule):
 
 def _regression(terms: Tensor, say: Tensor) -> Tensor:
     """The matrix that takes (N,) targets to their weighted least-squares coefficients."""
-    weighted, identity = terms.mT * say, torch.eye(terms.shape[1]).to(terms)
+    weighted, identity = terms.mT * say, identity_like(terms.shape[1], terms)
     return torch.linalg.solve(weighted @ terms + _RIDGE * say.sum() * identity, weighted)
 
 

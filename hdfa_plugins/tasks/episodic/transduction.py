@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from hdfa_plugins._support.devices import identity_like
 from hdfa_plugins._support.limits import require_memory
 
 # Chosen on the validation classes of CIFAR-FS, FC100 and Banking77, with even, skewed and unknown
@@ -46,7 +47,7 @@ def _smoothed(points: Tensor) -> Tensor:
         f"Comparing {count:,} samples with each other",
         "Give fewer queries at a time, or leave transductive off.",
     )
-    cosines = points @ points.mT - 2 * torch.eye(count).to(points)
+    cosines = points @ points.mT - 2 * identity_like(count, points)
     nearest = cosines.topk(min(_NEIGHBOURS, count), -1)
     links = torch.zeros_like(cosines).scatter(-1, nearest.indices, nearest.values.relu())
     return normalize(points + (links + links.mT) @ points / 2, dim=-1)

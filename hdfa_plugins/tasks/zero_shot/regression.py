@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins._support.devices import identity_like, in_float64, like
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins.method.statistics.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
@@ -80,7 +80,7 @@ def regress(
     both, count = both.sign() * both.abs() ** power, len(seen)
     both = both - both[:count].mean(0)
     kernel = both @ both[:count].mT / both[:count].square().sum(-1).mean().clamp_min(1e-30) + 1
-    inverse = torch.linalg.inv(kernel[:count] + ridge * torch.eye(count).to(kernel))
+    inverse = torch.linalg.inv(kernel[:count] + ridge * identity_like(count, kernel))
     return like(kernel[count:] @ inverse, seen), like(inverse / inverse.diagonal()[:, None], seen)
 
 
