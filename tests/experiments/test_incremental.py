@@ -8,6 +8,7 @@ from avalanche.models import FeCAMClassifier
 from torch import nn
 from torch.distributions import MultivariateNormal
 
+from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier, RowwiseFeCAM
 from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, Recipe, run_incremental
 from hdfa_plugins.experiments.resuming import Run
@@ -60,7 +61,8 @@ def test_the_gaussian_baseline_is_a_gaussian():
     )
 
 
-def test_killed_training_resumes_to_the_same_weights(tmp_path):
+@pytest.mark.parametrize("adam", [False, True])
+def test_killed_training_resumes_to_the_same_weights(adam, tmp_path):
     pixels, labels = torch.randint(256, (8, 3, 8, 8), dtype=torch.uint8), torch.arange(8) % 2
 
     def run(checkpoint, fail_at=None):
@@ -73,7 +75,7 @@ def test_killed_training_resumes_to_the_same_weights(tmp_path):
                 raise KeyboardInterrupt
             return nn.functional.cross_entropy(network(x), y)
 
-        train(network, loss, pixels, labels, Schedule(3, 0.01, batch_size=4), 0, checkpoint)
+        train(network, loss, pixels, labels, Schedule(3, 0.01, 4, adam=adam), 0, checkpoint)
         return network.state_dict(), len(calls)
 
     with pytest.raises(KeyboardInterrupt):
@@ -148,3 +150,14 @@ def test_fecam_learns_scarce_classes_from_features_that_nearly_sum_to_zero(seed)
     stream = make_stream(x, labels, torch.arange(480) < 400, (4, 4), False)
     (result,) = run_incremental(stream, FEATURES, ["fecam"], shots=5)
     assert result.scores["final_accuracy"] > 90
+
+
+def test_a_killed_run_is_not_resumed_with_other_weights(tmp_path, monkeypatch):
+    recipe, file = Recipe("small", Schedule(1, 0.01), Schedule(1, 0.01)), tmp_path / "base.pt"
+    stream, save = colours((2, 1)), Run.save
+    monkeypatch.setattr(Run, "save", lambda *given: save(*given) or 1 / 0)
+    for _ in range(2):
+        torch.save(make_backbone("small").state_dict(), file)
+        with pytest.raises(ZeroDivisionError):
+            run_incremental(stream, recipe, ["ncm"], cache=tmp_path, weights=file)
+    assert len(list(tmp_path.glob("running-*"))) == 2

@@ -3,8 +3,9 @@ import torch
 from torch.nn.functional import pad
 from torch.utils.data import default_collate
 
-from hdfa_plugins.experiments.pixels import Mirrored, Shifted, Still, to_float
-from hdfa_plugins.experiments.training import mixed_precision
+from hdfa_plugins.experiments.backbones import make_backbone
+from hdfa_plugins.experiments.pixels import Mirrored, Shifted, Still, distort, to_float
+from hdfa_plugins.experiments.training import Schedule, mixed_precision, train
 
 IMAGE = torch.arange(3 * 8 * 10).view(3, 8, 10).byte()
 
@@ -26,4 +27,34 @@ def test_bfloat16_is_used_only_where_it_is_native(capability, native, monkeypatc
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch, "autocast", lambda *_, enabled, **__: enabled)
     assert mixed_precision(torch.device("cuda")) is native
-    assert not mixed_precision(torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("has", "dtype"),
+    [("avx512_bf16", torch.bfloat16), ("amx_bf16", torch.bfloat16), ("avx512_f", torch.float32)],
+)
+def test_a_cpu_that_has_bfloat16_trains_in_it_and_keeps_features_in_float32(
+    has, dtype, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {has: True})
+    backbone, seen = make_backbone("multiscale"), []
+    backbone.layers[0][0].register_forward_hook(lambda *call: seen.append(call[-1].dtype))
+    pixels = torch.randint(256, (2, 3, 8, 8), dtype=torch.uint8)
+
+    def loss(images, _):
+        seen.append((features := backbone(images)).dtype)
+        return features[:, 0].sum()
+
+    train(backbone, loss, pixels, torch.arange(2), Schedule(1, 0.01), 0)
+    assert seen == [dtype, torch.float32]
+
+
+def test_distortion_covers_a_square_and_keeps_colours_in_range():
+    images = to_float(torch.tensor([200, 90, 20])[:, None, None].expand(300, 3, 16, 24))
+    distorted = distort(images)
+    covered = (distorted == 0).all(1)
+    assert covered.any(2).sum(1).eq(6).all() and covered.any(1).sum(1).eq(9).all()
+    assert covered.any(0).all()
+    brightness = (distorted * 64 + 120).mean(1).masked_fill(covered, 0).amax((1, 2)) / (310 / 3)
+    assert 0.69 < brightness.min() < 0.75 and 1.25 < brightness.max() < 1.35
+    assert distorted.min() >= -120 / 64 and distorted.max() <= 135 / 64

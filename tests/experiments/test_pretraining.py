@@ -47,6 +47,13 @@ def test_the_network_is_reused(images, tmp_path, monkeypatch):
     assert torch.equal(features(images, cache=tmp_path), first)
 
 
+def test_a_network_is_not_reused_for_other_code(images, tmp_path, monkeypatch):
+    features(images, cache=tmp_path)
+    monkeypatch.setattr("hdfa_plugins.experiments.training.code_digest", lambda *_: "other")
+    features(images, cache=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_bad_input(images):
     with pytest.raises(ValueError, match="at least 2 base classes"):
         features(images, LABELS == 0)
