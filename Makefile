@@ -3,7 +3,7 @@ BIN := .venv/bin
 LEARN2LEARN := --no-deps learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext
 FLOORS := .cache/floors
 
-.PHONY: install demo test lint floors gpu stale results
+.PHONY: install demo test lint floors gpu results
 
 install: .venv/.installed
 
@@ -39,9 +39,6 @@ gpu: install
 	@$(BIN)/python -c 'import torch; raise SystemExit(0 if torch.cuda.is_available() else "PyTorch finds no CUDA GPU.")'
 	$(BIN)/pytest -q -n 4 -m gpu tests/gpu; status=$$?; $(BIN)/python -m benchmarks.cost.gpu && exit $$status
 
-stale: install
-	$(BIN)/python -m benchmarks
-
-# Runs every stale page again. After a kill, the same command goes on.
+# Writes the result PAGES again, or all of them. After a kill, finished runs are not repeated.
 results: install
-	$(BIN)/python -m benchmarks '$(DATA)'
+	$(BIN)/python -m benchmarks $(if $(DATA),'$(DATA)' $(PAGES))

@@ -47,6 +47,7 @@ SCRIPTS = (
     Script("classifier.own_features", 55),
     Script("gain.parts", 70),
     Script("incremental.cil", 90),
+    Script("cost.precision", 100),
     Script("published.overview", 750, ("published",)),
     Script("published.reproduction", 900),
 )

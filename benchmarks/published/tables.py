@@ -129,6 +129,18 @@ _PAPER = {
         "enter by regression; the paper does not say how.",
     ],
 }
+# Where the `paper` recipe leaves the printed schedules, which end far below the paper's figures.
+_PRETRAINING = (
+    "Pretraining takes 100 epochs of SGD at a rate of 0.1 with a cosine, with rotated images as "
+    "further classes, colour jitter, Cutout and smoothed labels. A feature is the mean for an "
+    "image and its mirror image. The paper prints 120 epochs of plain cross-entropy at 0.01."
+)
+_PAPER_RECIPE = {
+    "incremental": "The base network trains with Adam, where the paper prints SGD. The steps have "
+    "a rate of 0.005, where it prints 0.0003.",
+    "fewshot": _PRETRAINING,
+    "openset": _PRETRAINING,
+}
 _CLASSIFICATION = (
     "HDFALoss has running statistics and the geodesic loss, and no flows: the paper does not say "
     "how they would be trained here, nor give a schedule. The row of HFA is also our default."
@@ -154,6 +166,8 @@ def differences(table: str, cell: Cell, recipe: str, method: str) -> list[str]:
         notes.append(_CLASSIFICATION)
     elif method in VARIANTS:
         notes.append(_CORE if VARIANTS[method].of_paper else _DEFAULT)
+    if recipe == "paper" and cell.task in _PAPER_RECIPE:
+        notes.append(_PAPER_RECIPE[cell.task])
     if (recipe, cell.task, cell.backbone) == ("paper", "fewshot", "resnet18"):
         notes += [_ENLARGED] * (cell.dataset != "cub")
     if table == "cost":

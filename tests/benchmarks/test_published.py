@@ -193,7 +193,7 @@ def test_a_stopped_command_repeats_no_finished_method(plan, write, monkeypatch):
     assert "2. Small recipe" in (plan.root / "table.md").read_text()
     command(plan, *arguments, "--seed", "1")
     assert started[3:] == ["isda", "paper"]
-    monkeypatch.setattr("benchmarks.finished.digest", lambda _: "of other code")
+    monkeypatch.setattr("benchmarks.finished.CODE", "other code")
     command(plan, *arguments)
     assert started[5:] == ["isda", "paper"]
 

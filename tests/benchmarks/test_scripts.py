@@ -215,6 +215,31 @@ TINY = {
         "--seeds 1 --jobs 1",
         {"SETS": CLINC, "NAMES": ["ncm"], "FEATURES": FEATURES},
     ),
+    "cost.precision": (
+        "--seeds 1",
+        {
+            "BASE": 38,
+            "STEPS": 1,
+            "RECIPE": incremental_recipes.Recipe("small", ONE_EPOCH, ONE_EPOCH, size=8),
+            "open_stream": From(lambda own: lambda *a, **k: own(*a, **k).first(1)),
+            "hdfa_plugins.experiments.backbones._FROM_SCRATCH": {"small": tiny_data.backbone},
+            "hdfa_plugins.experiments.training._CPU_BFLOAT16": ["cpu_name"],
+        },
+    ),
+    "published.reproduction": (
+        "",
+        {
+            "BASE": 38,
+            "STEPS": 1,
+            "RATES": [0.01],
+            "hdfa_plugins.experiments.incremental_methods.LEAST_STEPS": 1,
+            "INCREMENTAL": ["paper"],
+            "EPISODIC": ["whitened"],
+            "SHOTS": [1],
+            "EPISODES": 2,
+            "hdfa_plugins.experiments.weights.make_backbone": lambda *_, **__: tiny_data.backbone(),
+        },
+    ),
     "published.overview": (
         "--only fc100,1-shot,protonet",
         {"_PLAN": replace(overview._PLAN, trial=True)},

@@ -8,6 +8,9 @@ import numpy as np
 import scipy.sparse
 from PIL import Image
 from scipy.io import savemat
+from torch import nn
+
+from hdfa_plugins.experiments.backbones import Backbone
 
 CLASSES, DIM = 40, 8
 NAMES = [f"class{k:02}" for k in range(CLASSES)]
@@ -15,7 +18,7 @@ NAMES = [f"class{k:02}" for k in range(CLASSES)]
 
 def write(folder):
     random = np.random.default_rng(0)
-    for name in ("suite", "splits", "cifar100-images", "cub100-resnet50"):
+    for name in ("suite", "splits", "cifar100-images", "cub100-resnet50", "networks"):
         (folder / name).mkdir()
     features(folder / "cifar100-resnet18.npz", random, CLASSES, 45)
     features(
@@ -34,6 +37,16 @@ def write(folder):
     images(folder / "omniglot.tar.xz", places, random)
     birds(folder / "cub100-resnet50", random)
     graph(folder, random)
+    for name in ("cifar100-b50-adam", "cifar-fs-strong"):
+        weights = random.integers(-127, 128, (DIM, 3, 4, 4), dtype=np.int8)
+        scales = np.full((DIM, 1, 1, 1), 0.002, np.float32)
+        stored = {"layers.0.weight": weights, "layers.0.weight.scale": scales}
+        np.savez(folder / "networks" / f"{name}.npz", **stored)
+
+
+def backbone():
+    """The one that the generated networks fit."""
+    return Backbone(nn.Sequential(nn.Conv2d(3, DIM, 4, 4, bias=False)), DIM)
 
 
 def features(path, random, classes, each, **more):
