@@ -10,4 +10,4 @@ META_CHECKPOINT = Format(
     "meta-training checkpoint", (m.meta_checkpoint_1_to_2, m.meta_checkpoint_2_to_3)
 )
 TRAINING_CHECKPOINT = Format("training checkpoint", (m.training_checkpoint_1_to_2,))
-PREDICTOR = Format("plugin predictor")
+PREDICTOR = Format("plugin predictor", (m.predictor_1_to_2,))

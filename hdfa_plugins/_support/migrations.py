@@ -34,6 +34,11 @@ def training_checkpoint_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
         tensors[f"optimizer/{key.removeprefix('momentum.')}/momentum_buffer"] = tensors.pop(key)
 
 
+def predictor_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
+    """Version 1 did not hold the attributes in which the first network differs from the last."""
+    metadata["first"] = {}
+
+
 def learner_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     """Version 1 had only the estimator that is meta-trained on the user's data."""
     name_knobs(tensors)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _locks: dict[tuple[int, str], AbstractContextManager[object]] = {}
 _evaluated: dict[int, tuple[int, list[tuple[nn.Module, bool]]]] = {}
 
@@ -114,15 +115,29 @@ def _lock(process: int, name: str) -> AbstractContextManager[object]:
     return _locks.setdefault((process, name), threading.RLock())
 
 
+class NotFinite(ValueError):
+    """Some values are NaN or infinite."""
+
+
 def check_finite(values: Tensor, what: str, remedy: str) -> None:
     """Refuse NaN and infinity in (N, ...) values, naming the first row that has any."""
     finite = values.isfinite()
     if not finite.all():
         rows = (~finite).reshape(len(values), -1).any(1).nonzero().flatten()
-        raise ValueError(
+        raise NotFinite(
             f"{what} hold NaN or infinity in {len(rows)} of {len(values)} rows, "
             f"first in row {int(rows[0])}. {remedy}"
         )
+
+
+def refuse_batch_statistics(network: nn.Module) -> None:
+    """Refuse batch normalisation that has no running statistics to use in evaluation."""
+    for name, layer in network.named_modules():
+        if isinstance(layer, _BATCH_NORMS) and layer.running_mean is None:
+            raise ValueError(
+                f"The network's layer {name!r} normalises by the batch even in evaluation, so a "
+                "sample's features would depend on the others. Set track_running_stats=True."
+            )
 
 
 def takes_as_keywords(module: nn.Module, inputs: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.modules import refuse_batch_statistics, seeded
 from hdfa_plugins._support.structures import Path
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._head import find_head, unwrap
@@ -27,6 +27,7 @@ class Attachment(Continual):
 
     def __init__(self, feed: Feeder, data: Samples, settings: Settings, head: str | None) -> None:
         network = unwrap(feed.strategy.model)
+        refuse_batch_statistics(network)
         with seeded(settings.seed, feed.device):
             self.logits = locate_head(feed, network, data, head)
             self.sliceable = feed.is_sliceable(data)
@@ -48,6 +49,18 @@ class Attachment(Continual):
             self.trainer.classifier = layer
         self.network, self.feed, feed.heads = network, feed, self.heads
         self.follow_device()
+
+    def check_width(self, data: Samples) -> None:
+        """Refuse features of another width than the one in which the old classes were learned."""
+        with seeded(self.settings.seed, self.feed.device):
+            width = read_all(self.feed, [self.network], data, [0, len(data) - 1])[0].shape[1]
+        if width != self.classifier.in_features:
+            raise ValueError(
+                f"The features that enter the head now have {width} dimensions, and had "
+                f"{self.classifier.in_features} in the earlier experiences. HDFAPlugin cannot "
+                "follow features that change their width. Give the head's input its final width "
+                "from the start, or project it to a fixed width."
+            )
 
     def grow(self, ids: list[int]) -> None:
         strategy, old = self.feed.strategy, self.classifier.weight

@@ -1,5 +1,6 @@
 """The plugin's callbacks."""
 
+import traceback
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from avalanche.benchmarks.scenarios import OnlineCLExperience
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
-from torch import Tensor
+from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
@@ -67,17 +68,18 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._terms: dict[str, tuple[Tensor, int]] = {}  # their sums since they were published
         self._tapped: Tapped | None = None
         self._guard: EvaluationGuard | None = None
-        self._scorer: Known | None = None
+        self._scorer: tuple[nn.Module, Known] | None = None  # during an evaluation
         self._iterations, self._epoch_ended = 0, False
         refuse_idle(self.settings, "plugin", changes)
 
     def predictor(self) -> Predictor:
         """A copy of the model with HDFA's classifier, in eval mode: inputs to logits.
 
-        It takes the model's own arguments, and also has `unknown_score` and `is_unknown`.
+        It takes the model's own arguments, and also has `unknown_score` and `is_unknown`. After an
+        interrupted experience, it answers as at the end of the last finished one.
         """
         state = self._trained()
-        return Predictor._of(state.network, state.heads, self._known())
+        return Predictor._of(state.heads, *self._answering())
 
     @property
     def features(self) -> Tensor:
@@ -102,6 +104,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         check_strategy(strategy, self)
+        self._experience = None  # It may have been interrupted.
 
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         self._review(last=True)
@@ -127,6 +130,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             data = feeder.labelled(data, targets)
         state = self._state = self._state or Attachment(feeder, data, self.settings, self._head)
         state.attach(feeder)
+        if not self._pending:
+            state.check_width(data)
+        state.keep_finished()
         assert data.labels is not None
         state.grow(ids := data.labels.unique().tolist())
         state.start_classes(data, [k for k in ids if k not in self._seen])
@@ -192,7 +198,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._pending.append(experience.data)
         if not _is_online(strategy) or sum(map(len, self._pending)) >= _ONLINE_SAMPLES:
             data, self._pending, self._stepper = Samples.join(self._pending), [], None
-            self._state.finish(Experience(data, experience.held_out, stepper.updated))
+            self._state.finish(
+                Experience(data, experience.held_out, stepper.updated, stepper.has_virtual_classes)
+            )
             self._publish(strategy)
 
     def after_training(self, strategy: Any, **kwargs: Any) -> None:
@@ -204,7 +212,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     def before_eval_exp(self, strategy: Any, **kwargs: Any) -> None:
         # Only now is the network on the strategy's device.
         if self._state is not None and self._scorer is None:
-            self._scorer = self._known()
+            _, known = answering = self._answering()
+            self._scorer = answering if len(known.model.classifier.classes) else None
 
     def before_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
         self._tap(strategy)
@@ -212,15 +221,19 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     def after_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
         state, own = self._state, strategy.mb_output
         if state is None or self._scorer is None:
+            self._tap(None)
             if isinstance(own, Tensor):  # No class is known, so none is favoured.
                 strategy.mb_output = own.new_zeros(len(own), _width(own, strategy))
             return
-        features, feed = [self._in_hand().features()], state.feed.of(strategy)
+        (network, known), feed = self._scorer, state.feed.of(strategy)
+        features = [self._in_hand().features()] if network is state.network else []
         self._tap(None)
-        if self._scorer.anchor is not None:
-            features.append(feed.features(self._scorer.anchor.network, strategy.mbatch))
-        own, logits = leaves(own)[state.logits], self._scorer.scores(features)
-        seen = torch.tensor(sorted(self._seen), device=logits.device)
+        for reader in known.networks(network)[len(features) :]:
+            features.append(feed.features(reader, strategy.mbatch))
+        own, logits = leaves(own)[state.logits], known.scores(features)
+        seen = torch.tensor(
+            sorted(k for k in self._seen if k < logits.shape[1]), device=logits.device
+        )
         logits = logits.index_select(1, seen)
         logits = widened(logits, seen, max(_width(own, strategy), max(self._seen) + 1))
         logits = logits.to(torch.promote_types(own.dtype, torch.float32))
@@ -237,17 +250,24 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
         return state
 
-    def _known(self) -> Known:
+    def _answering(self) -> tuple[nn.Module, Known]:
+        """The network and the models that answer now."""
         state, experience = self._state, self._experience
         assert state is not None
         state.follow_device()
         self._review(last=False)
+        if state.finished is not None and not (experience and _inside_train(state.feed.strategy)):
+            if self._tapped is not None:
+                self._tapped.close()  # An interrupted forward pass leaves its hook behind.
+            if not self._pending:
+                return (state.network if state.previous is None else state.previous), state.finished
+            experience = None
         if experience is not None and self._epoch_ended:  # It may have been the last one.
             data = Samples.join([*self._pending, experience.data])
-            return state.consolidated(experience._replace(data=data))
+            return state.network, state.consolidated(experience._replace(data=data))
         if self._pending:
-            return state.consolidated(Experience(Samples.join(self._pending)))
-        return Known(state.trainer) if state.training else state.known
+            return state.network, state.consolidated(Experience(Samples.join(self._pending)))
+        return state.network, Known(state.trainer) if state.training else state.known
 
     def _withhold(self, strategy: Any) -> None:
         self._withholding = Withholding(strategy, self.settings)
@@ -288,3 +308,9 @@ def _width(logits: Tensor, strategy: Any) -> int:
 
 def _is_online(strategy: Any) -> bool:
     return isinstance(strategy.experience, OnlineCLExperience)
+
+
+def _inside_train(strategy: Any) -> bool:
+    """Whether the strategy's `train` is among the callers. No callback tells of an interrupt."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "train")
+    return any(frame.f_locals.get("self") is strategy for frame in frames)

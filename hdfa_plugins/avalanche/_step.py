@@ -17,8 +17,11 @@ from hdfa_plugins.avalanche._feeding import flat, joined
 from hdfa_plugins.avalanche._own_weights import OwnWeights
 from hdfa_plugins.tasks.incremental.samples import spread_over
 from hdfa_plugins.tasks.incremental.taps import Tap
+from hdfa_plugins.tasks.incremental.targets import IGNORED
 
-_LOOKS = 8  # batches without an old class, after which a strategy is taken not to replay
+# Reading a batch's labels waits for a GPU. So many batches therefore decide, for the whole
+# experience, whether the strategy replays old classes and whether there are virtual ones.
+_LOOKS = 8
 
 
 class Stepper:
@@ -28,12 +31,15 @@ class Stepper:
         self.state, self.rehearsal = state, state.rehearsal(arriving)
         self.device = state.feed.device
         self._own = self._own_weights()
+        # Avalanche has no public name for the loss function.
+        criterion = getattr(state.feed.strategy, "_criterion", None)
+        self.rehearsal.targets.ignore_index = getattr(criterion, "ignore_index", IGNORED)
         self.acted = self.updated = self._replayed = False
-        self.faults, self._looks_left = Faults(), _LOOKS
+        self.faults, self._steps = Faults(), 0
         self._norms, self._held = state.standing_norms(), list[nn.Module]()
 
     def follow_growth(self) -> None:
-        """The classifier's weights are a new parameter when classes have arrived."""
+        """Weights are a new parameter when real or virtual classes have arrived."""
         if list(map(id, self.rehearsal.parameters())) != list(map(id, self._own.parameters)):
             self._own = self._own_weights()
 
@@ -50,6 +56,10 @@ class Stepper:
     def release_norms(self) -> None:
         while self._held:
             self._held.pop().training = True
+
+    @property
+    def has_virtual_classes(self) -> bool:
+        return len(self.rehearsal.targets.weight) > 0
 
     @property
     def replays(self) -> bool:
@@ -72,7 +82,12 @@ class Stepper:
                 f"{tuple(labels.shape)}."
             )
         parts = [(strategy.mbatch, features, labels.to(features.device))]
-        if self._exemplars_are_apart(_ids(parts[0][2])):
+        ids = _ids(parts[0][2])
+        if state.owned and (ids.is_cpu or self._steps < _LOOKS):
+            logits = leaves(strategy.mb_output).get(state.logits, ids[:0])
+            rehearsal.targets.make_room(ids, logits.shape[-1])
+            self.follow_growth()
+        if self._exemplars_are_apart(ids):
             parts.append(self._replay_apart(strategy))
         batches, own_features, own_labels = zip(*parts, strict=True)
         step, features = strategy.clock.train_iterations, flat(torch.cat(own_features))
@@ -97,7 +112,7 @@ class Stepper:
         if terms:
             self._own.watch(total := reduce(add, (weights[name] * t for name, t in terms.items())))
             strategy.loss = strategy.loss + total
-        self.acted = True
+        self.acted, self._steps = True, self._steps + 1
         return {name: term.detach().float() for name, term in terms.items()}
 
     def check_gradients(self, strategy: Any) -> None:
@@ -117,10 +132,8 @@ class Stepper:
             return False
         if state.own is not None:
             return True
-        # Looking waits for the device, so the first batches decide for the whole experience.
-        if self._looks_left:
+        if self._steps < _LOOKS:
             self._replayed = bool(torch.isin(labels, known).any())
-            self._looks_left -= 1
         return not self._replayed
 
     def _replay_apart(self, strategy: Any) -> tuple[Any, Tensor, Tensor]:

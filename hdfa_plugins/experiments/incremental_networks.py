@@ -15,6 +15,7 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche._attachment import locate_head
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.tasks.incremental import body
+from hdfa_plugins.tasks.incremental.pretrained import classifies_well
 from hdfa_plugins.tasks.incremental.samples import Samples, read_all, spread_over
 from hdfa_plugins.tasks.incremental.taps import features_of, head_of
 
@@ -41,8 +42,10 @@ class Anatomy(NamedTuple):
             )
             locate_head(feed, model, data, head)
             features, _ = read_all(feed, [model], data, spread_over(len(data), _EXAMPLES))
-        learns = body.features_can_move(model, feed.heads)
-        return cls(feed.heads, features, learns and not body.is_pretrained(model, feed.heads))
+            data = feed.labelled(data, torch.tensor(list(map(int, experience.dataset.targets))))
+            learns = body.features_can_move(model, feed.heads)
+            untrained = learns and not classifies_well(feed, model, feed.heads, data)
+        return cls(feed.heads, features, untrained)
 
     def split(self, model: nn.Module, classes: int) -> Any:
         """`backbone`, then `head`, which is the model's own if that is linear and wide enough."""

@@ -12,7 +12,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from hdfa_plugins._support import distributed
-from hdfa_plugins._support.modules import check_finite, evaluating, training
+from hdfa_plugins._support.modules import (
+    check_finite,
+    evaluating,
+    refuse_batch_statistics,
+    training,
+)
 from hdfa_plugins._support.precision import full_precision
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.learn2learn._episodes import Episode
@@ -20,7 +25,6 @@ from hdfa_plugins.learn2learn._outputs import Reader, in_chunks
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
 from hdfa_plugins.tasks.episodic.learner import Batch
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _CHUNK, _WHOLE = 256, 2**30
 _EPISODES_AT_ONCE = 40
 _BASE_SAMPLES = 50_000
@@ -40,12 +44,7 @@ class Encoder:
         if isinstance(backbone, nn.parallel.DistributedDataParallel):
             backbone = backbone.module
         self.backbone = nn.Identity() if backbone is None else backbone
-        for name, layer in self.backbone.named_modules():
-            if isinstance(layer, _BATCH_NORMS) and layer.running_mean is None:
-                raise ValueError(
-                    f"The backbone's layer {name!r} normalises by the batch even in evaluation, so "
-                    "a query's result would depend on the others. Set track_running_stats=True."
-                )
+        refuse_batch_statistics(self.backbone)
         if device is not None:
             self.backbone.to(device)
         self._device, self.reader = torch.empty(0, device=device).device, Reader(self.backbone)

@@ -45,24 +45,15 @@ class Model(nn.Module):
         parts = (self.statistics, self.classifier.fit)
         return copy.deepcopy(self, {id(t): t for part in parts for t in part.buffers()})
 
-    def settle(
-        self,
-        features: Tensor,
-        labels: Tensor | None = None,
-        *,
-        trains: bool = False,
-        keep_frame: bool = False,
-    ) -> None:
-        """Fix the embedding, from a sample of the first data. With `labels`, tails may be tamed.
+    def settle(self, features: Tensor, *, trains: bool = False, keep_frame: bool = False) -> None:
+        """Fix the embedding, from a sample of the first data.
 
-        `trains` says that gradients will pass through it. `keep_frame` is for weights that have
-        been trained and will not be refitted.
+        `trains` says that gradients will pass through it. `keep_frame` leaves its transform as it
+        is, and only centres: trained weights that will not be refitted depend on it.
         """
         embedding = self.classifier.embedding
         if not keep_frame:
-            embedding.fix(
-                features, labels, may_bend=self.estimator.space.keeps_lengths, soft=trains
-            )
+            embedding.fix(features, None, may_bend=self.estimator.space.keeps_lengths, soft=trains)
         embedding.observe(features, memory=0)
         self.classifier.settled.fill_(True)
 

@@ -18,15 +18,11 @@ from hdfa_plugins._support.wording import some
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.copies import distinct
-from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.method.statistics.summarising import Block
-from hdfa_plugins.method.statistics.wild import IMPOSSIBLE, Fence
+from hdfa_plugins.method.statistics.wild import IMPOSSIBLE, REFERENCE, Fence, robust_embedding
 from hdfa_plugins.tasks.incremental.learning import absorb
 from hdfa_plugins.tasks.incremental.rows import BLOCK, LONG, Rows
 from hdfa_plugins.tasks.labels import Label, index_labels, require_one_type
-
-_REFERENCE = 1024  # samples, which fix the embedding and say what is wild
-_WILDEST = 200
 
 
 class Arrival:
@@ -45,18 +41,10 @@ class Arrival:
 
     def new_model(self, settings: Settings) -> Model:
         """One without classes, whose embedding suits these samples."""
-        (x, labels), device = self._reference, self._device
-        model = Model.of_width(self.rows.width, settings).to(device)
-        # Heavy tails look wild until they are tamed, so at first only the wildest rows go.
-        for reaches in (_WILDEST, 1):
-            prepared = (embedding := model.classifier.embedding).prepare(x)
-            usual = Fence.of(prepared, embedding, model.statistics).beyond(prepared) <= reaches
-            kept = np.flatnonzero(usual.cpu().numpy())
-            if reaches == 1 and len(kept) == len(x):
-                break
-            x, labels = (x[kept], labels[kept]) if len(kept) else (x, labels)
-            model.classifier.embedding = Embedding(self.rows.width).to(device)
-            model.settle(x, labels)
+        model = Model.of_width(self.rows.width, settings).to(self._device)
+        may_bend = model.estimator.space.keeps_lengths
+        model.classifier.embedding, usual = robust_embedding(*self._reference, may_bend)
+        model.settle(usual, keep_frame=True)
         return model
 
     def enter(
@@ -77,7 +65,7 @@ class Arrival:
     @cached_property
     def _reference(self) -> tuple[Tensor, Tensor]:
         """Some different samples, and their classes."""
-        rows = self._used[:: 1 + len(self._used) // _REFERENCE]
+        rows = self._used[:: 1 + len(self._used) // REFERENCE]
         x = self.rows.take(rows, self._device)
         places = distinct(x, np.zeros(len(x), int))[0]
         return x[places], torch.from_numpy(self._places[rows[places]]).to(x.device)

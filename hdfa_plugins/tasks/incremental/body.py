@@ -2,16 +2,11 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from statistics import median
 
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.tasks.incremental.taps import head_of
-
-_MATRICES, _SIDE = 12, 256  # at most so many are looked at, and so much of each
-_STRUCTURED = 1.3  # times the largest singular value of the same numbers in another order
 
 
 def body_parameters(network: nn.Module, heads: Sequence[str]) -> Iterator[Tensor]:
@@ -51,20 +46,6 @@ def has_learned(layer: nn.Module) -> bool:
     """Some published weights have running statistics, but no count of their batches."""
     variance = getattr(layer, "running_var", None)
     return variance is not None and bool((variance != 1).any())
-
-
-@torch.no_grad()
-def is_pretrained(network: nn.Module, heads: Sequence[str]) -> bool:
-    """New weights are independent draws. Training lines their rows up along a few directions."""
-    matrices = [p.flatten(1) for p in body_parameters(network, heads) if p.ndim > 1]
-    ratios = []
-    with seeded(0):
-        for matrix in matrices[:: 1 + len(matrices) // _MATRICES]:
-            some = matrix[:_SIDE, :_SIDE].float().cpu()
-            shuffled = some.flatten()[torch.randperm(some.numel(), device="cpu")].view_as(some)
-            own, chance = (float(torch.linalg.matrix_norm(m, 2)) for m in (some, shuffled))
-            ratios += [own / chance] if chance else []
-    return any(map(has_learned, network.modules())) or median(ratios or [1]) > _STRUCTURED
 
 
 def frozen_copy(network: nn.Module) -> nn.Module:

@@ -1,6 +1,7 @@
 """After training on some data: follow the drift, gather statistics, pick exemplars."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars, herd
 from hdfa_plugins.tasks.incremental.known import Drift
 from hdfa_plugins.tasks.incremental.learning import absorb
+from hdfa_plugins.tasks.incremental.outliers import read_usual, usual_rows
 from hdfa_plugins.tasks.incremental.samples import (
     Feed,
     Samples,
@@ -23,6 +25,7 @@ from hdfa_plugins.tasks.incremental.samples import (
 
 _SAMPLE = 2048  # Enough to place the centre.
 _BLOCK = 2048  # The most features of one class that are held at a time.
+_TOGETHER = 8192  # Features of several classes are read together, so that outliers stand out.
 _DRIFT_SAMPLE = 4096
 _DRIFT_PER_CLASS = 50
 
@@ -30,7 +33,7 @@ _DRIFT_PER_CLASS = 50
 def settle(model: Model, feed: Feed, network: nn.Module, data: Samples, moves: bool) -> None:
     """Fix the embedding, from features as evaluation will see them."""
     if not model.classifier.settled:
-        features, _ = read_all(feed, [network], data, spread_over(len(data), _SAMPLE))
+        features, _ = read_usual(feed, [network], data, spread_over(len(data), _SAMPLE))
         features = torch.cat(distributed.gather(features.cpu()))
         model.settle(features, trains=moves, keep_frame=not model.settings.refit)
 
@@ -41,7 +44,7 @@ def follow_drift(
     """Carry the model from the old network to the new one, by the exemplars and some new data."""
     limit = max(_SAMPLE, _DRIFT_PER_CLASS * len(model.statistics))
     read = [
-        read_all(feed, [old, new], source, spread_over(len(source), most))
+        read_usual(feed, [old, new], source, spread_over(len(source), most))
         for source, most in ((exemplars, limit), (data, _DRIFT_SAMPLE))
         if source
     ]
@@ -83,16 +86,11 @@ def gather(
     if split:
         groups = dict(list(groups.items())[distributed.rank() :: distributed.world_size()])
     blocks = [(label, rows) for label, group in groups.items() for rows in group.split(_BLOCK)]
-    stream = feed.read([network], data, [row for _, rows in blocks for row in rows.tolist()])
     chosen: dict[int, Sequence[int]] = {}
 
     def embedded_blocks() -> Iterator[Block]:
-        waiting: list[Tensor] = []
-        for label, rows in blocks:
-            while sum(map(len, waiting)) < len(rows):
-                waiting.append(model.embed(next(stream)[0]))
-            x = torch.cat(waiting)
-            x, waiting = x[: len(rows)], [x[len(rows) :]]
+        for label, rows, features in _without_outliers(feed, network, data, blocks):
+            x = model.embed(features)
             if own is not None and label not in chosen:
                 chosen[label] = rows[herd(x, own.room_for(label, len(groups[label])))].tolist()
             yield Block(label, x)
@@ -101,6 +99,20 @@ def gather(
     if own is not None:
         parts = distributed.gather(chosen) if split else [chosen]
         own.keep(feed, data, dict(sorted(item for part in parts for item in part.items())))
+
+
+def _without_outliers(
+    feed: Feed, network: nn.Module, data: Samples, blocks: list[tuple[int, Tensor]]
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each block of a class's rows: the class, the rows that are kept, and their features."""
+    starts = accumulate((len(rows) for _, rows in blocks), initial=0)
+    for _, neighbours in groupby(zip(blocks, starts, strict=False), lambda b: b[1] // _TOGETHER):
+        ids, rows = zip(*(block for block, _ in neighbours), strict=True)
+        features, labels = read_all(feed, [network], data, torch.cat(rows).tolist())
+        sizes, usual = list(map(len, rows)), usual_rows(features, labels, whole_classes=True)
+        parts = zip(ids, rows, features.split(sizes), usual.split(sizes), strict=True)
+        for label, own, x, kept in parts:
+            yield (label, own, x) if kept.all() else (label, own[kept], x[kept])
 
 
 def _ranks_hold_the_same(data: Samples) -> bool:

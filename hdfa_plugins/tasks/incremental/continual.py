@@ -23,6 +23,7 @@ from hdfa_plugins.tasks.incremental.consolidation import follow_drift, gather, s
 from hdfa_plugins.tasks.incremental.exemplars import OwnExemplars
 from hdfa_plugins.tasks.incremental.held_out import check_and_learn, dilute_temperature
 from hdfa_plugins.tasks.incremental.known import Anchor, Known
+from hdfa_plugins.tasks.incremental.pretrained import classifies_well
 from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
 from hdfa_plugins.tasks.incremental.samples import NO_SAMPLES, Feed, Samples, read_all, spread_over
 from hdfa_plugins.tasks.incremental.stages import SCALE_WHILE_MOVING, PaperRehearsal, start_weights
@@ -38,14 +39,16 @@ class Experience(NamedTuple):
     held_out: Sequence[int] = ()  # the rows that the network has not trained on
     # If no step has trained its classes' weights, they are fitted in any case.
     trained: bool = True
+    # With virtual classes, a label in training need not have meant its class. All are then fitted.
+    relabelled: bool = False
 
 
 class Continual:
     """The classes, the exemplars, and two earlier copies of the network.
 
     `trainer` reads the present network's features, and its weights train with the network. `first`
-    is the network as it came, if it was pretrained, or else after the first experience. Once the
-    network has left that, `anchor` answers beside the trainer.
+    is the network as it came, if that classifies well, or else after the first experience. Once
+    the network has left that, `anchor` answers beside the trainer.
     """
 
     def __init__(
@@ -70,9 +73,8 @@ class Continual:
         self.own: OwnExemplars | None = None  # where the strategy has no buffer that serves
         self.anchor: Anchor | None = None
         self.previous: nn.Module | None = None
-        keeps = self._keeps_first and self.moves and body.is_pretrained(network, heads)
-        self.first = body.frozen_copy(network) if keeps else None
-        self.training = False  # from an experience's start to its end
+        self.first = body.frozen_copy(network) if self._keeps_first and self.moves else None
+        self.finished: Known | None = None  # what was known as the experience in hand began
         self._to_review: tuple[dict[str, Any], Experience] | None = None
 
     @property
@@ -82,6 +84,11 @@ class Continual:
     @property
     def known(self) -> Known:
         return Known(self.trainer, self.anchor)
+
+    @property
+    def training(self) -> bool:
+        """From an experience's start to its end, which an error or an interrupt keeps it from."""
+        return self.finished is not None
 
     @property
     def moves(self) -> bool:
@@ -96,9 +103,14 @@ class Continual:
         """Go where the network is now."""
         tensor = next(chain(self.network.parameters(), self.network.buffers()), None)
         self.feed.device = self.feed.device if tensor is None else tensor.device
-        for part in (*self.known.models, self.first, self.previous):
+        earlier = self.finished.models if self.finished else []
+        for part in (*self.known.models, *earlier, self.first, self.previous):
             if part is not None:
                 part.to(self.feed.device)
+
+    def keep_finished(self) -> None:
+        """Set aside what the finished experiences have taught, before a new one changes it."""
+        self.finished = self.finished or Known(self.trainer.fork(), self.anchor)
 
     def begin(self, data: Samples | None, remembered: Samples | None) -> None:
         """Start an experience. The densities go, as they know nothing of its classes.
@@ -108,7 +120,7 @@ class Continual:
         if remembered is None:
             self.own = self.own or OwnExemplars(self.settings.exemplars)
         self.exemplars = self.own.samples if self.own else remembered or NO_SAMPLES
-        classifier, self.training = self.classifier, True
+        classifier = self.classifier
         if data is not None and self.previous is not None and self.settings.refit:
             # Weights that start out fitted spare the backbone the first steps' large gradients.
             fitted = self.trainer.fork()
@@ -149,9 +161,10 @@ class Continual:
         if not self.owned:
             self.classifier.load_state_dict(model.classifier.state_dict())
             model.classifier = self.classifier
-        self.trainer, self.anchor, self.own = model, anchor, own
-        self.exemplars, self.training, self._to_review = NO_SAMPLES, False, (before, experience)
-        self.remember_network()
+        previous = self._copy_of_network()  # It is slow, and nothing below may be left half done.
+        self.trainer, self.anchor, self.own, self.finished = model, anchor, own, None
+        self.exemplars, self._to_review = NO_SAMPLES, (before, experience)
+        self._remember(previous)
 
     def review(self, last: bool) -> None:
         """Finish again, if another plugin has since put other weights into the network."""
@@ -165,15 +178,12 @@ class Continual:
         self, experience: Experience, own: OwnExemplars | None = None, final: bool = False
     ) -> Known:
         """A copy that has taken in the data, of which `own` keeps some; `final` may meta-train."""
-        (data, held_out, trained), feed, network = experience, self.feed, self.network
+        (data, held_out, trained, relabelled), feed, network = experience, self.feed, self.network
         fitted = data.subset(sorted(set(range(len(data))) - set(held_out))) if held_out else data
         assert data.labels is not None
         untrained = data.labels[: 0 if trained else None].to(feed.device)
-        model, anchor = self.trainer.fork(), self.anchor
-        if anchor is None and self.first is not None and self._has_left(self.first):
-            anchor = Anchor(self.first, self.trainer.fork())
-            # A pretrained network, as it came, has fitted none of these classes.
-            anchor.model.estimator.own_features &= len(self.trainer.statistics) > 0
+        untrained = self.classifier.classes if relabelled else untrained
+        model, anchor = self.trainer.fork(), self.anchor or self._new_anchor(data)
         with self._repeatable():
             if self.previous is not None and self._has_left(self.previous):
                 drift = follow_drift(model, feed, self.previous, network, self.exemplars, data)
@@ -200,11 +210,27 @@ class Continual:
         return features, self.trainer.statistics.classes.sort().values.repeat_interleave(draws)
 
     def remember_network(self) -> None:
-        self.previous = None
-        if self.first is not None or self.moves:
-            self.previous = body.frozen_copy(self.network)
+        self._remember(self._copy_of_network())
+
+    def _copy_of_network(self) -> nn.Module | None:
+        return body.frozen_copy(self.network) if self.first is not None or self.moves else None
+
+    def _remember(self, previous: nn.Module | None) -> None:
+        self.previous = previous
         if self._keeps_first and self.anchor is None:
-            self.first = self.previous
+            self.first = previous
+
+    def _new_anchor(self, data: Samples) -> Anchor | None:
+        """The first network with its model, once the present network has left it."""
+        if self.first is None or not self._has_left(self.first):
+            return None
+        anchor = Anchor(self.first, self.trainer.fork())
+        if len(self.trainer.statistics):
+            return anchor
+        anchor.model.estimator.own_features = False  # As it came, it has fitted no class of these.
+        with self._repeatable():
+            worth = classifies_well(self.feed, self.first, self.heads, data, self.network)
+        return anchor if distributed.gather(worth)[0] else None
 
     def _has_left(self, earlier: nn.Module | None) -> bool:
         return earlier is not None and not body.same_features(earlier, self.network, self.heads)

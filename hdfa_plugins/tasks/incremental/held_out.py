@@ -9,7 +9,8 @@ from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.method.statistics.probes import put_probes
 from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.tasks.incremental.known import Known
-from hdfa_plugins.tasks.incremental.samples import Feed, Samples, read_all
+from hdfa_plugins.tasks.incremental.outliers import read_usual
+from hdfa_plugins.tasks.incremental.samples import Feed, Samples
 
 _AT_MOST = 10  # one sample in so many, of a class
 # `probes` is shared out as if among so many of the one or the other.
@@ -31,7 +32,7 @@ def stand_ins(labels: Tensor, probes: int) -> dict[int, int]:
 def check_and_learn(known: Known, feed: Feed, network: nn.Module, held: Samples) -> Known:
     """Weigh and temper the fitted models by the samples, which then join them, as their probes."""
     networks, (model, anchor) = known.networks(network), known
-    both, labels = read_all(feed, networks, held, range(len(held)))
+    both, labels = read_usual(feed, networks, held, range(len(held)))
     features, earlier = list(both.chunk(len(networks), 1)), model.classifier.temperature
     for part in known.models:
         part.classifier.temperature = torch.ones_like(earlier)

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.formats import PREDICTOR
 from hdfa_plugins._support.modules import GrowingModule, takes_as_keywords
+from hdfa_plugins._support.storage import under
 from hdfa_plugins.method.classifier import HyperbolicClassifier
+from hdfa_plugins.tasks.incremental.growth import changed_attributes, restore_attributes, shrunk
 from hdfa_plugins.tasks.incremental.known import Known, together
 from hdfa_plugins.tasks.incremental.taps import features_of, head_of
 from hdfa_plugins.tasks.incremental.unknown import Detector, judge_of, scored
@@ -74,7 +76,7 @@ class Predictor(nn.Module):
         self.eval()
 
     @classmethod
-    def _of(cls, network: nn.Module, heads: Sequence[str], known: Known) -> "Predictor":
+    def _of(cls, heads: Sequence[str], network: nn.Module, known: Known) -> "Predictor":
         (model, anchor), new = known, cls(nn.Identity(), "")
         new.network, new.classifier = copy.deepcopy((network, model.classifier))
         new.heads, new._width = tuple(heads), _width(model.classifier.classes)
@@ -90,21 +92,33 @@ class Predictor(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, with the network's weights."""
-        metadata = {"heads": self.heads, "readout": self.classifier.readout}
+        changed = {} if self.first is None else changed_attributes(self.first, self.network)
+        metadata = {"heads": self.heads, "readout": self.classifier.readout, "first": changed}
         PREDICTOR.write(path, self.state_dict(), metadata)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], network: nn.Module) -> "Predictor":
-        """Read a saved one into a copy of `network`, whose head may have any number of classes."""
+    def load(
+        cls, path: str | os.PathLike[str], network: nn.Module, first: nn.Module | None = None
+    ) -> "Predictor":
+        """Read a saved one into a copy of `network`, whose head may have any number of classes.
+
+        A network that grew in training needs its final architecture. The first network is rebuilt
+        from that by taking the added parts away. Where parts were replaced, give it as `first`.
+        """
         with PREDICTOR.read(path) as (tensors, metadata):
-            heads, readout = metadata["heads"], metadata["readout"]
+            heads, readout, attributes = (metadata[key] for key in ("heads", "readout", "first"))
         loaded = cls(network, heads)
-        loaded.classifier.readout = readout
+        loaded.classifier.readout, loaded.first = readout, copy.deepcopy(first)
         try:
             loaded.load_state_dict(tensors)
         except RuntimeError as error:
-            raise ValueError(f"{path} was saved with another network. {error}") from error
-        return loaded
+            raise ValueError(
+                f"{path} was saved with another network. Give the architecture that training ended "
+                f"with. If it began with other layers, give that one as first=. {error}"
+            ) from error
+        if loaded.first is not None:
+            restore_attributes(loaded.first, attributes)
+        return loaded.eval()
 
     def forward(self, x: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         features = self._features(self._networks, x, args, kwargs)
@@ -150,17 +164,14 @@ def _width(classes: Tensor) -> int:
 
 def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A state dict may come from before or after the network moved."""
-    if not any(key.startswith(f"{prefix}first.") for key in state):
-        module.first = None
-    elif module.first is None:
-        module.first = copy.deepcopy(module.network)
-    # The network runs only as far as its head, which may have grown since it was built.
-    for name, own in module.network.state_dict().items():
-        owner = name.rpartition(".")[0]
-        if any(f"{name}.".startswith(f"{head}.") or not head for head in module.heads):
-            for key in (f"{prefix}network.{name}", f"{prefix}first.{name}"):
-                if key in state and state[key].shape != own.shape and not _grows(module, owner):
-                    state[key] = own
+    earlier, held = under(f"{prefix}first.", state), module.first
+    fits = held is not None and held.state_dict().keys() >= {
+        k for k in earlier if not _in_head(module, k)
+    }
+    source = held if held is not None and fits else module.network
+    module.first = shrunk(source, earlier, module.heads) if earlier else None
+    for name in ("network", "first") if earlier else ("network",):
+        _keep_own_head(module, getattr(module, name), state, f"{prefix}{name}.")
     if f"{prefix}classifier.classes" in state:
         module._width = _width(state[f"{prefix}classifier.classes"])
     old, weight = module.classifier, state.get(f"{prefix}classifier.weight")
@@ -175,5 +186,19 @@ def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_
         module.share = module.classifier.geometry.new_zeros(())
 
 
-def _grows(module: Predictor, owner: str) -> bool:
-    return isinstance(module.network.get_submodule(owner), GrowingModule)
+def _in_head(module: Predictor, key: str) -> bool:
+    return any(f"{key}.".startswith(f"{head}.") or not head for head in module.heads)
+
+
+def _keep_own_head(
+    module: Predictor, network: nn.Module, state: dict[str, Tensor], prefix: str
+) -> None:
+    """The network runs only as far as its head, so a stored head of another size is not needed."""
+    if any(isinstance(head_of(network, head), GrowingModule) for head in module.heads):
+        return
+    own, stored = network.state_dict(), under(prefix, state)
+    for key in (key for key in own | stored if _in_head(module, key)):
+        if key not in own:
+            del state[prefix + key]
+        elif key not in stored or stored[key].shape != own[key].shape:
+            state[prefix + key] = own[key]

@@ -11,6 +11,7 @@ from hdfa_plugins.geometry._distance import distance_at
 from hdfa_plugins.method.ball.distributions import Classes
 from hdfa_plugins.method.ball.losses import LOSSES
 from hdfa_plugins.method.model import Model
+from hdfa_plugins.tasks.incremental.targets import Targets
 
 # The refit after the experience uses every class at full rank; a single step need not.
 _RANK = 16
@@ -35,6 +36,7 @@ class Rehearsal:
     def __init__(self, model: Model, owned: bool, arriving: int) -> None:
         self.model, self.classifier, self.owned = model, model.classifier, owned
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
+        self.targets = Targets(self.classifier)
         self._classes: Classes | None = None
         stiffness = _STIFFNESS * len(model.statistics) / max(1, arriving)
         loosest = _LOOSEST if owned and model.settings.keep_first else 1.0
@@ -51,7 +53,9 @@ class Rehearsal:
 
     def parameters(self) -> list[Tensor]:
         """Those that the user's optimiser lacks."""
-        own = self.synthetic, self.projector, self.classifier.weight if self.owned else None
+        real = self.classifier.weight if self.owned else None
+        virtual = self.targets.weight if len(self.targets.weight) else None
+        own = self.synthetic, self.projector, real, virtual
         return [parameter for parameter in own if parameter is not None]
 
     def optimizer(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
@@ -100,19 +104,14 @@ class Rehearsal:
         }
 
     def cross_entropy(self, features: Tensor, labels: Sequence[Tensor]) -> Tensor:
-        """Over real and synthetic classes. Each batch's labels are ids, or rows of shares by id."""
-        head, losses = self.classifier, []
+        """Over real, synthetic and virtual classes, from the `labels` of each batch."""
+        head = self.classifier
         with full_precision(features.device):
-            weights = head.to_tangent(torch.cat([head.weight, self.synthetic]))
+            weights = head.to_tangent(torch.cat([head.weight, self.synthetic, self.targets.weight]))
             logits = head.distance_logits(head.embedding(features), weights)
-            for own, given in zip(logits.split(list(map(len, labels))), labels, strict=True):
-                if given.ndim == 1:
-                    target = rows_of(head.classes, given.long())
-                else:  # Label smoothing gives a share to classes that have yet to arrive.
-                    target = nn.functional.normalize(given.to(own)[:, head.classes], 1)
-                    target = nn.functional.pad(target, (0, len(self.synthetic)))
-                losses.append(nn.functional.cross_entropy(own, target, reduction="none"))
-        return torch.cat(losses).mean()
+            parts = map(self.targets.losses, logits.split(list(map(len, labels))), labels)
+            losses, counted = map(torch.cat, zip(*parts, strict=True))
+        return losses.sum() / counted.sum().clamp_min(1)
 
     @property
     def augments(self) -> bool:

@@ -75,7 +75,7 @@ class PaperRehearsal(Rehearsal):
 
     @torch.no_grad()
     def constrain(self) -> None:
-        for weights in (self.classifier.weight, self.synthetic):
+        for weights in (self.classifier.weight, self.synthetic, self.targets.weight):
             weights.copy_(self._on_sphere(weights))
 
     def distilled_rows(self, labels: Tensor) -> slice | Tensor:
