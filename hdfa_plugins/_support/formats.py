@@ -4,8 +4,9 @@ from hdfa_plugins._support import migrations as m
 from hdfa_plugins._support.storage import Format
 
 CLASSIFIER = Format("HDFA classifier", (m.classifier_1_to_2, m.classifier_2_to_3))
-FEW_SHOT_LEARNER = Format("few-shot learner", (m.learner_1_to_2, m.learner_2_to_3))
-ZERO_SHOT_LEARNER = Format("zero-shot learner", (m.learner_1_to_2, m.learner_2_to_3))
+_LEARNER = m.learner_1_to_2, m.learner_2_to_3, m.learner_3_to_4
+FEW_SHOT_LEARNER = Format("few-shot learner", _LEARNER)
+ZERO_SHOT_LEARNER = Format("zero-shot learner", _LEARNER)
 META_CHECKPOINT = Format(
     "meta-training checkpoint", (m.meta_checkpoint_1_to_2, m.meta_checkpoint_2_to_3)
 )

@@ -50,6 +50,11 @@ def learner_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
     metadata["takes_pooled"] = False
 
 
+def learner_3_to_4(tensors: Tensors, metadata: Metadata) -> None:
+    """Version 3 flattened maps and tokens that a backbone gave as one bare tensor."""
+    metadata["pools_bare"] = False
+
+
 def classifier_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     learner_1_to_2(tensors, metadata)
     for key in list(tensors):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -28,3 +28,11 @@ def in_full_precision(backward: Callable[..., Any]) -> Callable[..., Any]:
             return backward(ctx, gradient, *others)
 
     return decorated
+
+
+def present_autocast(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    """Makes contexts with the autocast that holds now, for use inside `full_precision`."""
+    if not torch.is_autocast_enabled(device.type):
+        return nullcontext
+    dtype = torch.get_autocast_dtype(device.type)
+    return partial(torch.autocast, device.type, dtype, cache_enabled=False)

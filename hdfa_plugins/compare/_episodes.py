@@ -13,6 +13,7 @@ from hdfa_plugins.experiments.episode_baselines import Own
 from hdfa_plugins.experiments.episodes import METHODS, Comparison, SplitTasks, wrap
 from hdfa_plugins.experiments.variants import check_changes
 from hdfa_plugins.learn2learn import FewShotTasks
+from hdfa_plugins.learn2learn._counts import Count
 from hdfa_plugins.learn2learn._few_shot import refuse_shared_classes
 from hdfa_plugins.method.settings import Settings
 
@@ -22,16 +23,16 @@ Choice = str | Callable[[Tensor, Tensor, Tensor], Tensor]
 def compare_episodes(
     backbone: nn.Module | None,
     tasksets: Sequence[Any],
-    shots: int = 1,
+    shots: Count = 1,
     methods: Iterable[Choice] | Mapping[str, Choice] = ("hdfa", "protonet", "whitened"),
     *,
-    ways: int | None = None,
+    ways: Count | None = None,
     queries: int | None = None,
     episodes: int | None = None,
     open_set: bool = False,
     transductive: bool = False,
     skew: float | None = None,
-    false_rejection: float = 0.05,
+    false_rejection: float | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     **changes: Any,
@@ -42,14 +43,15 @@ def compare_episodes(
         backbone: Turns samples into features. With None, the samples are features.
         tasksets: The training, validation and test classes: three learn2learn Tasksets, or data
             sets of (sample, label) pairs. Wrapped tasks are taken as they are.
-        shots: Support samples a class. `ways`, `queries` and `skew` are as for `FewShotTasks`.
+        shots: Support samples a class, or a range. This, `ways`, `queries` and `skew` are as for
+            `FewShotTasks`.
         methods: Names of bundled methods, or functions of your own that take one episode's support
             features, their labels and its query features, and return logits.
         episodes: Test episodes.
         open_set: Whether as many unknown classes as known ones also give queries.
         transductive: Whether HDFA and `whitened` get a second row, in which an episode's queries
             inform each other.
-        false_rejection: The share of known queries to reject, in open-set episodes.
+        false_rejection: The share of known queries to reject with `open_set`; by default 0.05.
         seed: Of the episodes and of HDFA.
         device: Where to compute; the backbone's device if left out.
         **changes: To HDFA's settings.
@@ -75,6 +77,9 @@ def compare_episodes(
     chosen, task = named(methods, METHODS), "openset" if tasks.test.unknown else "fewshot"
     Settings(**changes)
     check_changes(task, [m for m in chosen.values() if isinstance(m, str)], changes)
-    comparison = Comparison(tasks, backbone, seed, false_rejection, device, changes, transductive)
+    if false_rejection is not None and not tasks.test.unknown:
+        raise ValueError("false_rejection is for open-set episodes. Pass open_set=True.")
+    rate = 0.05 if false_rejection is None else false_rejection
+    comparison = Comparison(tasks, backbone, seed, rate, device, changes, transductive)
     found = {name: m if isinstance(m, str) else Own(m) for name, m in chosen.items()}
     return tabled(lambda: comparison.results(found))

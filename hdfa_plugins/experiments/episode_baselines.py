@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.method.statistics.metric import BaseMetric
+from hdfa_plugins.method.statistics.moments import centred
 from hdfa_plugins.tasks.episodic.learner import Batch, Method, Scores, choose_metric, nearest_mean
 from hdfa_plugins.tasks.episodic.transduction import transduce
 
@@ -20,8 +21,8 @@ class ProtoNet:
     def __init__(self, features: Tensor, rows: Tensor, validation: Sequence[Batch]) -> None:
         pass
 
-    def __call__(self, support: Tensor, query: Tensor) -> Scores:
-        logits = -torch.cdist(query, support.mean(-2)).square()
+    def __call__(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
+        logits = -torch.cdist(query, centred(support, mask)[1]).square()
         return Scores(logits, -logits.amax(-1))
 
 
@@ -31,8 +32,8 @@ class SimpleShot:
     def __init__(self, features: Tensor, rows: Tensor, validation: Sequence[Batch]) -> None:
         self.centre = features.mean(0)
 
-    def __call__(self, support: Tensor, query: Tensor) -> Scores:
-        return nearest_mean(lambda x: x - self.centre, support, query)
+    def __call__(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
+        return nearest_mean(lambda x: x - self.centre, support, query, mask)
 
 
 class Whitened:
@@ -43,17 +44,17 @@ class Whitened:
         self.metric.fit(features, rows)
         choose_metric(self.metric, validation, boosts=[0.0])
 
-    def __call__(self, support: Tensor, query: Tensor) -> Scores:
-        return nearest_mean(self.metric, support, query)
+    def __call__(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
+        return nearest_mean(self.metric, support, query, mask)
 
 
 class WhitenedTogether(Whitened):
     """The same, and then the queries inform each other as they do in HDFA."""
 
-    def __call__(self, support: Tensor, query: Tensor) -> Scores:
-        cosines, unknown = super().__call__(support, query)
+    def __call__(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
+        cosines, unknown = super().__call__(support, query, mask)
         return Scores(
-            transduce(_SCALE * cosines, self.metric(support), self.metric(query)), unknown
+            transduce(_SCALE * cosines, self.metric(support), self.metric(query), mask), unknown
         )
 
 
@@ -63,15 +64,15 @@ class Own:
 
     answer: Callable[[Tensor, Tensor, Tensor], Tensor]
 
-    def __call__(self, support: Tensor, query: Tensor) -> Scores:
+    def __call__(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
         ways, shots = support.shape[-3:-1]
         labels = torch.arange(ways, device=support.device).repeat_interleave(shots)
         found = []
-        for known, asked in zip(support.flatten(1, 2), query, strict=True):
-            with (
-                torch.enable_grad()
-            ):  # It may fit itself to the support. Other methods share these.
-                answer = self.answer(known.clone(), labels.clone(), asked.clone())
+        real = torch.ones_like(support[..., 0], dtype=torch.bool) if mask is None else mask
+        for known, rows, asked in zip(support.flatten(1, 2), real.flatten(1), query, strict=True):
+            # It may fit itself to the support, so it gets gradients, and copies of its own.
+            with torch.enable_grad():
+                answer = self.answer(known[rows], labels[rows], asked.clone())
             found.append(torch.as_tensor(answer).detach().to(query))
             if found[-1].shape != (len(asked), ways):
                 raise ValueError(

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,15 +17,16 @@ from hdfa_plugins.data import ClassSplit, FeatureSet
 from hdfa_plugins.experiments.episode_baselines import BASELINES, Baseline, Own, WhitenedTogether
 from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
 from hdfa_plugins.experiments.results import Result, check_methods, comparing
+from hdfa_plugins.experiments.shared_features import Remembering, SharedFeatures
 from hdfa_plugins.experiments.tasksets import make_taskset
 from hdfa_plugins.experiments.variants import VARIANTS
 from hdfa_plugins.learn2learn import Evaluation, FewShotLearner, FewShotTasks, OpenSetTasks
+from hdfa_plugins.learn2learn._counts import Count
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
 from hdfa_plugins.learn2learn._learner import refuse_overlap
-from hdfa_plugins.learn2learn._tasks import Tasks
-from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, Fitted
+from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Fitted
 from hdfa_plugins.tasks.rates import check_rate
 
 METHODS = (*VARIANTS, *BASELINES)
@@ -62,12 +63,29 @@ class Comparison:
                     f"Only HDFA and {REFERENCE} can be transductive. Name one of them."
                 )
             rows |= {f"{name}-transductive": (method, True) for name, method in able.items()}
-        encoder = (Encoder if self.backbone is None else _Once)(self.backbone, self.device)
+        if self.backbone is None:
+            return self._scored(rows, Encoder(None, self.device), time.perf_counter)
+        shared = SharedFeatures(self.backbone, self.device)
+        on_features = replace(self, tasks=SplitTasks(*map(shared.of, self.tasks)))
+        encoder, (train, val, test) = Remembering(shared.encoder.device), on_features.tasks
+        # No method is charged for what all of them share.
+        encoder.classes(train)
+        encoder.batches(val, min(len(val), VALIDATION_EPISODES))
+        encoder.batches(test, len(test))
+        return on_features._scored(rows, encoder, lambda: time.perf_counter() - shared.seconds)
+
+    def _scored(
+        self,
+        rows: Mapping[str, tuple[str | Own, bool]],
+        encoder: Encoder,
+        clock: Callable[[], float],
+    ) -> list[Result]:
+        """Each of the `rows` is a method, and whether its queries inform each other."""
         evaluations: dict[str, Evaluation] = {}
         fitted = cache(partial(self._learner, encoder))
 
         def run(name: str) -> Result:
-            (method, together), start, extras = rows[name], time.perf_counter(), {}
+            (method, together), start, extras = rows[name], clock(), {}
             if isinstance(method, Own):
                 evaluation = run_baseline(
                     lambda *_: method, self.tasks, encoder, self.false_rejection
@@ -84,7 +102,7 @@ class Comparison:
                 extras["unknown_scores"] = evaluation.unknown_scores.numpy()
                 extras["is_unknown"] = evaluation.is_unknown.numpy()
             evaluations[name] = evaluation
-            return Result(name, time.perf_counter() - start, {}, extras)
+            return Result(name, clock() - start, {}, extras)
 
         with comparing(list(rows), run) as results:
             references = (own for n, own in evaluations.items() if rows[n] == (REFERENCE, False))
@@ -101,22 +119,8 @@ class Comparison:
         if self.checkpoints and settings.meta_steps >= _LONG:
             name = f"{self.checkpoints.name}-{fingerprint(settings)}.safetensors"
             learner._checkpoint = self.checkpoints.with_name(name)
-        return learner.fit(self.tasks.train, self.tasks.val, false_rejection=self.false_rejection)
-
-
-class _Once(Encoder):
-    """Runs a frozen backbone once for all methods."""
-
-    def __init__(self, backbone: nn.Module | None, device: torch.device | str | None) -> None:
-        super().__init__(backbone, device)
-        self._classes = cache(super().classes)
-        self._batches = cache(lambda tasks, n: list(Encoder.batches(self, tasks, n, "Reading")))
-
-    def classes(self, tasks: Tasks, everything: bool = False, most: int | None = None) -> Any:
-        return self._classes(tasks, everything, most)
-
-    def batches(self, tasks: FewShotTasks, count: int, title: str = "") -> Iterator[Batch]:
-        return iter(self._batches(tasks, count))
+        rate = self.false_rejection if self.tasks.val.unknown else None
+        return learner.fit(self.tasks.train, self.tasks.val, false_rejection=rate)
 
 
 def run_episodes(
@@ -171,7 +175,7 @@ def split_tasks(
 def wrap(
     sources: Sequence[Any],
     open_set: bool,
-    shots: int,
+    shots: Count,
     seed: int,
     episodes: int | None,
     skew: float | None,
@@ -197,9 +201,16 @@ def run_baseline(
         validation = list(encoder.batches(tasks.val, min(len(tasks.val), VALIDATION_EPISODES)))
         method, threshold = make(*encoder.classes(tasks.train), validation), math.inf
         if tasks.val.unknown:
-            known = [method(b.support, b.query).unknown[b.labels != UNKNOWN] for b in validation]
+            known = [
+                method(b.support, b.query, b.mask).unknown[b.labels != UNKNOWN] for b in validation
+            ]
             threshold = float(torch.cat(known).cpu().quantile(1 - false_rejection))
-        return evaluate(method, encoder, tasks.test, threshold)
+        return evaluate(
+            method,
+            encoder,
+            tasks.test,
+            lambda b: torch.full((len(b.query),), threshold, device="cpu"),
+        )
 
 
 def scores_of(evaluation: Evaluation, reference: Evaluation | None) -> dict[str, float]:
@@ -232,5 +243,7 @@ def plot_arrays(fits: Sequence[Fitted], traces: Sequence[list[Tensor]]) -> dict[
 def _inner_workings(learner: FewShotLearner, tasks: FewShotTasks) -> dict[str, Any]:
     batches = list(learner._encoder.batches(tasks, min(len(tasks), 100)))
     traces: list[list[Tensor]] = [[] for _ in batches]
-    fits = [learner._core.fit(b.support, trace=t) for b, t in zip(batches, traces, strict=True)]
+    fits = [
+        learner._core.fit(b.support, b.mask, trace=t) for b, t in zip(batches, traces, strict=True)
+    ]
     return plot_arrays(fits, traces)

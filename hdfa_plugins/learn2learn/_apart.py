@@ -1,7 +1,9 @@
 """Keeping an episode's support samples out of its queries."""
 
 import hashlib
+import pickle
 from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -72,9 +74,22 @@ class QuerySet:
 
 
 def digest(value: Any) -> str:
-    """Of all the numbers in a sample or an episode."""
-    arrays = (
-        np.asarray(x.cpu().double() if torch.is_tensor(x) else x) for x in leaves(value).values()
-    )
-    parts = (own.astype(float).tobytes() for own in arrays if own.dtype.kind in "biuf")
-    return hashlib.sha256(b"".join(parts)).hexdigest()
+    """A hash of a sample or an episode. Numbers count by their values, whatever their types."""
+    found = hashlib.sha256()
+    for leaf in leaves(value).values():
+        array = leaf.detach().cpu().double().numpy() if torch.is_tensor(leaf) else leaf
+        if isinstance(array, np.ndarray | np.generic | int | float):
+            array = np.asarray(array)
+            found.update(
+                (array.astype(float) if array.dtype.kind in "biuf" else array.astype(str)).tobytes()
+            )
+        else:
+            _ByValue(SimpleNamespace(write=found.update)).dump(leaf)
+    return found.hexdigest()
+
+
+class _ByValue(pickle.Pickler):
+    """A tensor's own pickle would hold its address."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        return digest(value) if torch.is_tensor(value) else None

@@ -1,12 +1,12 @@
 """From the wrappers' samples to features, through the user's backbone if there is one."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -18,11 +18,12 @@ from hdfa_plugins._support.modules import (
     refuse_batch_statistics,
     training,
 )
-from hdfa_plugins._support.precision import full_precision
+from hdfa_plugins._support.precision import full_precision, present_autocast
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._outputs import Reader, in_chunks
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
+from hdfa_plugins.method.statistics.ragged import places_by_class
 from hdfa_plugins.tasks.episodic.learner import Batch
 
 _CHUNK, _WHOLE = 256, 2**30
@@ -64,10 +65,9 @@ class Encoder:
     @contextmanager
     def autocast_backbone_only(self) -> Iterator[None]:
         """Inside the block, the caller's autocast reaches the backbone and no decomposition."""
-        kind, before = self.device.type, self._autocast
-        if torch.is_autocast_enabled(kind):
-            dtype = torch.get_autocast_dtype(kind)
-            self._autocast = partial(torch.autocast, kind, dtype, cache_enabled=False)
+        before = self._autocast
+        if torch.is_autocast_enabled(self.device.type):
+            self._autocast = present_autocast(self.device)
         try:
             with full_precision(self.device):
                 yield
@@ -150,19 +150,35 @@ class Encoder:
             support, query = self(torch.cat(parts)).tensor_split([len(episode.support)])
         else:
             support, query = map(self, parts)
-        support = support.unflatten(0, (len(episode.classes), -1))
-        return Batch(support, query, episode.query_labels.to(self.device))
+        support, mask = pad_by_class(
+            support, episode.support_labels.cpu().numpy(), (len(episode.classes),)
+        )
+        return Batch(support, query, episode.query_labels.to(self.device), mask=mask)
 
 
 def _join(first: Any, second: Any) -> bool:
     return isinstance(first, Tensor) and first.shape[1:] == second.shape[1:]
 
 
-def stack(episodes: list[Batch]) -> Iterator[Batch]:
-    """Join neighbours that have the same number of queries."""
-    for _, alike in groupby(episodes, lambda episode: len(episode.labels)):
-        parts = zip(*alike, strict=True)
-        yield Batch(*(torch.stack(part) for part in parts if part[0] is not None))
+def pad_by_class(
+    features: Tensor, rows: np.ndarray, shape: tuple[int, ...]
+) -> tuple[Tensor, Tensor | None]:
+    """Features by the `rows` of their classes, which take that shape. Equal shots need no mask."""
+    places, present = (t.reshape(*shape, -1) for t in places_by_class(rows))
+    mask = None if present.all() else torch.tensor(present, device=features.device)
+    return features[torch.tensor(places, device=features.device)], mask
+
+
+def stack(episodes: Iterable[Batch]) -> Iterator[Batch]:
+    """Join neighbours of the same shape."""
+    for _, alike in groupby(episodes, _shape):
+        yield Batch(
+            *(None if own[0] is None else torch.stack(own) for own in zip(*alike, strict=True))
+        )  # type: ignore[arg-type]
+
+
+def _shape(episode: Batch) -> list[tuple[int, ...]]:
+    return [() if part is None else tuple(part.shape) for part in episode]
 
 
 class _Unbounded(Dataset):

@@ -22,11 +22,15 @@ class _Stackable:
         parts = []
         for field in fields(cls):
             values = [getattr(episode, field.name) for episode in episodes]
+            if not all(isinstance(x, Tensor | np.ndarray) for x in leaves(values).values()):
+                parts.append(values)  # Texts and graphs stay in a list, with an entry an episode.
+                continue
             shapes = {tuple(tuple(x.shape) for x in leaves(value).values()) for value in values}
             if len(shapes) > 1:
                 raise ValueError(
                     f"These episodes do not stack: `{field.name}` has shapes {sorted(shapes)}. "
-                    "Give the tasks a number of `queries`, so that every class has the same."
+                    "Give the tasks fixed numbers of `ways`, `shots` and `queries`, or take one "
+                    "episode at a time."
                 )
             parts.append(
                 np.stack(values) if isinstance(values[0], np.ndarray) else default_collate(values)
@@ -38,9 +42,9 @@ class _Stackable:
 class Episode(_Stackable):
     """A few-shot or open-set episode. `classes[label]` is a label's original id."""
 
-    support: Tensor  # (ways · shots, ...), class by class
-    support_labels: Tensor  # (ways · shots,), from 0 to ways − 1
-    query: Tensor  # (Q, ...)
+    support: Any  # (S, ...), class by class, as the Taskset collates them
+    support_labels: Tensor  # (S,), from 0 to ways − 1
+    query: Any  # (Q, ...)
     query_labels: Tensor  # (Q,), −1 for a query of an unknown class
     classes: np.ndarray  # (ways,)
     query_classes: np.ndarray  # (Q,): original ids, those of unknown classes too
@@ -55,7 +59,7 @@ class ZeroShotEpisode(_Stackable):
     """Attributes in place of a support set. `classes[label]` is a label's original id."""
 
     attributes: Tensor  # (ways, a)
-    query: Tensor  # (Q, ...)
+    query: Any  # (Q, ...)
     query_labels: Tensor  # (Q,), from 0 to ways − 1
     classes: np.ndarray  # (ways,)
 

@@ -1,6 +1,7 @@
 """Scores, in percent, with 95% intervals."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Self
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._tasks import FewShotTasks
-from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Method, measure
+from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, Method, measure
 from hdfa_plugins.tasks.zero_shot.regression import ZeroShotScores
 
 
@@ -49,17 +50,23 @@ class Evaluation:
 
 
 @torch.no_grad()
-def evaluate(method: Method, encoder: Encoder, tasks: FewShotTasks, threshold: float) -> Evaluation:
-    measures, scores, flags = [], [], []
+def evaluate(
+    method: Method, encoder: Encoder, tasks: FewShotTasks, thresholds: Callable[[Batch], Tensor]
+) -> Evaluation:
+    """`thresholds` gives that of each episode of a batch, which is infinite where there is none."""
+    measures, scores, flags, limits = [], [], [], []
     for batch in encoder.batches(tasks, len(tasks), "Evaluating"):
-        result = method(batch.support, batch.query)
+        result = method(batch.support, batch.query, batch.mask)
         measures.append(measure(result, batch.labels))
         scores.append(result.unknown.flatten())
         flags.append(batch.labels.flatten() == UNKNOWN)
+        if tasks.unknown:
+            limits.append(thresholds(batch).repeat_interleave(batch.labels.shape[-1]))
     per_episode, score, unknown = (torch.cat(parts).cpu() for parts in (measures, scores, flags))
     accuracy, ci95 = Interval.of(per_episode[:, 0])
     auroc, auroc_ci95 = Interval.of(per_episode[:, 1]) if tasks.unknown else (None, None)
-    rejects, rejected = tasks.unknown and math.isfinite(threshold), 100.0 * (score > threshold)
+    threshold = torch.cat(limits) if limits else torch.full_like(score, math.inf)
+    rejects, rejected = bool(threshold.isfinite().all()), 100.0 * (score > threshold)
     return Evaluation(
         accuracy,
         ci95,

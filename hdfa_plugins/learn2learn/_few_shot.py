@@ -1,8 +1,7 @@
 """Meta-training and evaluation on few-shot and open-set tasks."""
 
-import math
 import warnings
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +18,7 @@ from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
-from hdfa_plugins.learn2learn._tasks import FewShotTasks, OpenSetTasks, root_dataset
+from hdfa_plugins.learn2learn._tasks import FewShotTasks, root_dataset
 from hdfa_plugins.tasks.episodic.fitting import fit_episodic, train_backbone
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.tasks.episodic.thresholds import SAMPLES
@@ -64,14 +63,14 @@ class FewShotLearner(Learner[EpisodicLearner]):
         backbone_lr: float = 0.0,
         steps: int | None = None,
         train_mode: bool = False,
-        false_rejection: float = 0.05,
+        false_rejection: float | None = None,
         boost: bool = True,
     ) -> Self:
         """Measure the training classes, meta-train on them, and stop early on `validation`.
 
-        The first 240 validation episodes also choose the metric, and if they are open-set they
-        calibrate the threshold for `false_rejection`. `boost=False` keeps the metric to plain
-        whitening.
+        The first 240 validation episodes also choose the metric, and calibrate the threshold for
+        `false_rejection`. If that is left out, it is 0.05 for open-set episodes, and other episodes
+        set no threshold. `boost=False` keeps the metric to plain whitening.
 
         `backbone_lr` above 0 first trains the backbone in place, for at most `steps` steps, which
         are 48 if left out. With `meta_steps`, it trains beside the flows instead. `train_mode` runs
@@ -79,7 +78,10 @@ class FewShotLearner(Learner[EpisodicLearner]):
         """
         require(train, FewShotTasks, "train")
         require(validation, FewShotTasks, "validation")
-        check_rate(false_rejection)
+        if false_rejection is None and validation.unknown:
+            false_rejection = 0.05
+        if false_rejection is not None:
+            check_rate(false_rejection)
         refuse_shared_classes(train, validation, "training and validation")
         check_counts(1, steps=steps)
         if steps and (self.settings.meta_steps or not backbone_lr):
@@ -107,43 +109,49 @@ class FewShotLearner(Learner[EpisodicLearner]):
                 batches,
                 training,
                 boost=boost,
-                open_set=validation.unknown > 0,
+                open_set=bool(validation.unknown),
             )
         self.history, self._notes = history or own, {}
-        if isinstance(validation, OpenSetTasks):
+        if false_rejection is not None:
             self.calibrate(validation, false_rejection)
         return self
 
-    def calibrate(self, validation: OpenSetTasks, false_rejection: float = 0.05) -> Self:
+    def calibrate(self, validation: FewShotTasks, false_rejection: float = 0.05) -> Self:
         """Fit the unknown score, and a threshold that rejects that share of known queries.
 
         The threshold follows the support's ways and shots, whatever those of `validation` are.
+        The score is better with `OpenSetTasks`, whose unknown queries show how to weigh its parts.
         """
-        require(validation, OpenSetTasks, "validation")
+        require(validation, FewShotTasks, "validation")
         check_rate(false_rejection)
         with self._training(self.settings):
             self._core.calibrate_rejection(self._validation_batches(validation), false_rejection)
             features, rows = self._encoder.classes(validation, most=SAMPLES)
             self._core.calibrate_shapes(features, rows, false_rejection)
             follow_first_rank(self._core)
-        self._notes["calibrated_for"] = [validation.ways, validation.shots]
+        shape = [validation.ways, validation.shots]
+        # No support has the shape [0, 0], so after episodes of varying shapes the law serves all.
+        self._notes["calibrated_for"] = shape if all(isinstance(n, int) for n in shape) else [0, 0]
         return self
 
     def evaluate(self, tasks: FewShotTasks) -> Evaluation:
         """Score every episode of `tasks`."""
         require(tasks, FewShotTasks, "tasks")
-        shots = torch.full((tasks.ways,), tasks.shots)
-        threshold = self._threshold(shots) if tasks.unknown else math.inf
+        threshold = cache(self._threshold)
+
+        def thresholds(batch: Batch) -> Tensor:
+            shots = self._core.shots(batch.support, batch.mask).tolist()
+            return torch.tensor([threshold(*own) for own in shots], device="cpu")
+
         with seeded(self.settings.seed, self._encoder.device):
-            return evaluate(self._core, self._encoder, tasks, threshold)
+            return evaluate(self._core, self._encoder, tasks, thresholds)
 
     @torch.no_grad()
     def predict(self, support: Any, labels: Any, query: Any) -> Prediction:
         """Classify `query` samples, given `support` samples and their labels, of any kind."""
         core = self._core
         classes, padded, mask = by_class(self._encoder(support), labels)
-        shots = torch.full(padded.shape[:1], padded.shape[1]) if mask is None else mask.sum(1)
-        threshold = self._threshold(shots)
+        threshold = self._threshold(*core.shots(padded, mask).tolist())
         with core.estimator.repeatable(padded.device):
             logits, unknown = core.score(core.fit(padded, mask), self._encoder(query))
         best = classes[logits.argmax(-1).cpu().numpy()]
@@ -163,12 +171,12 @@ class FewShotLearner(Learner[EpisodicLearner]):
         count = min(len(tasks), VALIDATION_EPISODES)
         return list(self._encoder.batches(tasks, count, "Reading validation episodes"))
 
-    def _threshold(self, shots: Tensor) -> float:
+    def _threshold(self, *shots: float) -> float:
         """For a support whose classes have these `shots`."""
         rejector, calibrated = self._core.rejector, self._notes.get("calibrated_for")
-        if calibrated and shots.tolist() != [calibrated[1]] * calibrated[0]:
+        if calibrated and list(shots) != [calibrated[1]] * calibrated[0]:
             if len(rejector.law.levels):
-                return rejector.law.threshold(shots)
+                return rejector.law.threshold(torch.tensor(shots, device="cpu"))
             warnings.warn(
                 f"Rejection was calibrated for {calibrated[0]} ways and {calibrated[1]} shots by "
                 "an earlier release, so its rate does not hold for this support. Call calibrate.",

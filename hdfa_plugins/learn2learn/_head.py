@@ -13,9 +13,9 @@ from hdfa_plugins._support.cuda_graphs import replayed
 from hdfa_plugins._support.migrations import head_changes
 from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.learn2learn._encoder import pad_by_class
 from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.method.statistics.moments import centred
-from hdfa_plugins.method.statistics.ragged import places_by_class
 from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted
 from hdfa_plugins.tasks.labels import index_labels, label_array
 
@@ -190,7 +190,7 @@ def frozen(core: EpisodicLearner) -> EpisodicLearner:
 def by_class(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor | None]:
     """The sorted class ids, features (ways, most shots, d), and a mask that is False at padding."""
     classes, rows = _classes_of(labels, len(features))
-    return classes, *_padded(features, rows, (len(classes),))
+    return classes, *pad_by_class(features, rows, (len(classes),))
 
 
 def _by_episode(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tensor | None]:
@@ -200,16 +200,7 @@ def _by_episode(features: Tensor, labels: Any) -> tuple[np.ndarray, Tensor, Tens
     if len(ways := sorted({len(own) for own in classes})) > 1:
         raise ValueError(f"The episodes of a batch need equally many classes, but have {ways}.")
     flat = (np.stack(rows) + ways[0] * np.arange(len(rows))[:, None]).flatten()
-    return np.stack(classes), *_padded(features.flatten(0, 1), flat, (len(rows), ways[0]))
-
-
-def _padded(
-    features: Tensor, rows: np.ndarray, shape: tuple[int, ...]
-) -> tuple[Tensor, Tensor | None]:
-    """Features by the `rows` of their classes, which take that shape. Equal shots need no mask."""
-    places, present = (t.reshape(*shape, -1) for t in places_by_class(rows))
-    mask = None if present.all() else torch.tensor(present, device=features.device)
-    return features[torch.tensor(places, device=features.device)], mask
+    return np.stack(classes), *pad_by_class(features.flatten(0, 1), flat, (len(rows), ways[0]))
 
 
 def _classes_of(labels: Any, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -20,6 +20,7 @@ from hdfa_plugins.method.settings import Settings, refuse_idle
 from hdfa_plugins.tasks.training import Training
 
 Core = TypeVar("Core", bound=nn.Module)
+_OF_THE_READER = ("takes_pooled", "pools_bare")
 
 
 class Learner(Generic[Core]):
@@ -56,7 +57,7 @@ class Learner(Generic[Core]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the learner and its backbone's weights. Under torchrun, only rank 0 writes."""
         metadata: dict[str, Any] = {"settings": asdict(self.settings), "notes": self._notes}
-        metadata["takes_pooled"] = self._encoder.reader.takes_pooled
+        metadata |= {name: getattr(self._encoder.reader, name) for name in _OF_THE_READER}
         self._format.write(path, self._with_backbone(self._core).state_dict(), metadata)
 
     @classmethod
@@ -70,7 +71,7 @@ class Learner(Generic[Core]):
         with cls._format.read(path) as (tensors, metadata):
             learner.settings = Settings(**metadata["settings"] | learner._keywords)
             learner._notes = metadata["notes"]
-            learner._encoder.reader.takes_pooled = metadata["takes_pooled"]
+            vars(learner._encoder.reader).update({name: metadata[name] for name in _OF_THE_READER})
             core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
             core.load_state_dict(under("core.", tensors))
         given = {

@@ -1,8 +1,11 @@
 """Giving a backbone its inputs and finding the features in its output, whatever their shapes."""
 
+import copy
 from collections.abc import Iterator, Mapping
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,29 +21,53 @@ _TOKENS_AND_POOLED = [("last_hidden_state",), ("pooler_output",)]
 
 
 def in_chunks(samples: Any, size: int, device: torch.device) -> Iterator[Any]:
-    """A tensor, or a mapping of tensors such as a tokeniser's, a few samples at a time."""
-    samples = samples if isinstance(samples, Mapping) else torch.as_tensor(samples)
-    tensors = {path: x for path, x in leaves(samples).items() if isinstance(x, Tensor)}
+    """A batch on `device`, a few samples at a time where it is plain how to divide it.
+
+    That holds for arrays, lists of texts, and mappings of arrays such as a tokeniser's. Any other
+    batch, such as one of graphs, stays whole.
+    """
+    listed = isinstance(samples, tuple | list)
+    if listed and samples and all(isinstance(x, str) for x in samples):
+        yield from (list(samples[start : start + size]) for start in range(0, len(samples), size))
+        return
+    numbers = listed and all(isinstance(x, Number | np.ndarray) for x in leaves(samples).values())
+    if numbers or isinstance(samples, np.ndarray):
+        samples, listed = torch.as_tensor(samples), False
+    found = leaves(samples)
+    tensors = {path: x for path, x in found.items() if isinstance(x, Tensor)}
+    if listed or len(tensors) < len(found) or len({x.shape[:1] for x in tensors.values()}) > 1:
+        # The `to` of a graph acts in place, and the graph is the user's.
+        movable = {
+            p: x if p in tensors else copy.copy(x) for p, x in found.items() if hasattr(x, "to")
+        }
+        yield with_leaves(samples, {path: x.to(device) for path, x in movable.items()})
+        return
     for parts in zip(*(x.split(size) for x in tensors.values()), strict=True):
         yield with_leaves(samples, {p: x.to(device) for p, x in zip(tensors, parts, strict=True)})
 
 
 class Reader:
-    """Runs the backbone. Which part of a tuple or mapping is the feature is settled once."""
+    """Runs the backbone. Which part of a tuple or mapping is the feature is settled once.
+
+    Maps (N, C, H, W) and tokens (N, T, C) are averaged over their positions. Samples that the
+    backbone hands back as they are, which is so where there is none, are flattened.
+    """
 
     def __init__(self, backbone: nn.Module) -> None:
         self.backbone = backbone
         self.path: Path | None = None
         self.takes_pooled = True  # where the model pools without such weights, as DINOv2 does
+        self.pools_bare = True  # A saved learner may have flattened an output that is one tensor.
 
     def __call__(self, inputs: Any) -> Tensor:
         output = self._run(inputs)
-        if isinstance(output, Tensor):
+        if isinstance(x := output, Tensor) and (output is inputs or not self.pools_bare):
             return output.flatten(1)
-        self.path = self.path or self._choose(inputs, output)
-        x = leaves(output)[self.path]
+        if not isinstance(output, Tensor):
+            self.path = self.path or self._choose(inputs, output)
+            x = leaves(output)[self.path]
         if x.ndim != 3:
-            return x.mean((2, 3)) if x.ndim == 4 else x.flatten(1)
+            return x.flatten(2).mean(2) if x.ndim > 3 else x.flatten(1)
         mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
         if mask is not None and mask.shape[1] != x.shape[1]:  # Audio has many inputs to a token.
             mask = mask[:, torch.arange(x.shape[1], device=x.device) * mask.shape[1] // x.shape[1]]

@@ -1,17 +1,19 @@
 """Reading a learn2learn Taskset: which classes it draws, and samples under their original ids."""
 
 import random
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.utils.data import Subset
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.optional import import_learn2learn
+from hdfa_plugins.learn2learn._counts import Count
+from hdfa_plugins.learn2learn._survey import Survey, survey
 
 # A class's original id, and the descriptions of some of its samples.
 Groups = dict[Hashable, list[Any]]
@@ -93,8 +95,10 @@ class Sampler:
         # Indices belong to the data set that loads them, which need not be the Taskset's own.
         indexed = isinstance(loader.dataset, data.MetaDataset)
         self.dataset = loader.dataset if indexed else taskset.dataset
-        self.taskset = data.Taskset(self.dataset, [], task_collate=taskset.task_collate)
+        self.taskset = data.Taskset(self.dataset, [], task_collate=list)
+        self._collate = taskset.task_collate
 
+        self.ways: Count
         allowed, self.ways, self.samples = set(taskset.dataset.labels), 0, 0
         for step in steps:
             fused = isinstance(step, t.CythonFusedNWaysKShots)
@@ -110,7 +114,7 @@ class Sampler:
                         "support and query. Set replacement=False."
                     )
         self.classes = [label for label in self.dataset.labels if label in allowed]
-        self._allowed = allowed
+        self._indices = {label: self.dataset.labels_to_indices[label] for label in self.classes}
         self._check_bookkeeping()
 
         known = (t.CythonFusedNWaysKShots, t.CythonNWays, t.CythonKShots, t.CythonFilterLabels)
@@ -125,6 +129,27 @@ class Sampler:
         else:
             # Every step keeps its place. Only those that fail on Python 3.11+ are replaced.
             self.taskset.task_transforms = [new for s in steps for new in self._working(s)]
+        users = [s for s in steps if s is not loader and not isinstance(s, known)]
+        with seeded_generators(0):
+            found = survey(self.taskset.task_transforms, users)
+        if found.choosing:
+            self._keep_to(found)
+
+    def _keep_to(self, found: Survey) -> None:
+        """Take the classes, samples and ways from the tasks that were drawn, and no others."""
+        label_of, yielded = self.dataset.indices_to_labels, dict[Hashable, list[int]]()
+        for index in sorted(set().union(*found.tasks)):
+            yielded.setdefault(label_of[index], []).append(index)
+        self.classes = [label for label in self.classes if label in yielded]
+        self._indices = {label: yielded[label] for label in self.classes}
+        self.loading = [step for step in self.loading if step not in found.choosing]
+        tasks = [
+            Counter(label_of[i] for i in task if label_of[i] in self._indices)
+            for task in found.tasks
+        ]
+        ways = [max(2, len(task)) for task in tasks]
+        self.ways = min(ways) if min(ways) == max(ways) else (min(ways), max(ways))
+        self.samples = min((size for task in tasks for size in task.values()), default=0)
 
     def _working(self, step: Any) -> list[Any]:
         t = l2l_data().transforms
@@ -148,19 +173,22 @@ class Sampler:
         return int(index)
 
     def size(self, label: Hashable) -> int:
-        return len(self.dataset.labels_to_indices.get(label, ()))
+        return len(self._indices.get(label, ()))
 
-    def draw(self, count: int = 0) -> Groups:
-        """`count` shuffled classes, from as many tasks as that takes; with 0, one task's."""
-        groups: Groups = {}
+    def draw(self, count: int, groups: Groups | None = None, whole: bool = False) -> Groups:
+        """`count` shuffled classes, from as many tasks as that takes, after any `groups` so far.
+
+        With `whole`, the last task is not cut short, so there may be more.
+        """
+        groups = dict(groups or {})
         for _ in range(_DRAWS):
+            if len(groups) >= count:
+                return dict(list(groups.items())[: None if whole else count])
             description = list(self.taskset.sample_task_description())
             random.shuffle(description)
-            task = [g for g in _group(self.dataset, description).items() if g[0] in self._allowed]
+            task = [g for g in _group(self.dataset, description).items() if g[0] in self._indices]
             random.shuffle(task)
             groups |= {label: samples for label, samples in task if label not in groups}
-            if len(groups) >= count:
-                return dict(list(groups.items())[: count or None])
         raise ValueError(
             f"An episode needs {count} classes, and {_DRAWS} tasks held only {len(groups)}. "
             "Ask for fewer, or let the Taskset draw from more."
@@ -168,15 +196,29 @@ class Sampler:
 
     def describe(self, label: Hashable, limit: int | None) -> list[Any]:
         """At most `limit` random samples of one class, with the Taskset's loading transforms."""
-        indices = self.dataset.labels_to_indices[label]
+        indices = self._indices[label]
         chosen = random.sample(indices, min(len(indices), limit or len(indices)))
         description = [l2l_data().DataDescription(index) for index in chosen]
         for step in self.loading:
             description = step(description)
         return description
 
-    def load(self, description: list[Any]) -> Tensor:
-        return self.taskset.get_task(description)[0]
+    def items(self, description: list[Any]) -> list[Any]:
+        """Each sample as the data set and the transforms give it, with its label."""
+        return self.taskset.get_task(description)
+
+    def collate(self, items: list[Any]) -> Any:
+        """The samples of `items` as one batch."""
+        try:
+            return self._collate(items)[0]
+        except TypeError as error:
+            raise ValueError(
+                f"Samples of type {type(items[0][0]).__name__} cannot be joined into a batch "
+                f"({error}). Pass a Taskset whose task_collate joins them."
+            ) from error
+
+    def load(self, description: list[Any]) -> Any:
+        return self.collate(self.items(description))
 
     def _check_bookkeeping(self) -> None:
         dataset = self.dataset

@@ -13,8 +13,15 @@ from torch.utils.data import Dataset
 
 from hdfa_plugins._support.limits import check_counts
 from hdfa_plugins.learn2learn._apart import QuerySet, digest, divide
+from hdfa_plugins.learn2learn._counts import Count, checked, drawn, most
 from hdfa_plugins.learn2learn._episodes import Episode, ZeroShotEpisode
-from hdfa_plugins.learn2learn._sampling import Sampler, as_taskset, l2l_data, seeded_generators
+from hdfa_plugins.learn2learn._sampling import (
+    Groups,
+    Sampler,
+    as_taskset,
+    l2l_data,
+    seeded_generators,
+)
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN
 from hdfa_plugins.tasks.labels import label_array
 
@@ -30,18 +37,19 @@ class Tasks(Dataset[E]):
         self,
         taskset: Any,
         shots: int,
-        ways: int | None,
+        ways: Count | None,
         queries: int | None,
         episodes: int | None,
         seed: int,
     ) -> None:
-        check_counts(2, ways=ways)
+        ways = None if ways is None else checked(2, "ways", ways)
         check_counts(1, queries=queries, episodes=episodes)
-        taskset = as_taskset(taskset, ways, shots, queries)
+        taskset = as_taskset(taskset, most(ways or 0), shots, queries)
         self._sampler, self.queries, self.seed = Sampler(taskset), queries, seed
         self._limit = episodes or max(0, taskset.num_tasks)
         self.classes = tuple(self._sampler.classes)
         self.ways = ways or self._sampler.ways
+        self._keeps_ways = ways is None and isinstance(self.ways, tuple)  # those of each task
 
     def __len__(self) -> int:
         return self._limit or _DEFAULT_EPISODES
@@ -60,11 +68,17 @@ class Tasks(Dataset[E]):
     def _draw(self) -> E:
         raise NotImplementedError
 
+    def _draw_classes(self, unknown: Count | None = 0) -> tuple[Groups, int]:
+        """The known classes, then the `unknown` ones or as many again, and the number of known."""
+        task = self._sampler.draw(2, whole=True) if self._keeps_ways else {}
+        ways = len(task) or drawn(self.ways)
+        return self._sampler.draw(ways + (ways if unknown is None else drawn(unknown)), task), ways
+
     def _identity(self) -> tuple[Any, ...]:
         """The classes and a digest of some samples, which tell this data from other data."""
         return self.classes, digest(next(self._samples(0, None, _TELLING)))
 
-    def _samples(self, row: int, limit: int | None, chunk: int) -> Iterator[Tensor]:
+    def _samples(self, row: int, limit: int | None, chunk: int) -> Iterator[Any]:
         """At most `limit` samples of `classes[row]`, loaded `chunk` at a time."""
         with seeded_generators(self.seed, 1, row):
             description = self._sampler.describe(self.classes[row], limit)
@@ -74,9 +88,9 @@ class Tasks(Dataset[E]):
             yield samples
 
     def _check_sizes(self, shots: int, queries: int, unknown: int = 0) -> None:
-        sampler = self._sampler
-        if len(self.classes) < (wanted := max(self.ways + unknown, sampler.ways, 2)):
-            parts = f" ({self.ways} known and {unknown} unknown)" if unknown else ""
+        sampler, ways = self._sampler, most(self.ways)
+        if len(self.classes) < (wanted := max(ways + unknown, most(sampler.ways), 2)):
+            parts = f" ({ways} known and {unknown} unknown)" if unknown else ""
             raise ValueError(
                 f"An episode needs {wanted} classes{parts}, but the Taskset has "
                 f"{len(self.classes)}. Ask for fewer ways, or add classes."
@@ -90,7 +104,7 @@ class Tasks(Dataset[E]):
         _check_classes(sampler, self.classes, sampler.samples or shots + queries, "The Taskset")
         if not self.ways:
             with seeded_generators(self.seed):
-                self.ways = len(sampler.draw())
+                self.ways = len(sampler.draw(1, whole=True))
 
 
 class FewShotTasks(Tasks[Episode]):
@@ -99,9 +113,11 @@ class FewShotTasks(Tasks[Episode]):
     Args:
         taskset: A learn2learn Taskset, which is left as it is. A data set of (sample, label) pairs
             may stand for one, of 5 ways and up to 15 queries a class.
-        shots: Support samples a class.
-        ways: Classes an episode; the Taskset's if left out.
-        queries: Queries a class; all that are left if left out.
+        shots: Support samples a class. From a range such as (1, 10), each class of each episode
+            draws its own number, as in Meta-Dataset (Triantafillou et al., 2020).
+        ways: Classes an episode, or a range such as (5, 15) from which each episode draws. If left
+            out, an episode has the classes of one of the Taskset's tasks.
+        queries: Queries a class; if left out, all that the most shots leave.
         episodes: The length: by default the Taskset's `num_tasks`, or 2,000 if that is endless.
         query_set: Any data set of (x, class id) to draw the queries from instead. It may be another
             view of the same samples, in the same order: no support sample is then a query.
@@ -115,25 +131,27 @@ class FewShotTasks(Tasks[Episode]):
         logits = HDFAHead(episode.support, episode.support_labels)(episode.query)
     """
 
-    unknown = 0
+    unknown: Count = 0
+    _unknown_asked: Count | None = 0  # None for as many as the episode has ways
 
     def __init__(
         self,
         taskset: Any,
-        shots: int = 1,
+        shots: Count = 1,
         *,
-        ways: int | None = None,
+        ways: Count | None = None,
         queries: int | None = None,
         episodes: int | None = None,
         query_set: Any = None,
         skew: float | None = None,
         seed: int = 0,
     ) -> None:
-        check_counts(1, shots=shots)
+        self.shots = checked(1, "shots", shots)
+        shots = most(self.shots)
         if skew is not None and not (isinstance(skew, Real) and 0 < skew < math.inf):
             raise ValueError(f"skew must be a number above zero, such as 2, but it is {skew!r}.")
         super().__init__(taskset, shots, ways, queries, episodes, seed)
-        self.shots, self.skew, self._query_set = shots, skew, None
+        self.skew, self._query_set = skew, None
         if query_set is not None:
             self._query_set = QuerySet(query_set, self._sampler, self.classes, shots, queries or 1)
             need = (queries or 1) + shots * self._query_set.is_view
@@ -141,11 +159,11 @@ class FewShotTasks(Tasks[Episode]):
         self._check_sizes(shots, (queries or 1) if query_set is None else 0)
 
     def _draw(self) -> Episode:
-        groups = self._sampler.draw(self.ways + self.unknown)
+        groups, ways = self._draw_classes(self._unknown_asked)
         ids, source = label_array(list(groups)), self._sampler
-        divided = [divide(source, group, self.shots) for group in groups.values()]
-        support = [sample for own, _ in divided[: self.ways] for sample in own]
-        queries = [rest[: self.queries] for _, rest in divided]
+        divided = [divide(source, group, drawn(self.shots)) for group in groups.values()]
+        # A class of fewer shots gets no more queries than the others.
+        queries = [rest[most(self.shots) - len(own) :][: self.queries] for own, rest in divided]
         if self._query_set is not None:
             source, pairs = self._query_set.sampler, zip(groups, divided, strict=True)
             queries = [self._query_set.draw(label, own, self.queries) for label, (own, _) in pairs]
@@ -155,19 +173,20 @@ class FewShotTasks(Tasks[Episode]):
                 "Let the Taskset draw more different samples, or ask for fewer shots."
             )
         if self.skew:
-            sizes = _shared_out(list(map(len, queries)), self.ways, self.skew)
+            sizes = _shared_out(list(map(len, queries)), ways, self.skew)
             pairs = zip(groups, divided, strict=True)
             queries = [
                 self._queries(label, own, n)
                 for (label, (own, _)), n in zip(pairs, sizes, strict=True)
             ]
         query, rows = _load(source, queries)
+        support, support_labels = _load(self._sampler, [own for own, _ in divided[:ways]])
         return Episode(
-            support=self._sampler.load(support),
-            support_labels=torch.arange(self.ways).repeat_interleave(self.shots),
+            support=support,
+            support_labels=support_labels,
             query=query,
-            query_labels=rows.masked_fill(rows >= self.ways, UNKNOWN),
-            classes=ids[: self.ways],
+            query_labels=rows.masked_fill(rows >= ways, UNKNOWN),
+            classes=ids[:ways],
             query_classes=ids[rows.numpy()],
         )
 
@@ -175,8 +194,8 @@ class FewShotTasks(Tasks[Episode]):
         """At most `count` from the whole class, which may be more than the Taskset draws."""
         if self._query_set is not None:
             return self._query_set.draw(label, support, count)
-        drawn = self._sampler.describe(label, count + len(support))
-        return divide(self._sampler, support + drawn, self.shots)[1][:count]
+        more = self._sampler.describe(label, count + len(support))
+        return divide(self._sampler, support + more, len(support))[1][:count]
 
     def _identity(self) -> tuple[Any, ...]:
         """Equal seeds over equal data give equal episodes, so the first stands for them all."""
@@ -184,13 +203,13 @@ class FewShotTasks(Tasks[Episode]):
 
 
 class OpenSetTasks(FewShotTasks):
-    """Few-shot episodes with queries of `unknown` further classes, as many as `ways` by default.
+    """Few-shot episodes with queries of `unknown` further classes, by default as many as are known.
 
     The unknown classes come from further tasks of the same Taskset, so a 5-way Taskset gives 5
     known and 5 unknown classes.
 
     Args:
-        unknown: Classes an episode that give queries and no support.
+        unknown: Classes an episode that give queries and no support, or a range of them.
         **options: As for `FewShotTasks`.
 
     Example:
@@ -200,12 +219,12 @@ class OpenSetTasks(FewShotTasks):
     """
 
     def __init__(
-        self, taskset: Any, shots: int = 1, *, unknown: int | None = None, **options: Any
+        self, taskset: Any, shots: Count = 1, *, unknown: Count | None = None, **options: Any
     ) -> None:
-        check_counts(1, unknown=unknown)
+        self._unknown_asked = None if unknown is None else checked(1, "unknown", unknown)
         super().__init__(taskset, shots, **options)
-        self.unknown = unknown or self.ways
-        self._check_sizes(shots, 0, self.unknown)
+        self.unknown = self._unknown_asked or self.ways
+        self._check_sizes(most(self.shots), 0, most(self.unknown))
 
 
 class ZeroShotTasks(Tasks[ZeroShotEpisode]):
@@ -226,7 +245,7 @@ class ZeroShotTasks(Tasks[ZeroShotEpisode]):
         taskset: Any,
         attributes: Mapping[Any, Any] | Tensor | np.ndarray,
         *,
-        ways: int | None = None,
+        ways: Count | None = None,
         queries: int | None = None,
         episodes: int | None = None,
         seed: int = 0,
@@ -239,7 +258,7 @@ class ZeroShotTasks(Tasks[ZeroShotEpisode]):
         self._rows = {label: row for row, label in enumerate(self.classes)}
 
     def _draw(self) -> ZeroShotEpisode:
-        groups = self._sampler.draw(self.ways)
+        groups, _ = self._draw_classes()
         query, labels = _load(self._sampler, [g[: self.queries] for g in groups.values()])
         attributes = self.attributes[[self._rows[label] for label in groups]]
         return ZeroShotEpisode(attributes, query, labels, label_array(list(groups)))
@@ -286,11 +305,11 @@ def _by_row(matrix: Any, dataset: Any) -> dict[int, Any]:
 def _shared_out(sizes: list[int], ways: int, skew: float) -> list[int]:
     """The known classes' queries among those, and the unknown ones' among those."""
     parts = (part for part in (sizes[:ways], sizes[ways:]) if part)
-    drawn = (np.random.multinomial(sum(p), np.random.dirichlet([skew] * len(p))) for p in parts)
-    return [int(count) for part in drawn for count in part]
+    shares = (np.random.multinomial(sum(p), np.random.dirichlet([skew] * len(p))) for p in parts)
+    return [int(count) for part in shares for count in part]
 
 
-def _load(sampler: Sampler, groups: list[list[Any]]) -> tuple[Tensor, Tensor]:
+def _load(sampler: Sampler, groups: list[list[Any]]) -> tuple[Any, Tensor]:
     """The samples of all groups, and the group of each."""
     rows = torch.tensor([row for row, group in enumerate(groups) for _ in group])
     return sampler.load([sample for group in groups for sample in group]), rows

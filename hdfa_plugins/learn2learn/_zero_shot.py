@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.formats import ZERO_SHOT_LEARNER
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.learn2learn._counts import most
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode
 from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
@@ -58,10 +59,10 @@ class ZeroShotLearner(Learner[AttributeLearner]):
         require(validation, ZeroShotTasks, "validation")
         refuse_overlap(train.classes, validation.classes, "training and validation")
         _check_width(validation.attributes, train.attributes)
-        if len(train.classes) < train.ways + 2:
+        if len(train.classes) < most(train.ways) + 2:
             raise ValueError(
-                f"Holding {train.ways} of the {len(train.classes)} training classes out leaves "
-                "fewer than 2 to learn from. Ask for fewer ways, or add classes."
+                f"Holding {most(train.ways)} of the {len(train.classes)} training classes out "
+                "leaves fewer than 2 to learn from. Ask for fewer ways, or add classes."
             )
         encoder = self._encoder
         settings = self.settings = self._plan(backbone_lr)

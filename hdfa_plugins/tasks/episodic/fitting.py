@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.structures import Path, leaves, with_leaves
 from hdfa_plugins.method.meta_training import History
 from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.tasks.training import Training
@@ -35,12 +36,17 @@ def fit_episodic(
     if open_set:
         learner.calibrate_rejection(validation)
 
+    batches: list[Batch] = []  # of the step in hand
+
     def loss(*parts: Tensor) -> Tensor:
-        return _loss(learner, [Batch(*parts[k : k + 4]) for k in range(0, len(parts), 4)])
+        return _loss(
+            learner, with_leaves(batches, dict(zip(_tensors(batches), parts, strict=True)))
+        )
 
     # Batches pass as flat tensors, which a CUDA graph can replay.
     def next_inputs() -> list[Tensor]:
-        return [part for batch in next(steps) for part in batch if part is not None]
+        batches[:] = next(steps)
+        return list(_tensors(batches).values())
 
     def measure_again() -> None:
         if not learner.uses_prior:  # A backbone is tuned to the prior as it stands.
@@ -67,6 +73,10 @@ def train_backbone(
         return _loss(learner, [batch._replace(kept=None) for batch in next(steps)])
 
     return training.run(learner, loss, lambda: learner.validate(read_validation()), lambda: None)
+
+
+def _tensors(batches: Sequence[Batch]) -> dict[Path, Tensor]:
+    return {path: part for path, part in leaves(batches).items() if part is not None}
 
 
 def _loss(learner: EpisodicLearner, batches: Sequence[Batch]) -> Tensor:

@@ -16,7 +16,7 @@ from hdfa_plugins.method.meta_training import UNKNOWN, outer_loss
 from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.method.statistics.metric import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
-from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.method.statistics.moments import Moments, centred
 from hdfa_plugins.method.statistics.prior import ClassPrior
 from hdfa_plugins.method.statistics.pull import Pull
 from hdfa_plugins.tasks.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     query: Tensor  # (..., Q, d)
     labels: Tensor  # (..., Q): the way of each query, or UNKNOWN
     kept: Tensor | None = None  # (..., base classes): False for those that are in the episode
+    mask: Tensor | None = None  # (..., ways, shots): False at padding, where shots differ
 
 
 class Scores(NamedTuple):
@@ -53,7 +54,7 @@ class Fitted(NamedTuple):
     placed: tuple[Tensor, Tensor | None] | None = None  # the support and its mask, if transductive
 
 
-Method = Callable[[Tensor, Tensor], Scores]
+Method = Callable[[Tensor, Tensor, Tensor | None], Scores]  # of a support, queries and a mask
 
 
 class EpisodicLearner(GrowingModule):
@@ -82,8 +83,8 @@ class EpisodicLearner(GrowingModule):
         """Whether the readout has an unknown score of its own, which is then one of the cues."""
         return self.estimator.scores_unknown and self.settings.readout == "likelihood"
 
-    def forward(self, support: Tensor, query: Tensor) -> Scores:
-        return self.score(self.fit(support), query)
+    def forward(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
+        return self.score(self.fit(support, mask), query)
 
     def fit(
         self,
@@ -94,6 +95,10 @@ class EpisodicLearner(GrowingModule):
     ) -> Fitted:
         """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
         return self.with_unknown(self.fit_logits(support, mask, kept, trace))
+
+    def shots(self, support: Tensor, mask: Tensor | None) -> Tensor:
+        """(..., ways): how many samples each class of a support counts for."""
+        return centred(support[..., :1], mask)[0][..., 0]
 
     def with_unknown(self, fitted: Fitted) -> Fitted:
         """Complete what `fit_logits` gave."""
@@ -147,7 +152,7 @@ class EpisodicLearner(GrowingModule):
 
     def loss(self, batch: Batch) -> Tensor:
         """Cross-entropy over real and synthetic classes + β R + a ranking loss for unknowns."""
-        fitted = self.fit(batch.support, kept=batch.kept)
+        fitted = self.fit(batch.support, batch.mask, batch.kept)
         logits, cues = self._read(fitted, batch.query, batch.kept)
         ranking = ranking_loss(self.rejector(cues), batch.labels == UNKNOWN)
         return outer_loss(logits, batch.labels, fitted.estimate.penalty, self.settings) + ranking
@@ -179,7 +184,7 @@ class EpisodicLearner(GrowingModule):
     @torch.no_grad()
     def calibrate_rejection(self, batches: Sequence[Batch], false_rejection: float = 0.05) -> None:
         """Weigh the unknown score's cues and set its threshold, on validation episodes."""
-        cues = [self._read(self.fit(b.support), b.query)[1] for b in batches]
+        cues = [self._read(self.fit(b.support, b.mask), b.query)[1] for b in batches]
         self.rejector.fit(cues, [b.labels == UNKNOWN for b in batches], false_rejection)
 
     def calibrate_shapes(self, features: Tensor, rows: Tensor, false_rejection: float) -> None:
@@ -226,10 +231,12 @@ class EpisodicLearner(GrowingModule):
             return logits, cues_of(closeness, query, means, landmarks, kept, unknown)
 
 
-def nearest_mean(embed: Callable[[Tensor], Tensor], support: Tensor, query: Tensor) -> Scores:
+def nearest_mean(
+    embed: Callable[[Tensor], Tensor], support: Tensor, query: Tensor, mask: Tensor | None = None
+) -> Scores:
     """The cosine between embedded queries and the mean of each class's embedded support."""
     unit = nn.functional.normalize
-    means = unit(unit(embed(support), dim=-1).mean(-2), dim=-1)
+    means = unit(centred(unit(embed(support), dim=-1), mask)[1], dim=-1)
     query = embed(query)
     logits = query @ means.mT / query.norm(dim=-1, keepdim=True).clamp_min(1e-12)
     return Scores(logits, -logits.amax(-1))
@@ -239,7 +246,9 @@ def nearest_mean(embed: Callable[[Tensor], Tensor], support: Tensor, query: Tens
 def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence[float]) -> None:
     """Set the shrinkage and the boost with which the nearest class mean does best."""
     rotate = metric.rotate
-    rotated = [Batch(rotate(b.support), rotate(b.query), b.labels) for b in map(_thinned, batches)]
+    rotated = [
+        b._replace(support=rotate(b.support), query=rotate(b.query)) for b in map(_thinned, batches)
+    ]
 
     def merit_at(shrinkage: float, boost: float) -> float:
         metric.adjust(shrinkage, boost)
@@ -251,7 +260,7 @@ def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence
 def _thinned(batch: Batch) -> Batch:
     """About five queries a class. Episodes vary far more than queries do, so more add little."""
     stride = max(1, int((batch.labels != UNKNOWN).sum(-1).min()) // (5 * batch.support.shape[-3]))
-    return Batch(batch.support, batch.query[..., ::stride, :], batch.labels[..., ::stride])
+    return batch._replace(query=batch.query[..., ::stride, :], labels=batch.labels[..., ::stride])
 
 
 def measure(scores: Scores, labels: Tensor) -> Tensor:
@@ -265,5 +274,5 @@ def measure(scores: Scores, labels: Tensor) -> Tensor:
 @torch.no_grad()
 def merit(method: Method, batches: Iterable[Batch]) -> float:
     """Mean accuracy, plus AUROC where there are unknown queries."""
-    rows = [measure(method(b.support, b.query), b.labels).view(-1, 2) for b in batches]
+    rows = [measure(method(b.support, b.query, b.mask), b.labels).view(-1, 2) for b in batches]
     return float(torch.cat(rows).nansum(-1).mean())

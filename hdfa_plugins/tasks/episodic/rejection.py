@@ -78,7 +78,10 @@ class Rejector(nn.Module):
     def fit(
         self, cues: Sequence[Tensor], unknown: Sequence[Tensor], false_rejection: float
     ) -> None:
-        """Refit the weights, then set the threshold that rejects that share of known queries."""
+        """Refit the weights, then set the threshold that rejects that share of known queries.
+
+        Without unknown queries the weights stay as they are.
+        """
         gaps = []
         for values, flags in zip(cues, unknown, strict=True):
             values = values.reshape(-1, *values.shape[-2:])
@@ -87,7 +90,8 @@ class Rejector(nn.Module):
             for offset in range(1, flags.shape[1], max(1, flags.shape[1] // 12)):
                 pairs = ~flags & flags.roll(offset, 1)
                 gaps.append((values - values.roll(offset, 1))[pairs])
-        self._regress(_SHARPNESS * torch.cat(gaps))
+        if any(map(len, gaps)):
+            self._regress(_SHARPNESS * torch.cat(gaps))
         known = torch.cat(
             [self(values)[~flags] for values, flags in zip(cues, unknown, strict=True)]
         )
