@@ -86,7 +86,7 @@ def _rows(table: str, plan: runs.Plan, cell: Cell, methods: Sequence[str]) -> It
                 ci95 = scores.get("ci95" if metric == "accuracy" else f"{metric}_ci95")
                 yield row(method, metric, scores[metric], ci95, published(method, metric))
         return
-    baseline, seconds = tables.COST_BASELINES[cell.task], "iteration_seconds"
+    baseline, seconds = tables.COST_BASELINE, "iteration_seconds"
     costs = {m: _scores(plan, cell, m, timed=True) for m in dict.fromkeys([baseline, *methods])}
     for method, scores in costs.items():
         for metric in (seconds, "memory_mb"):

@@ -13,11 +13,11 @@ from benchmarks.published import runs
 from benchmarks.published.tables import Cell
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.experiments.backbones import make_backbone
-from hdfa_plugins.experiments.incremental_recipes import base_network
 from hdfa_plugins.experiments.pixels import to_float
 from hdfa_plugins.experiments.results import Result, check_methods
 from hdfa_plugins.experiments.training import mixed_precision, run_network
 from hdfa_plugins.experiments.variants import VARIANTS
+from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, EpisodicLearner
 
 _ITERATIONS = 10
@@ -25,30 +25,27 @@ _ITERATIONS = 10
 
 def measure(plan: runs.Plan, cell: Cell, method: str) -> Result:
     device, start = torch.device(plan.device), time.perf_counter()
-    prepare = _experiences if cell.task == "incremental" else _episodes
     with seeded(plan.seed, device):
-        seconds, peak = _with_peak_memory(prepare(plan, cell, method, device), device)
+        seconds, peak = _with_peak_memory(_outer_step(plan, cell, method, device), device)
     scores = {"iteration_seconds": seconds, "memory_mb": peak / 1e6}
     return Result(method, time.perf_counter() - start, scores)
 
 
-def _experiences(
+def _outer_step(
     plan: runs.Plan, cell: Cell, method: str, device: torch.device
 ) -> Callable[[], float]:
-    stream = plan.stream(cell)
-    _, base_seconds = base_network(stream, plan.training(cell), plan.seed, device, plan.cache)
-    count = len(stream.sizes) - 1
-    return lambda: (runs.run(plan, cell, method).seconds - base_seconds) / count
+    """The cost does not depend on the weights or on the images, so one episode is repeated.
 
-
-def _episodes(
-    plan: runs.Plan, cell: Cell, method: str, device: torch.device
-) -> Callable[[], float]:
-    """The cost does not depend on the weights or on the images, so one episode is repeated."""
+    When classes keep arriving, an episode has all the base classes, as in the paper's second stage.
+    """
     check_methods([method], VARIANTS)
-    images, shape, size = plan.data(cell), plan.episodes(cell), plan.size(cell)
-    ways, shots, queries = shape["ways"], shape["shots"], shape["queries"]
-    classes = runs.class_split(plan, cell).train[: ways * (2 if cell.task == "openset" else 1)]
+    images, size = plan.data(cell), plan.size(cell)
+    if cell.task == "incremental":
+        ways, shots = plan.split(cell)[0], 1 if plan.trial else Settings.paper().meta_shots
+        classes, queries = list(range(ways)), shots
+    else:
+        ways, shots, queries = (plan.episodes(cell)[key] for key in ("ways", "shots", "queries"))
+        classes = runs.class_split(plan, cell).train[: ways * (2 if cell.task == "openset" else 1)]
     rows = [(images.labels == label).nonzero()[: shots + queries, 0] for label in classes]
     support, query = [own[:shots] for own in rows[:ways]], [own[shots:] for own in rows]
     chosen = torch.cat(support + query)

@@ -21,7 +21,7 @@ def identity(data: ImageSet | ZeroShotSet) -> str:
     if isinstance(data, ZeroShotSet):
         return fingerprint(*vars(data).values())
     some = data.decode(8, torch.linspace(0, len(data) - 1, min(len(data), 32)).long())
-    return fingerprint(data.labels, data.class_names, data.is_train, data.split, some)
+    return fingerprint(data.labels, data.class_names, data.is_train, data.split, data.boxes, some)
 
 
 def first_of_each(groups: Tensor, count: int) -> Tensor:

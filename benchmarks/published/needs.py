@@ -1,6 +1,5 @@
 """What a cell needs before it is run. All but the sizes of the data are rough estimates."""
 
-import re
 from collections.abc import Sequence
 
 from benchmarks.pages import markdown
@@ -19,7 +18,7 @@ def passes(cell: Cell, plan: Plan) -> float:
     (classes, images), training = SIZES[cell.dataset], plan.training(cell)
     images = round(images * _TRAINING_SHARE.get(cell.dataset, _BASE_SHARE))
     if cell.task == "incremental":
-        base = int(re.findall(r"\d+", cell.setting)[0]) / classes
+        base = plan.split(cell)[0] / classes
         return images * (
             base * training.base.epochs + (1 - base) * training.step.epochs * _STEP_COST
         )

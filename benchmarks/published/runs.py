@@ -79,15 +79,22 @@ class Plan:
         shots = int(cell.setting.removesuffix("-shot"))
         return {"ways": ways, "shots": shots, "queries": queries, "episodes": episodes}
 
-    def stream(self, cell: Cell) -> Stream:
+    def split(self, cell: Cell) -> tuple[int, int]:
+        """The numbers of base classes and of steps."""
         base, steps = (6, 2) if self.trial else map(int, re.findall(r"\d+", cell.setting))
-        return open_stream(self.data(cell), base, steps, size=self.size(cell))
+        return base, steps
+
+    def stream(self, cell: Cell) -> Stream:
+        return open_stream(self.data(cell), *self.split(cell), size=self.size(cell))
 
     def data_differences(self, cell: Cell) -> list[str]:
         data = self.data(cell)
         ours, theirs = (len(data.class_names), len(data.labels)), SIZES[cell.dataset]
         note = "This {} has {} classes and {:,} images; the published one has {} and {:,}."
-        return [] if ours == theirs or self.trial else [note.format(cell.dataset, *ours, *theirs)]
+        notes = [] if ours == theirs or self.trial else [note.format(cell.dataset, *ours, *theirs)]
+        if (cell.task, cell.dataset) == ("fewshot", "cub") and data.boxes is None:
+            notes.append("This CUB has no bounding boxes, so its images are not cropped.")
+        return notes
 
 
 def run(plan: Plan, cell: Cell, method: str) -> Result:

@@ -67,7 +67,7 @@ NAMES = {
     "ece": "calibration error",
     "auroc": "AUROC",
 }
-COST_BASELINES = {"fewshot": "paper-no-aug", "openset": "paper-no-aug", "incremental": "replay"}
+COST_BASELINE = "paper-no-aug"
 METRICS = {
     "incremental": ("final_accuracy", "average_accuracy", "ece", "bytes_per_class"),
     "fewshot": ("accuracy",),
@@ -111,10 +111,10 @@ _EPISODES = "The backbone is frozen, and meta-training stops early on the valida
 _PAPER = {
     "incremental": [
         "The base network is trained with a linear head, on nine tenths of the base images. "
-        "Classes arrive in the order RandomState(1993).permutation, and exemplars are herded; the "
-        "paper states neither.",
-        "Memory: the paper estimates an old class from five exemplars. Here every method that "
-        "replays keeps 20 a class. Our default also keeps class statistics and the base network, "
+        "Classes arrive in the order RandomState(1993).permutation, and exemplars are herded. The "
+        "paper states neither, and its forerunner HFA draws exemplars at random.",
+        "Memory: every method that replays keeps 20 exemplars a class, as the paper does. "
+        "Our default also keeps class statistics and the base network, "
         "and Gaussians keep a full covariance a class. The bytes per class count all of these.",
     ],
     "fewshot": [_EPISODES],
@@ -146,16 +146,13 @@ _CLASSIFICATION = (
     "how they would be trained here, nor give a schedule. The row of HFA is also our default."
 )
 _COST = (
-    "The paper states neither its hardware nor what an iteration holds, so compare the ratios "
-    "only. Memory is the peak of allocated tensors on a GPU, and of the whole process on a CPU."
+    "The paper does not state its hardware, so compare the ratios only. Memory is the peak of "
+    "allocated tensors on a GPU, and of the whole process on a CPU."
 )
-_EPISODE_COST = (
-    "An iteration is one episode, forward and backward through the backbone too. The baseline "
-    "has no augmentation; the paper's is HyperProto (few-shot) or ProtoNet (open-set)."
-)
-_INCREMENTAL_COST = (
-    "An iteration is one experience, with its evaluation and its share of meta-training. The "
-    "baseline is Replay; the paper's is IL2A."
+_ITERATION = (
+    "An iteration is one outer step, as in the paper. Ours takes one episode, or 16 + 16 images of "
+    "each base class, forward and backward through the backbone too. The baseline has no "
+    "augmentation; the paper's are HyperProto, ProtoNet and IL2A."
 )
 
 
@@ -171,5 +168,5 @@ def differences(table: str, cell: Cell, recipe: str, method: str) -> list[str]:
     if (recipe, cell.task, cell.backbone) == ("paper", "fewshot", "resnet18"):
         notes += [_ENLARGED] * (cell.dataset != "cub")
     if table == "cost":
-        return [*notes, _COST, _INCREMENTAL_COST if cell.task == "incremental" else _EPISODE_COST]
+        return [*notes, _COST, _ITERATION]
     return notes + _PAPER.get(cell.task, [])

@@ -1,6 +1,7 @@
 """Published data sets, through torchvision, Avalanche and learn2learn."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 
 from hdfa_plugins._support.optional import import_learn2learn
 from hdfa_plugins.data.checks import StrPath
+from hdfa_plugins.data.downloads import DOWNLOADS, discard_incomplete, remedy, resume
 from hdfa_plugins.data.folders import (
     Classes,
     from_class_split,
@@ -42,26 +44,26 @@ def load_known(name: str, root: StrPath, *, download: bool = True) -> ImageSet:
     """
     if name not in _SOURCES:
         raise ValueError(f"There is no data set {name!r}. Choose from {', '.join(KNOWN)}.")
-    root = Path(root).expanduser()
-    local = root / name
+    root, source = Path(root).expanduser(), _SOURCES[name]
+    local, downloads = root / name, DOWNLOADS[name]
+    if any(own.is_there(local) for own in downloads):
+        root = local  # The published files were put in the folder that is meant for class folders.
     # learn2learn keeps tiered-ImageNet's pickles in a folder of this name too.
-    if local.is_dir() and any(is_image(path.name) for path in local.rglob("*")):
-        return _prescribe(name, read_images(local))
+    elif local.is_dir() and any(is_image(path.name) for path in local.rglob("*")):
+        return _prescribe(name, _read_cub(local) if name == "cub" else read_images(local))
     root.mkdir(parents=True, exist_ok=True)
-    source = _SOURCES[name]
     before = source.files(root)
     try:
         with redirect_stdout(sys.stderr):
+            resume(downloads, root, download)
             return _prescribe(name, source.load(root, download))
     except BaseException as error:
-        # The libraries take any file of the right name for the data, even a server's error page.
-        for path in sorted(source.files(root) - before, reverse=True):
-            path.rmdir() if path.is_dir() else path.unlink()
+        discard_incomplete(source.files(root) - before, downloads, root, error)
         if isinstance(error, ImportError | MemoryError) or not isinstance(error, Exception):
             raise
         raise OSError(
-            f"{name} could not be loaded from {root} ({type(error).__name__}: {error}). Delete any "
-            f"damaged copy there and try again online, or put class folders in {local}."
+            f"{name} could not be loaded from {root} ({type(error).__name__}: {error}). "
+            f"{remedy(downloads, root)}\nOr put class folders in {local}."
         ) from error
 
 
@@ -122,10 +124,26 @@ def _folder_classes(dataset: Any, part: str) -> Classes:
 
 
 def _cub(root: Path, download: bool) -> ImageSet:
-    """Read by its own lists: learn2learn's loader trips on stray files and on Windows's paths."""
     folder = root / "cubirds200" / "CUB_200_2011"
     if not folder.exists():
         import_learn2learn("vision.datasets", "CUBirds200").CUBirds200(str(root), download=download)
+    return _read_cub(folder)
+
+
+def _read_cub(place: Path) -> ImageSet:
+    """CUB's archive, unpacked anywhere under `place`, with its images cropped to the birds.
+
+    It is read by its own lists: learn2learn's loader trips on stray files and on Windows's paths.
+    """
+    folder = min((file.parent for file in place.rglob("bounding_boxes.txt")), default=None)
+    if folder is None:
+        images = read_images(place)
+        warnings.warn(
+            f"{place} has no bounding_boxes.txt, so CUB's images are not cropped to the birds as "
+            "in the published tables. Unpack the whole of CUB_200_2011.tgz there.",
+            stacklevel=2,
+        )
+        return images
     names, corners = (
         dict(line.split(maxsplit=1) for line in (folder / file).read_text().strip().splitlines())
         for file in ("images.txt", "bounding_boxes.txt")

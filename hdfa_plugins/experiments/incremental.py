@@ -1,6 +1,5 @@
 """Class-incremental runs: every method on the same benchmark, from the same network."""
 
-import copy
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -74,7 +73,7 @@ class Comparison:
             if checkpoint and checkpoint.exists():
                 run = Run.load(checkpoint, self.inputs)
             else:
-                run = Run(method.strategy(replace(setup, network=copy.deepcopy(setup.network))))
+                run = Run(method.strategy(replace(setup, network=method.network(setup))))
                 run.strategy.plugins.append(Answers())
             strategy, start = run.strategy, time.perf_counter() - run.seconds
             mixed = self.training.bundled_images and method.allows_autocast
@@ -85,23 +84,26 @@ class Comparison:
                 strategy.train_epochs = 0 if self.base_trained and not index else epochs
                 with mixed_precision(device) if mixed else full_precision(device):
                     strategy.train(protocol.training[index], **loading)
+                tests = protocol.tests_after(index)
                 with full_precision(device):
-                    strategy.eval(protocol.tests_after(index), **loading)
+                    strategy.eval(list(tests.values()), **loading)
                 seen = [k for ids in arrivals[: index + 1] for k in ids]
-                run.answers.append(strategy.plugins[-1].take(seen))
+                run.answers.append(strategy.plugins[-1].take(seen, tests))
                 run.seconds = time.perf_counter() - start
                 if checkpoint:
                     run.save(checkpoint, self.inputs)
         if checkpoint:
             checkpoint.unlink()
-        scores = incremental_scores(run.answers, arrivals, method.gives_probabilities)
+        paired = protocol.tests_each_experience()
+        scores = incremental_scores(run.answers, arrivals, method.gives_probabilities, paired)
         sample = torch.as_tensor(protocol.training[0].dataset.eval()[0][0])
         size = (sample if self.inputs is None else self.inputs[0]).nbytes
         scores["bytes_per_class"] = method.bytes_per_class(setup, strategy, size)
         for plugin in strategy.plugins:
             scores |= {"settings": vars(plugin.settings)} if isinstance(plugin, HDFAPlugin) else {}
         classes = list(accumulate(map(len, arrivals)))
-        return Result(name, run.seconds + base_seconds, scores, {"classes": classes})
+        scores |= {"base_seconds": base_seconds} if self.base_trained else {}
+        return Result(name, run.seconds, scores, {"classes": classes})
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
-from avalanche.models import FeCAMClassifier
+from avalanche.models import FeCAMClassifier, NCMClassifier
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.utils.data import DataLoader
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from hdfa_plugins._support.devices import identity_like, in_float64, like
 from hdfa_plugins._support.modules import evaluating
 from hdfa_plugins._support.precision import full_precision
-from hdfa_plugins.method.statistics.moments import within_classes
+from hdfa_plugins.method.statistics.moments import by_label
 
 _MANY_SHOTS = 100  # From so many samples a class, the settings for full classes apply.
 
@@ -28,6 +28,38 @@ def shrinkage(shots: int) -> float:
     return min(10, max(1, _MANY_SHOTS / shots))
 
 
+class ClassMoments(dict[int, tuple[int, Tensor, Tensor]]):
+    """Each class's count, mean and scatter, over all the experiences in which it has come."""
+
+    def add(self, features: Tensor, labels: Tensor) -> list[int]:
+        """Take in (N, d) features by the update of Chan et al. (1979), and give their classes."""
+        groups = by_label(labels)
+        for label, rows in groups.items():
+            count, mean = len(rows), features[rows].mean(0)
+            scatter = (features[rows] - mean).mT @ (features[rows] - mean)
+            if label in self:
+                earlier, earlier_mean, earlier_scatter = self[label]
+                step, share = mean - earlier_mean, count / (count + earlier)
+                scatter += earlier_scatter + earlier * share * step.outer(step)
+                count, mean = count + earlier, earlier_mean + share * step
+            self[label] = count, mean, scatter
+        return list(groups)
+
+
+class NearestMean(NCMClassifier):
+    """Avalanche's classifier. Its own update would give two returning samples half of the mean."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sums: dict[int, Tensor] = {}
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        for label, rows in by_label(labels).items():
+            self.sums[label] = self.sums.get(label, 0) + normalize(features[rows]).sum(0)
+        means = {label: normalize(total, dim=0) for label, total in self.sums.items()}
+        self.update_class_means_dict(means, momentum=1)
+
+
 class RowwiseFeCAM(FeCAMClassifier):
     """Avalanche's FeCAM with the same scores, without its samples × samples matrix.
 
@@ -38,7 +70,13 @@ class RowwiseFeCAM(FeCAMClassifier):
 
     def __init__(self, tukey: bool = True, centred: bool = False, shrink: float = 1.0) -> None:
         super().__init__(tukey=tukey, shrink1=shrink, shrink2=float(tukey))
-        self.centred = centred
+        self.centred, self.moments = centred, ClassMoments()
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        ids = self.moments.add(self.apply_transforms(features), labels)
+        covariances = {k: self.moments[k][2] / (self.moments[k][0] - 1) for k in ids}
+        self.replace_class_means_dict(self.class_means_dict | {k: self.moments[k][1] for k in ids})
+        self.replace_class_cov_dict(self.class_cov_dict | self.apply_cov_transforms(covariances))
 
     def apply_transforms(self, features: Tensor) -> Tensor:
         return features.clamp_min(0) ** self.tukey1 if self.tukey else features
@@ -69,14 +107,12 @@ class GaussianClassifier(nn.Module):
         super().__init__()
         self.classes, self.own, self.ridge, self.log_det = classes, own, ridge, log_det
         self.centre: Tensor | None = None
-        self.moments: dict[int, tuple[int, Tensor, Tensor]] = {}
+        self.moments = ClassMoments()
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         if self.centre is None:
             self.centre = features.mean(0)
-        for label in labels.unique().tolist():
-            x = normalize(features[labels == label] - self.centre)
-            self.moments[label] = len(x), x.mean(0), (x - x.mean(0)).mT @ (x - x.mean(0))
+        self.moments.add(normalize(features - self.centre), labels)
 
     def forward(self, features: Tensor) -> Tensor:
         assert self.centre is not None
@@ -104,6 +140,7 @@ class RandomRidge(nn.Module):
     mean diagonal. Without one, it is chosen as RanPAC does, anew on a held-out fifth of each
     experience, unless its classes are too small for that.
     A class of n samples counts n^(1 − balance): without that, scarce classes are never predicted.
+    Samples of a class that returns weigh as their share of all its samples so far.
     """
 
     RIDGES = (1e-3, 1e-2, 0.1, 1.0, 10.0)
@@ -118,11 +155,13 @@ class RandomRidge(nn.Module):
             nn.Buffer(torch.zeros(width, width)),
             nn.Buffer(torch.zeros(width, classes)),
         )
+        self.counts = nn.Buffer(torch.zeros(classes))
         self.weight: Tensor | None = None
         self._chooses = ridge is None
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        weights = labels.bincount()[labels].to(features) ** -self.balance
+        self.counts += labels.bincount(minlength=len(self.counts))
+        weights = self.counts[labels] ** -self.balance
         self._add(self.gram, self.targets, features, labels, weights)
         if self._chooses and (self.ridge is None or labels.bincount()[labels].median() >= 10):
             self.ridge = self._best_ridge(features, labels, weights)
@@ -172,17 +211,16 @@ class CalibratedMeans(nn.Module):
     def __init__(self, dim: int, classes: int, own: float, sharpness: float) -> None:
         super().__init__()
         self.own, self.sharpness = own, sharpness
-        self.means = nn.Buffer(torch.zeros(classes, dim))
-        self.base: Tensor | None = None
+        self.sums, self.means = (nn.Buffer(torch.zeros(classes, dim)) for _ in range(2))
+        self.base: Tensor | None = None  # the ids of the first experience's classes
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        means = normalize(within_classes(features, labels)[0])
-        if self.base is None:
-            self.base = means
-        else:
-            drawn = (self.sharpness * means @ self.base.mT).softmax(1) @ self.base
-            means = normalize(self.own * means + (1 - self.own) * normalize(drawn))
-        self.means[labels.unique()] = means
+        self.base = labels.unique() if self.base is None else self.base
+        means = normalize(self.sums.index_add_(0, labels, features))
+        base = means[self.base]
+        drawn = normalize((self.sharpness * means @ base.mT).softmax(1) @ base)
+        self.means = normalize(self.own * means + (1 - self.own) * drawn) * means.any(1, True)
+        self.means[self.base] = base
 
     def forward(self, features: Tensor) -> Tensor:
         scores = normalize(features) @ self.means.mT

@@ -1,27 +1,26 @@
 """Each method of a class-incremental comparison, as a real Avalanche strategy."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from avalanche.models import NCMClassifier, TrainEvalModel
+from avalanche.models import TrainEvalModel
 from avalanche.training import ER_ACE, ICaRL, Naive
-from avalanche.training.plugins import (
-    CurrentDataFeCAMUpdate,
-    CurrentDataNCMUpdate,
-    ReplayPlugin,
-)
+from avalanche.training.plugins import ReplayPlugin
 from torch import Tensor, nn
 
 from hdfa_plugins._support.limits import require_memory
+from hdfa_plugins._support.modules import refuse_batch_statistics
 from hdfa_plugins._support.table import Table
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.avalanche._memory import shared_buffer
 from hdfa_plugins.experiments.incremental_baselines import (
     CalibratedMeans,
     GaussianClassifier,
+    NearestMean,
     RandomRidge,
     RowwiseFeCAM,
     Update,
@@ -57,6 +56,10 @@ class Method:
     def protocol(self, setup: Setup) -> Protocol:
         return setup.protocol.as_classic()
 
+    def network(self, setup: Setup) -> nn.Module:
+        """A copy of the starting network, which returns its logits as a bare tensor."""
+        return setup.anatomy().with_bare_logits(copy.deepcopy(setup.network))
+
     def strategy(self, setup: Setup) -> Any:
         return Naive(model=setup.network, **setup.options(setup.network))
 
@@ -83,6 +86,9 @@ class Own(Method):
 
     def protocol(self, setup: Setup) -> Protocol:
         return setup.protocol
+
+    def network(self, setup: Setup) -> nn.Module:
+        return copy.deepcopy(setup.network)
 
     def strategy(self, setup: Setup) -> Any:
         strategy = self.make(setup.network)
@@ -159,6 +165,10 @@ class Hdfa(Method):
     def needs_head(self) -> bool:
         return not self.variant.of_paper
 
+    def check(self, setup: Setup) -> None:
+        refuse_batch_statistics(setup.network)
+        super().check(setup)
+
     def strategy(self, setup: Setup) -> Any:
         settings = self.variant.settings("incremental", setup.settings.seed, setup.changes)
         network, head = setup.network, setup.head
@@ -184,14 +194,18 @@ class Ncm(Method):
     gives_probabilities = False
     needs_head = False
 
-    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
-        """The classifier, and the plugin that updates it."""
-        return NCMClassifier(), CurrentDataNCMUpdate()
+    def check(self, setup: Setup) -> None:
+        refuse_batch_statistics(setup.network)
+        super().check(setup)
+
+    def classifier(self, setup: Setup) -> nn.Module:
+        """It has `learn(features, labels)`, which gets each experience's data."""
+        return NearestMean()
 
     def strategy(self, setup: Setup) -> Any:
-        (classifier, update), network = self.parts(setup), setup.split()
+        classifier, network = self.classifier(setup), setup.split()
         model = TrainEvalModel(network.backbone, network.head, classifier)
-        return Naive(model=model, **setup.options(network, update) | {"eval_mb_size": 2000})
+        return Naive(model=model, **setup.options(network, Update()) | {"eval_mb_size": 2000})
 
     def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
         return setup.training.schedule.epochs * (not index and setup.anatomy().untrained)
@@ -204,15 +218,16 @@ class Gaussian(Ncm):
     gives_probabilities = True
 
     def check(self, setup: Setup) -> None:
-        # FeCAM holds each covariance twice, and a third time while it adds classes.
+        super().check(setup)
+        # FeCAM holds each covariance three times, and a fourth while it adds classes.
         require_memory(
-            12 * setup.count * setup.width**2,
+            16 * setup.count * setup.width**2,
             "A full covariance for each class",
             "Leave fecam and gaussian out of the methods.",
         )
 
-    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
-        return GaussianClassifier(setup.classes, own_weight(setup.protocol.shots())), Update()
+    def classifier(self, setup: Setup) -> nn.Module:
+        return GaussianClassifier(setup.classes, own_weight(setup.protocol.shots()))
 
     def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
         return 4 * setup.width * (setup.width + 1)
@@ -221,10 +236,10 @@ class Gaussian(Ncm):
 class Fecam(Gaussian):
     gives_probabilities = False
 
-    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
+    def classifier(self, setup: Setup) -> nn.Module:
         x, shrink = setup.anatomy().features, shrinkage(setup.protocol.shots())
         centred = bool(x.mean(1).abs().max() < 1e-2 * x.std())
-        return RowwiseFeCAM(bool(x.min() >= 0), centred, shrink), CurrentDataFeCAMUpdate()
+        return RowwiseFeCAM(bool(x.min() >= 0), centred, shrink)
 
 
 @dataclass
@@ -232,8 +247,8 @@ class Ridge(Ncm):
     ridge: float | None
     balance: float
 
-    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
-        return RandomRidge(setup.width, setup.classes, self.ridge, self.balance), Update()
+    def classifier(self, setup: Setup) -> nn.Module:
+        return RandomRidge(setup.width, setup.classes, self.ridge, self.balance)
 
     def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
         return sum(t.nbytes for t in strategy.model.eval_classifier.buffers()) // setup.count
@@ -244,8 +259,8 @@ class Teen(Ncm):
     own: float
     sharpness: float
 
-    def parts(self, setup: Setup) -> tuple[nn.Module, Any]:
-        return CalibratedMeans(setup.width, setup.classes, self.own, self.sharpness), Update()
+    def classifier(self, setup: Setup) -> nn.Module:
+        return CalibratedMeans(setup.width, setup.classes, self.own, self.sharpness)
 
 
 METHODS = Table[Method](

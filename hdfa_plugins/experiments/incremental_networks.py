@@ -12,6 +12,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.structures import Path, leaves
 from hdfa_plugins.avalanche._attachment import locate_head
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.tasks.incremental import body
@@ -26,6 +27,7 @@ class Anatomy(NamedTuple):
     """What running a model on some of the first data shows."""
 
     heads: tuple[str, ...]
+    logits: Path  # where they are in the model's output
     features: Tensor  # of some samples
     untrained: bool  # whether its body has yet to learn anything, and can
 
@@ -37,15 +39,20 @@ class Anatomy(NamedTuple):
             model, data = copy.deepcopy(model), Samples.of(experience.dataset)
             avalanche_model_adaptation(model, experience)
             optimizer = torch.optim.SGD(model.to(device).parameters())
-            feed = Feeder(
-                Naive(model=model, optimizer=optimizer, evaluator=EvaluationPlugin()), device
-            )
-            locate_head(feed, model, data, head)
+            options: Any = {"criterion": _reads_all, "evaluator": EvaluationPlugin()}
+            feed = Feeder(Naive(model=model, optimizer=optimizer, **options), device)
+            logits = locate_head(feed, model, data, head)
             features, _ = read_all(feed, [model], data, spread_over(len(data), _EXAMPLES))
             data = feed.labelled(data, torch.tensor(list(map(int, experience.dataset.targets))))
             learns = body.features_can_move(model, feed.heads)
             untrained = learns and not classifies_well(feed, model, feed.heads, data)
-        return cls(feed.heads, features, untrained)
+        return cls(feed.heads, logits, features, untrained)
+
+    def with_bare_logits(self, model: nn.Module) -> nn.Module:
+        """Avalanche's strategies take no tuple or dict, such as Hugging Face's models return."""
+        if self.logits:
+            model.register_forward_hook(partial(_entry, self.logits))
+        return model
 
     def split(self, model: nn.Module, classes: int) -> Any:
         """`backbone`, then `head`, which is the model's own if that is linear and wide enough."""
@@ -59,6 +66,15 @@ class Anatomy(NamedTuple):
         if not (type(head) is nn.Linear and head.weight.shape == shape):
             head = nn.Linear(*shape[::-1]).to(self.features.device)
         return nn.Sequential(OrderedDict(backbone=_Body(model, self.heads), head=head))
+
+
+def _reads_all(output: Any, labels: Tensor) -> Tensor:
+    """A stand-in for a loss, under which any matrix of the output may be the logits."""
+    return torch.stack([x.sum() for x in leaves(output).values() if isinstance(x, Tensor)]).sum()
+
+
+def _entry(path: Path, model: nn.Module, inputs: Any, output: Any) -> Tensor:
+    return leaves(output)[path]
 
 
 class _Body(nn.Module):

@@ -1,7 +1,10 @@
 """An Avalanche benchmark as a comparison reads it: its classes in order, and its few shots."""
 
 import copy
+import statistics
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -36,20 +39,30 @@ class Protocol(NamedTuple):
             found.append(sorted(set(_rows(experience)).difference(*found)))
         return found
 
-    def tests_after(self, index: int) -> list[Any]:
-        """Without the classes that are yet to come, for which a head would grow in evaluation."""
-        seen, found = {k for own in self.training[: index + 1] for k in _rows(own)}, []
-        for test in self.tests:
+    def tests_after(self, index: int) -> dict[int, Any]:
+        """The test experiences by their numbers, without the classes that are yet to come.
+
+        A head would grow for those in evaluation.
+        """
+        seen, found = {k for own in self.training[: index + 1] for k in _rows(own)}, {}
+        for number, test in enumerate(self.tests):
             if (groups := _rows(test)) and seen.issuperset(groups):
-                found.append(test)
+                found[number] = test
             elif rows := [row for k in seen.intersection(groups) for row in groups[k].tolist()]:
-                found.append(_with_data(test, test.dataset.subset(sorted(rows))))
+                found[number] = _with_data(test, test.dataset.subset(sorted(rows)))
         return found
 
+    def tests_each_experience(self) -> bool:
+        """Whether every training experience has a test experience of its own, in the same order."""
+        pairs = zip(self.training, self.tests, strict=False)
+        paired = all(_rows(train).keys() & _rows(test).keys() for train, test in pairs)
+        return paired and len(self.training) == len(self.tests)
+
     def shots(self) -> int:
-        """The samples of a typical class after the first experience."""
-        later = self.training[1:] or self.training
-        return int(torch.tensor([len(r) for own in later for r in _rows(own).values()]).median())
+        """The samples that a typical later class has, over all the experiences that it comes in."""
+        first, *later = self.arrivals()
+        counts = Counter(int(k) for own in self.training for k in own.dataset.targets)
+        return statistics.median_low(counts[k] for k in [*chain(*later)] or first)
 
     def with_shots(self, shots: int | None, seed: int) -> "Protocol":
         """At most `shots` samples of each class, in every experience but the first."""

@@ -83,7 +83,7 @@ def run_incremental(
     experiences: int | None = None,
     weights: Path | None = None,
 ) -> list[Result]:
-    """`changes` override HDFA's settings. Seconds include the shared base network's training.
+    """`changes` override HDFA's settings.
 
     With a `cache`, a run from pixels goes on from its last finished epoch or experience.
     `experiences` stops it after so many, which is enough for choosing settings. A file of

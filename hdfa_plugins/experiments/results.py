@@ -94,7 +94,7 @@ def cells(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
     keys = list(
         dict.fromkeys(k for r in results for k, v in r.scores.items() if isinstance(v, int | float))
     )
-    rows = [[r.method, *(_number(r, k) for k in keys), f"{r.seconds:.1f}"] for r in results]
+    rows = [[r.method, *(number(r, k) for k in keys), f"{r.seconds:.1f}"] for r in results]
     return ["method", *(key.replace("_", " ") for key in keys), "seconds"], rows
 
 
@@ -105,6 +105,7 @@ def legend(results: Sequence[Result]) -> str:
         "ci95": "A ci95 is half the width of a 95% interval.",
         "sd": "A ± is the standard deviation over the seeds.",
         "ece": "The ece is the calibration error, for the methods that give probabilities.",
+        "base_seconds": "The base seconds made the network that all methods start from.",
     }
     said = (text for part, text in parts.items() if any(key.endswith(part) for key in keys))
     together = any(result.method.endswith("-transductive") for result in results)
@@ -112,7 +113,7 @@ def legend(results: Sequence[Result]) -> str:
     return " ".join(["Scores are percent.", *said, *apart * together])
 
 
-def _number(result: Result, key: str) -> str:
+def number(result: Result, key: str) -> str:
     value, deviation = result.scores.get(key), result.scores.get("sd", {}).get(key)
     if deviation is not None:
         return f"{value:.2f} ± {deviation:.2f}"

@@ -163,7 +163,7 @@ def test_classification(plan, write):
 
 @pytest.mark.parametrize(
     ("name", "baseline", "ratio"),
-    [("cifar-fs", "paper-no-aug", 1.96), ("cifar100", "replay", 11.46)],
+    [("cifar-fs", "paper-no-aug", 1.96), ("cifar100", "paper-no-aug", 11.46)],
 )
 def test_cost(name, baseline, ratio, plan, write):
     write(name, classes=8, samples=5)

@@ -113,7 +113,7 @@ def test_cil_with_few_shots_over_seeds(features, tmp_path):
 @pytest.mark.parametrize(
     ("command", "broken", "methods"),
     [
-        ("cil", "incremental_methods.Fecam.parts", "ncm,fecam,teen"),
+        ("cil", "incremental_methods.Fecam.classifier", "ncm,fecam,teen"),
         ("fewshot", "episodes.FewShotLearner.fit", "protonet,hdfa,whitened"),
     ],
 )
