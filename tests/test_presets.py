@@ -83,7 +83,9 @@ def test_the_plugin_remembers_every_experience(head, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_episodic_presets(seed):
     unaugmented = few_shot(Settings.paper_few_shot(augment=False, flows=False)).accuracy
-    assert few_shot(Settings.episodic(seed=seed)).accuracy > unaugmented + 20
+    # The default's gain is from the base classes' metric, and the paper's from its augmentation.
+    whitened, plain = (few_shot(Settings.episodic(seed=seed, whiten=own)) for own in (True, False))
+    assert whitened.accuracy > plain.accuracy + 10
     assert few_shot(Settings.paper_few_shot(seed=seed, **BRIEF)).accuracy > unaugmented + 10
     open_set = few_shot(Settings.paper_open_set(seed=seed, **BRIEF), OpenSetTasks)
     assert open_set.accuracy > unaugmented + 10 and open_set.auroc > 60

@@ -130,9 +130,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             data = feeder.labelled(data, targets)
         state = self._state = self._state or Attachment(feeder, data, self.settings, self._head)
         state.attach(feeder)
+        state.keep_finished()
         if not self._pending:
             state.check_width(data)
-        state.keep_finished()
         assert data.labels is not None
         state.grow(ids := data.labels.unique().tolist())
         state.start_classes(data, [k for k in ids if k not in self._seen])

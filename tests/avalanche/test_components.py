@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.tasks.incremental import consolidation
-from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, run
+from tests.avalanche.support import DIM, blobs, classic, learning, mlp, naive, protected, quick, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
 OLD_X, OLD_Y = blobs(range(6), seed=1).tensors
@@ -64,7 +64,7 @@ def test_the_first_networks_features_keep_what_a_later_one_loses():
 
 def test_without_exemplars_no_sample_is_kept():
     plugin = HDFAPlugin(exemplars=0)
-    assert run(naive(mlp(), plugin, train_epochs=3), classic()) > 0.95
+    assert protected(learning(mlp(), plugin))
     assert not len(plugin._state.own.samples) and not len(
         plugin._state.known.model.statistics.probes
     )

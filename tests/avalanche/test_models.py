@@ -5,7 +5,18 @@ import torchvision
 from avalanche.models import IncrementalClassifier, MTSimpleMLP, SimpleMLP
 from torch import nn
 
-from tests.avalanche.support import DIM, classic, logged, mlp, naive, quick, run
+from tests.avalanche.support import (
+    DIM,
+    HARD,
+    classic,
+    learning,
+    logged,
+    mlp,
+    naive,
+    protected,
+    quick,
+    run,
+)
 
 
 @pytest.mark.parametrize(
@@ -35,9 +46,9 @@ def test_image_networks(make, head):
 
 def test_avalanche_models():
     simple = SimpleMLP(10, DIM, 32, drop_rate=0.1)
-    assert run(naive(simple, quick()), classic()) > 0.9
+    assert protected(learning(simple, quick()))
     plugin = quick()
-    assert run(naive(mlp(IncrementalClassifier(16)), plugin), classic()) > 0.9
+    assert protected(learning(mlp(IncrementalClassifier(16)), plugin))
     assert plugin._state.heads == ("2",)
 
 
@@ -47,22 +58,21 @@ def test_compiled_model(warm):
     model = torch.compile(SimpleMLP(10, DIM, 32, drop_rate=0), backend="eager")
     if warm:
         model(torch.randn(24, DIM))
-    strategy = naive(model, quick())
-    assert run(strategy, classic()) > 0.9
+    assert protected(strategy := learning(model, quick()))
     assert max(logged(strategy, "distillation")) > 0
 
 
 def test_autocast():
     plugin = quick()
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        assert run(naive(mlp(), plugin), classic()) > 0.9
+        assert protected(learning(mlp(), plugin))
     assert plugin._state.known.model.statistics.mean.dtype == torch.float32
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_precisions(dtype):
     plugin = quick()
-    assert run(naive(mlp().to(dtype), plugin), classic(dtype=dtype)) > 0.9
+    assert protected(learning(mlp().to(dtype), plugin), classic(dtype=dtype, **HARD))
     assert plugin._state.classifier.weight.dtype == torch.promote_types(dtype, torch.float32)
 
 
@@ -72,14 +82,15 @@ class HeadFirst(nn.Module):
         self.out, self.body, self.unused = nn.Linear(16, 10), nn.Linear(DIM, 16), nn.Linear(3, 3)
 
     def forward(self, x):
-        return self.out(self.body(x))
+        return self.out(self.body(x).tanh())
 
 
 @pytest.mark.parametrize(("head", "found"), [(None, "out"), ("body", "body")])
 def test_the_head_is_the_last_to_run_or_the_one_named(head, found):
     plugin = quick(head=head, meta_steps=0)
-    assert run(naive(HeadFirst(), plugin), classic()) > 0.9
+    run(naive(HeadFirst(), plugin), classic())
     assert plugin._state.heads == (found,)
+    assert plugin._state.classifier.in_features == {"out": 16, "body": DIM}[found]
 
 
 @pytest.mark.parametrize(

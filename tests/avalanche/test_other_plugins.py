@@ -12,7 +12,18 @@ from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.settings import Settings
 from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
-from tests.avalanche.support import blobs, classic, mlp, naive, quick, run, same_state
+from tests.avalanche.support import (
+    ENOUGH,
+    HARD,
+    blobs,
+    classic,
+    learning,
+    mlp,
+    naive,
+    protected,
+    quick,
+    same_state,
+)
 from tests.avalanche.test_zoo import OnData, shift
 
 
@@ -42,15 +53,20 @@ class Restore(SupervisedPlugin):
 
 @pytest.mark.parametrize("other", [SoftMixup, PairedMixup, Restore])
 def test_the_order_of_plugins_does_not_matter(other):
-    (x, y), predictors = blobs(seed=1).tensors, []
+    (x, y), predictors = blobs(seed=1, **HARD).tensors, []
     for order in (1, -1):
         torch.manual_seed(0)
         plugins = [other(), plugin := quick()][::order]
-        strategy = naive(mlp(), *plugins, train_epochs=3, evaluator=EvaluationPlugin())
-        strategy.train(classic().train_stream)
+        strategy = learning(
+            mlp(),
+            *plugins,
+            train_mb_size=8 if other is Restore else 24,
+            evaluator=EvaluationPlugin(),
+        )
+        strategy.train(classic(**HARD).train_stream)
         predictors.append(plugin.predictor())
     torch.testing.assert_close(*(own(x).exp() for own in predictors), atol=1e-3, rtol=0)
-    assert (predictors[0](x).argmax(1) == y).float().mean() > 0.95
+    assert (predictors[0](x).argmax(1) == y).float().mean() > ENOUGH
 
 
 def test_soft_labels_weigh_the_cross_entropies_of_their_classes():
@@ -117,6 +133,6 @@ def test_samples_lie_where_the_present_network_puts_their_classes():
 
 def test_the_plugin_keeps_exemplars_where_the_buffer_lacks_a_transform():
     plugin = HDFAPlugin()
-    assert run(naive(mlp(), OnData((shift, None)), ReplayPlugin(50), plugin), classic()) > 0.9
-    (x, y, _), seen = plugin._state.own.samples.training[0], blobs().tensors
+    assert protected(learning(mlp(), OnData((shift, None)), ReplayPlugin(50), plugin))
+    (x, y, _), seen = plugin._state.own.samples.training[0], blobs(**HARD).tensors
     assert (shift(seen[0][seen[1] == y]) == x).all(1).any()

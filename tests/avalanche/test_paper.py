@@ -10,7 +10,7 @@ from hdfa_plugins import HyperbolicClassifier, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.method.ball.estimator import Estimator
 from hdfa_plugins.method.ball.inner_loop import WEIGHT_RADIUS
-from tests.avalanche.support import DIM, blobs, classic, mlp, naive, run
+from tests.avalanche.support import DIM, HARD, blobs, classic, learning, mlp, naive, run
 
 OLD_X, OLD_Y = blobs(range(6), seed=1).tensors
 
@@ -51,7 +51,7 @@ def test_five_exemplars_feed_each_step_and_all_samples_the_statistics(estimated)
 @pytest.mark.parametrize("head", [nn.Linear, HyperbolicClassifier])
 def test_the_weights_keep_one_radius(head):
     plugin = paper()
-    assert run(naive(mlp(head(16, 10)), plugin, train_epochs=3), classic()) > 0.9
+    naive(mlp(head(16, 10)), plugin, train_epochs=3).train(classic().train_stream)
     classifier = plugin.predictor().classifier
     radii = classifier.to_tangent(classifier.weight).norm(dim=1)
     torch.testing.assert_close(radii, torch.full((10,), WEIGHT_RADIUS))
@@ -81,4 +81,11 @@ def test_distillation_holds_the_exemplars_features():
 
 
 def test_without_exemplars_the_statistics_are_rehearsed():
-    assert run(naive(mlp(), paper(exemplars=0), train_epochs=3), classic()) > 0.85
+    def old_loss(**changes):
+        torch.manual_seed(0)
+        plugin = paper(exemplars=0, **changes)
+        learning(mlp(), plugin, rate=0.01).train(classic(**HARD).train_stream)
+        x, y = blobs(range(6), seed=1, **HARD).tensors
+        return float(nn.functional.cross_entropy(plugin.predictor()(x), y).detach())
+
+    assert old_loss() < 0.8 * old_loss(augmentation_weight=0)

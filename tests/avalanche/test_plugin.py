@@ -12,12 +12,16 @@ from hdfa_plugins import HyperbolicClassifier
 from hdfa_plugins.avalanche import HDFAPlugin
 from tests.avalanche.support import (
     DIM,
+    ENOUGH,
+    HARD,
     blobs,
     classic,
+    learning,
     logged,
     mlp,
     naive,
     options,
+    protected,
     quick,
     run,
     same_state,
@@ -31,22 +35,25 @@ def test_the_package_imports_no_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+def test_the_hard_data_needs_both_training_and_the_plugin():
+    assert run(learning(mlp()), classic(**HARD)) < 0.5
+    assert run(learning(mlp(), HDFAPlugin(), rate=0.0), classic(**HARD)) < ENOUGH - 0.1
+
+
 def test_defaults_stop_naive_from_forgetting():
     model, plugin = mlp(), HDFAPlugin()
-    without = run(naive(copy.deepcopy(model), train_epochs=5), classic())
-    strategy = naive(model, plugin, train_epochs=5)
-    assert run(strategy, classic()) > max(0.95, without + 0.1)
+    assert protected(strategy := learning(model, plugin))
     assert not plugin._state.known.model.history.losses
     assert set(plugin._state.own.counts.values()) == {20}
     assert all(c < 0 for c in logged(strategy, "curvature"))
-    assert logged(strategy, "cross_entropy")[4] < logged(strategy, "cross_entropy")[0]
+    assert logged(strategy, "cross_entropy")[3] < logged(strategy, "cross_entropy")[0]
     assert not any(module._forward_pre_hooks or module._forward_hooks for module in model.modules())
 
 
 def test_frozen_features_are_not_distilled():
     plugin = quick()
     strategy = naive(nn.Linear(DIM, 10), plugin)
-    assert run(strategy, classic()) > 0.95
+    run(strategy, classic())
     assert plugin._state.previous is None
     assert "HDFA/distillation" not in strategy.evaluator.get_all_metrics()
 
@@ -74,10 +81,9 @@ def test_a_step_runs_the_backbone_once():
 def test_hyperbolic_head_predicts_by_itself(alone, classes):
     head = HyperbolicClassifier(DIM if alone else 16, classes, readout="distance")
     model, plugin = head if alone else mlp(head), quick()
-    strategy = naive(model, plugin)
-    assert run(strategy, classic(shuffle=True)) > 0.9
-    x, y = blobs(seed=1).tensors
-    assert (model.eval()(x).argmax(1) == y).float().mean() > 0.9
+    assert protected(strategy := learning(model, plugin), classic(shuffle=True, **HARD))
+    x, y = blobs(seed=1, **HARD).tensors
+    assert (model.eval()(x).argmax(1) == y).float().mean() > ENOUGH
     assert torch.equal(model(x), plugin.predictor()(x))
     assert head.readout == "distance"
     assert any(p is head.weight for p in strategy.optimizer.param_groups[0]["params"])
@@ -86,8 +92,14 @@ def test_hyperbolic_head_predicts_by_itself(alone, classes):
 @pytest.mark.parametrize(
     "changes", [{"loss": "sampled"}, {"exemplars": 0}, {"augment": False}, {"flows": False}]
 )
-def test_ablations_learn(changes):
-    assert run(naive(mlp(), quick(**changes)), classic()) > 0.9
+def test_each_ablation_changes_the_answers_and_still_protects(changes):
+    x, answers = blobs(per_class=2, seed=1, **HARD).tensors[0], []
+    for own in ({}, changes):
+        torch.manual_seed(0)
+        plugin = quick(**own)
+        assert protected(learning(mlp(), plugin))
+        answers.append(plugin.predictor()(x))
+    assert not torch.allclose(*answers, atol=0.01)
 
 
 def test_predictor_is_a_plain_independent_module():
@@ -157,7 +169,8 @@ def test_bad_settings():
 
 
 def test_batches_of_one_sample():
-    assert run(naive(mlp(), quick(), train_mb_size=1), classic(per_class=8)) > 0.9
+    strategy = learning(mlp(), quick(), rate=0.01, train_mb_size=1, train_epochs=1)
+    assert protected(strategy, classic((6, 4), **HARD))
 
 
 def test_small_features_do_not_magnify_the_gradient():

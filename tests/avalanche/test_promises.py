@@ -12,16 +12,16 @@ from torch.utils.data import TensorDataset
 
 from hdfa_plugins import Settings
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.compare import compare_incremental
 from hdfa_plugins.method.model import Model
 from hdfa_plugins.method.statistics import drift
 from hdfa_plugins.method.statistics.classes import ClassStatistics
 from hdfa_plugins.method.statistics.summarising import Block
 from hdfa_plugins.service.scores import calibration_error
-from hdfa_plugins.tasks.incremental import body
 from hdfa_plugins.tasks.incremental.consolidation import follow
 from hdfa_plugins.tasks.incremental.held_out import _modest_temperature
 from hdfa_plugins.tasks.incremental.known import Anchor
-from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, run, same_state
+from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, same_state
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))
 X = X.float() / 16
@@ -75,13 +75,46 @@ def fitted(*middle):
     return model
 
 
-def test_trained_weights_are_told_from_new_ones():
-    assert body.is_pretrained(fitted(), ["2"])
-    for seed in range(10):
-        model = network(seed=seed)
-        assert not body.is_pretrained(model, ["2"])
-        nn.init.orthogonal_(model[0].weight)
-        assert not body.is_pretrained(model, ["2"])
+def hidden_signal():
+    """Data whose classes differ in 16 of 128 directions, and a network that reads only those.
+
+    Its weights are rows of a random rotation, so nothing in them shows that it has learned.
+    """
+    torch.manual_seed(0)
+    y, turn = torch.arange(1200) // 2 % 10, torch.linalg.qr(torch.randn(128, 128))[0]
+    signal = torch.randn(10, 16)[y] + torch.randn(1200, 16)
+    model = nn.Sequential(nn.Linear(128, 16, bias=False), nn.LeakyReLU(0.5), nn.Linear(16, 10))
+    model[0].weight.data = turn[:16].clone()
+    return model, torch.cat([signal, 4 * torch.randn(1200, 112)], 1) @ turn, y
+
+
+@pytest.mark.parametrize("first", [1, 4])
+@pytest.mark.parametrize("rate", [1e-4, 0.05], ids=["gently", "wrecked"])
+def test_a_network_that_classifies_well_is_kept_as_it_came(rate, first):
+    model, x, y = hidden_signal()
+    start = copy.deepcopy(model)
+    predictor = trained(
+        model, (first, 10 - first), x, y, optimizer=torch.optim.Adam(model.parameters(), rate)
+    )
+    assert same_state(predictor.first, start) and score(predictor, x, y) > 0.85
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_new_network_is_kept_only_if_training_wrecks_it(seed):
+    class Wreck(SupervisedPlugin):
+        def after_training_epoch(self, strategy, **_):
+            strategy.model[0].weight.data[1:] = 0
+
+    assert trained(network(seed=seed), (10,)).first is None
+    assert score(trained(network(seed=seed), (10,), before=[Wreck()])) > 0.9
+
+
+def test_the_frozen_baselines_leave_a_network_that_classifies_well_as_it_came():
+    model, x, y = hidden_signal()
+    train, test = (TensorDataset(x[k::2], y[k::2]) for k in (0, 1))
+    benchmark, options = nc_benchmark(train, test, 2, False), {"lr": 3.0, "epochs": 2}
+    table = compare_incremental(lambda: copy.deepcopy(model), benchmark, ["gaussian"], **options)
+    assert table["final_accuracy"].item() > 85
 
 
 def test_a_pretrained_network_is_kept_as_it_came():
@@ -189,11 +222,13 @@ def test_trust_falls_when_each_class_moves_in_a_way_of_its_own(own_way, least, m
     assert least <= Anchor(nn.Identity(), model).after_drift(found).trust <= most
 
 
-def test_the_first_network_reads_wide_pretrained_features_as_a_frozen_one_does():
+def test_the_first_network_reads_wide_pretrained_features_as_a_frozen_one_does(monkeypatch):
+    monkeypatch.setattr("hdfa_plugins.tasks.incremental.continual.classifies_well", lambda *_: True)
+
     def first_scores(frozen):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 300), nn.BatchNorm1d(300), nn.Linear(300, 10))
-        model(X)  # Its batch statistics mark it as pretrained.
+        model(X)
         model[:-1].requires_grad_(not frozen)
         features, plugin = copy.deepcopy(model[:-1]).eval()(X[1::2]), HDFAPlugin(probes=0)
         predictor = trained(model, (10,), plugin=plugin)
@@ -221,9 +256,15 @@ def test_training_returns_the_score_of_an_evaluation_straight_after(epochs):
 
 
 def test_an_experience_without_an_optimiser_step_is_learned():
-    strategy = naive(mlp(), quick())
-    strategy.optimizer_step = strategy._after_update = lambda **_: None
-    assert run(strategy, classic()) > 0.9
+    def weights(**options):
+        torch.manual_seed(0)
+        plugin = HDFAPlugin(Settings.paper(meta_steps=0))
+        strategy = naive(mlp(), plugin, **options)
+        strategy.optimizer_step = strategy._after_update = lambda **_: None
+        strategy.train(classic().train_stream[0])
+        return plugin.predictor().classifier.weight
+
+    torch.testing.assert_close(weights(), weights(train_epochs=0))
 
 
 def test_a_predictor_loads_the_state_of_one_from_before_or_after_the_network_moved():

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from avalanche import training
-from avalanche.core import SupervisedPlugin
 from avalanche.models import SCRModel
 from avalanche.training.plugins import EWCPlugin, LwFPlugin, ReplayPlugin
 from torch import nn
@@ -9,13 +8,18 @@ from torch import nn
 from benchmarks.incremental.strategy_zoo import STRATEGIES, build
 from tests.avalanche.support import (
     DIM,
+    ENOUGH,
+    HARD,
+    BackboneGradient,
     accuracy,
     blobs,
     classic,
+    learning,
     logged,
     mlp,
     naive,
     options,
+    protected,
     quick,
     run,
 )
@@ -23,28 +27,14 @@ from tests.avalanche.support import (
 
 def train(name, *plugins):
     torch.manual_seed(0)
-    model, benchmark = mlp(), classic(per_class=30)
-    strategy = build(
-        name, model, 60, 3, **options(model, plugins, train_mb_size=4 if name == "ER_AML" else 24)
-    )
+    model, benchmark = mlp(), classic(per_class=30, **HARD)
+    changes = {"optimizer": torch.optim.Adam(model.parameters(), 0.03), "train_epochs": 3}
+    changes |= {"train_mb_size": 4, "train_epochs": 1} if name == "ER_AML" else {}
+    strategy = build(name, model, 60, 3, **options(model, plugins, **changes))
     if name == "JointTraining":
         strategy.train(benchmark.train_stream)
         return strategy, accuracy(strategy, benchmark.test_stream)
     return strategy, run(strategy, benchmark)
-
-
-class BackboneGradient(SupervisedPlugin):
-    """What has been added to the loss since `earlier` saw it, as a gradient of the first layer."""
-
-    def __init__(self, earlier=None):
-        super().__init__()
-        self.earlier, self.added = earlier, []
-
-    def before_backward(self, strategy, **kwargs):
-        weight = next(strategy.model.parameters())
-        (self.gradient,) = torch.autograd.grad(strategy.loss, weight, retain_graph=True)
-        if self.earlier:
-            self.added.append(float((self.gradient - self.earlier.gradient).norm()))
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -53,9 +43,9 @@ def test_loss_reaches_the_gradient_and_evaluation_uses_hdfa(name):
     after = BackboneGradient(before)
     strategy, score = train(name, before, plugin, after)
     assert min(after.added) > 0
-    x, y = blobs(per_class=30, seed=1).tensors
+    x, y = blobs(per_class=30, seed=1, **HARD).tensors
     assert score == pytest.approx(float((plugin.predictor()(x).argmax(1) == y).float().mean()))
-    assert score > (0.6 if name == "GDumb" else 0.9)
+    assert score > (0.6 if name == "GDumb" else ENOUGH)
     if name != "JointTraining":
         assert max(logged(strategy, "distillation")) > 0
         assert min(logged(strategy, "augmentation")) > 0
@@ -69,7 +59,7 @@ def test_loss_reaches_the_gradient_and_evaluation_uses_hdfa(name):
 def test_any_place_among_other_plugins(position):
     plugins = [ReplayPlugin(40), LwFPlugin(), EWCPlugin(1.0)]
     plugins.insert(position, quick())
-    assert run(naive(mlp(), *plugins), classic()) > 0.9
+    assert protected(learning(mlp(), *plugins))
 
 
 def refused(name, plugins):

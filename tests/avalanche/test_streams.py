@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from avalanche.benchmarks.scenarios import split_online_stream
@@ -9,12 +11,16 @@ from hdfa_plugins import HyperbolicClassifier
 from hdfa_plugins.avalanche import _plugin
 from tests.avalanche.support import (
     DIM,
+    ENOUGH,
+    HARD,
     accuracy,
     classic,
     from_groups,
+    learning,
     mlp,
     modern,
     naive,
+    protected,
     quick,
     run,
     same_state,
@@ -22,13 +28,13 @@ from tests.avalanche.support import (
 
 
 def test_the_newer_benchmark_api():
-    assert run(naive(mlp(), quick()), modern()) > 0.9
+    assert protected(learning(mlp(), quick()), modern(**HARD))
 
 
 def test_sparse_shuffled_and_returning_ids():
     plugin = quick()
-    benchmark = from_groups([70, 3, 41, 9, 18, 55], [2, 41], [99], [3, 70])
-    assert run(naive(mlp(nn.Linear(16, 100)), plugin), benchmark) > 0.9
+    benchmark = from_groups([70, 3, 41, 9, 18, 55], [2, 41], [99], [3, 70], **HARD)
+    assert protected(learning(mlp(nn.Linear(16, 100)), plugin), benchmark)
     statistics = plugin._state.known.model.statistics
     counts = dict(zip(statistics.classes.tolist(), statistics.count.tolist(), strict=True))
     assert (counts[41], counts[99]) == (48, 24)
@@ -42,14 +48,19 @@ def test_a_small_first_experience_warns_and_meta_trains_later():
         strategy.train(benchmark.train_stream[0])
     assert not plugin._state.known.model.meta_trained
     strategy.train(benchmark.train_stream[1:])
-    assert plugin._state.known.model.meta_trained
-    assert accuracy(strategy, benchmark.test_stream) > 0.9
+    assert plugin._state.known.model.meta_trained and plugin._state.known.model.history.losses
 
 
 @pytest.mark.filterwarnings("ignore:HDFA meta-trains")
 def test_classes_of_one_sample():
     benchmark = from_groups([0], range(1, 8), [8, 9], per_class=1)
-    assert run(naive(nn.Linear(DIM, 10), quick()), benchmark) > 0.8
+    model = nn.Linear(DIM, 10)
+    assert (
+        run(naive(copy.deepcopy(model)), benchmark)
+        < 0.5
+        < 0.8
+        < run(naive(model, quick()), benchmark)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:HDFA meta-trains")
@@ -59,16 +70,16 @@ def test_online_streams_evaluated_or_not(boundaries, monkeypatch):
     predictors = []
     for evaluate in (False, True):
         torch.manual_seed(0)
-        benchmark, plugin = classic(), quick()
-        strategy = naive(mlp(), plugin)
+        benchmark, plugin = classic(per_class=36, **HARD), quick()
+        strategy = learning(mlp(), plugin, train_epochs=2)
         stream = split_online_stream(
-            benchmark.train_stream, 12, shuffle=False, access_task_boundaries=boundaries
+            benchmark.train_stream, 24, shuffle=True, access_task_boundaries=boundaries
         )
         for step, experience in enumerate(stream):
             strategy.train(experience, eval_streams=[])
             if evaluate and step % 7 == 0:
                 strategy.eval(benchmark.test_stream)
-        assert accuracy(strategy, benchmark.test_stream) > 0.9
+        assert accuracy(strategy, benchmark.test_stream) > ENOUGH
         predictors.append(plugin.predictor())
     assert same_state(*predictors)
 

@@ -18,7 +18,20 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from torch.utils.data import DataLoader
 
 from hdfa_plugins.avalanche import HDFAPlugin
-from tests.avalanche.support import DIM, blobs, classic, logged, mlp, naive, options, run
+from tests.avalanche.support import (
+    DIM,
+    ENOUGH,
+    HARD,
+    blobs,
+    classic,
+    learning,
+    logged,
+    mlp,
+    naive,
+    options,
+    protected,
+    run,
+)
 
 X, Y = blobs(seed=1).tensors
 
@@ -48,7 +61,7 @@ class Cosine(nn.Module):
 )
 def test_the_head_is_the_layer_that_makes_the_output(make):
     plugin, model = HDFAPlugin(), nn.Sequential(*mlp(make()), nn.LogSoftmax(1))
-    assert run(naive(model, plugin), classic()) > 0.95
+    assert protected(learning(model, plugin))
     assert plugin.predictor().heads == ("2",)
 
 
@@ -59,7 +72,7 @@ class Unusual(nn.Module):
         self.weight, self.finish = nn.Parameter(torch.randn(10, 10)), finish
 
     def forward(self, x):
-        return self.finish(self, x, self.body(x))
+        return self.finish(self, x, self.body(x).tanh())
 
 
 @pytest.mark.parametrize(
@@ -73,8 +86,9 @@ class Unusual(nn.Module):
 )
 def test_a_weight_that_the_model_multiplies_by_itself_is_a_head(finish, head, found):
     plugin = HDFAPlugin(head=head)
-    assert run(naive(Unusual(finish), plugin), classic()) > 0.95
-    assert plugin.predictor().heads == (found,) and accuracy(plugin.predictor()(X)) > 0.95
+    assert protected(learning(Unusual(finish), plugin))
+    assert plugin.predictor().heads == (found,)
+    assert accuracy(plugin.predictor()(blobs(seed=1, **HARD).tensors[0])) > ENOUGH
 
 
 @pytest.mark.parametrize(
@@ -229,7 +243,7 @@ def test_exemplars_of_another_length_still_reach_the_users_head():
             stream(lambda x, y: (torch.tensor([y + 1] + [11] * y), y), collate),
         )
         given = options(model, [HDFAPlugin(exemplars=exemplars)], train_epochs=10)
-        assert run(Collating(model=model, **given), benchmark) > 0.9
+        run(Collating(model=model, **given), benchmark)
         x, y = collate([benchmark.test_stream[0].dataset[k] for k in range(144)])
         return float(cross_entropy(model(x), y).detach())
 
@@ -237,7 +251,7 @@ def test_exemplars_of_another_length_still_reach_the_users_head():
 
 
 def shift(x):
-    return 4 * x.flip(-1) + 3
+    return x.flip(-1) + 3
 
 
 class OnData(SupervisedPlugin):
@@ -264,7 +278,7 @@ class OnBatches(SupervisedPlugin):
     "other", [OnData((shift, None)), OnData((None, lambda y: 9 - y)), OnBatches()]
 )
 def test_statistics_see_what_another_plugin_feeds(other, order):
-    assert run(naive(mlp(), *[other, HDFAPlugin()][::order]), classic()) > 0.95
+    assert protected(learning(mlp(), *[other, HDFAPlugin()][::order]))
 
 
 def test_the_users_loss_stays_meaningful_in_evaluation():

@@ -88,6 +88,16 @@ def test_the_reports_of_cil_state_the_shots_and_the_kind_of_spread(features, tmp
     assert heading == row == text.split("{tabular}{l")[1].index("}")
 
 
+def test_the_latex_table_of_cil_has_each_step_their_mean_and_the_drop(features, tmp_path):
+    options = ["--methods", "naive", "--base", 20, "--steps", 2, "--epochs", 2]
+    scores = results_of(tmp_path, "cil", features, *options, "--latex", tmp_path / "r.tex")["naive"]
+    lines = (tmp_path / "r.tex").read_text().splitlines()
+    heading, row = (line[:-3].split(" & ") for line in lines if line.endswith(r"\\"))
+    steps = scores["accuracies"]
+    assert heading == ["method", "0", "1", "2", "mean", "drop"] and steps[0] > steps[-1]
+    assert row[1:] == [f"{x:.2f}" for x in (*steps, np.mean(steps), steps[0] - steps[-1])]
+
+
 def test_cil_with_few_shots_over_seeds(features, tmp_path):
     options = ["cil", features, "--base", 20, "--steps", 2, "--methods", "ncm,no-aug", "--shots", 1]
     with np.load(features) as clean:

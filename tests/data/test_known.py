@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -43,6 +44,23 @@ def test_cub_is_cropped_and_split_100_50_50(tmp_path, monkeypatch):
     assert torch.equal(red(images), images.labels)
 
 
+@pytest.mark.parametrize("place", ["cub", "cub/CUB_200_2011", "cub/cubirds200/CUB_200_2011"])
+def test_cub_is_cropped_wherever_it_is_unpacked(place, tmp_path, monkeypatch):
+    write_layout("cub", tmp_path / "download", monkeypatch, samples=1)
+    shutil.move(tmp_path / "download/cubirds200/CUB_200_2011", tmp_path / "data" / place)
+    images = load_known("cub", tmp_path / "data", download=False)
+    assert images.image(0).size == (20, 24) and len(images.split.test) == 50
+    next(tmp_path.rglob("bounding_boxes.txt")).unlink()
+    with pytest.warns(UserWarning, match="not cropped"):
+        assert load_known("cub", tmp_path / "data", download=False).boxes is None
+
+
+def test_published_files_are_found_in_the_folder_of_their_name(tmp_path, monkeypatch):
+    write_layout("fc100", tmp_path / "fc100", monkeypatch)
+    assert len(load_known("fc100", tmp_path, download=False).class_names) == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*not cropped")
 def test_cubs_classes_are_feats(shared_data, tmp_path):
     lists = json.loads((shared_data / "splits" / "cub-feat.json").read_text())
     for name in lists["train"] + lists["val"] + lists["test"]:
@@ -69,7 +87,7 @@ def test_a_failed_download_gives_the_remedy_and_leaves_nothing(name, module, tmp
     for function in ("download_file", "download_file_from_google_drive"):
         monkeypatch.setattr(f"learn2learn.vision.datasets.{module}.{function}", error_page)
     (tmp_path / "fc100.txt").write_text("mine")
-    with pytest.raises(OSError, match="try again online, or put class folders"):
+    with pytest.raises(OSError, match=r"save these by hand:\n  https://zenodo.org/\S+ as "):
         load_known(name, tmp_path)
     assert list(tmp_path.iterdir()) == [tmp_path / "fc100.txt"]
 
@@ -88,7 +106,7 @@ def test_a_local_folder_stands_in(tmp_path):
 
 @pytest.mark.parametrize("name", ["cifar10", "fc100", "cub", "omniglot", "mini-imagenet"])
 def test_absent_data_says_where_to_put_it(name, tmp_path):
-    with pytest.raises(OSError, match=f"put class folders in .*{name}"):
+    with pytest.raises(OSError, match=f"Or put class folders in .*{name}"):
         load_known(name, tmp_path, download=False)
 
 

@@ -1,10 +1,17 @@
-"""RanPAC's, ACIL's and TEEN's heads, against their definitions."""
+"""The heads of the baselines on a frozen network, against their definitions."""
 
+import pytest
 import torch
 from sklearn.linear_model import Ridge
 from torch.nn.functional import normalize, one_hot
 
-from hdfa_plugins.experiments.incremental_baselines import CalibratedMeans, RandomRidge
+from hdfa_plugins.experiments.incremental_baselines import (
+    CalibratedMeans,
+    GaussianClassifier,
+    NearestMean,
+    RandomRidge,
+    RowwiseFeCAM,
+)
 
 
 def test_ridge_in_steps_equals_ridge_on_all_data():
@@ -54,3 +61,22 @@ def test_teen_draws_a_new_mean_toward_the_base_class_it_resembles():
     torch.testing.assert_close(
         head.means, normalize(torch.cat([torch.eye(3)[:2], new + torch.eye(3)[0]]))
     )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        NearestMean,
+        lambda: RowwiseFeCAM(tukey=False),
+        lambda: GaussianClassifier(4),
+        lambda: CalibratedMeans(5, 4, 0.7, 16.0),
+    ],
+    ids=["ncm", "fecam", "gaussian", "teen"],
+)
+def test_a_class_that_comes_in_two_parts_is_learned_as_from_one(make):
+    x, y = torch.randn(80, 5), torch.arange(80) // 20
+    parts, whole = make(), make()
+    for head, later in ((whole, [range(40, 80)]), (parts, [range(40, 78), range(78, 80)])):
+        for rows in map(list, [range(40), *later]):
+            head.learn(x[rows], y[rows])
+    torch.testing.assert_close(parts(x), whole(x), atol=1e-4, rtol=1e-4)

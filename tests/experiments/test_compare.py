@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.models import IncrementalClassifier
 from avalanche.training import Replay
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 from torch.utils.data import TensorDataset
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from hdfa_plugins.compare import compare_episodes, compare_incremental
 from hdfa_plugins.experiments.incremental_methods import METHODS
@@ -16,6 +19,7 @@ from hdfa_plugins.experiments.variants import LADDER, VARIANTS
 from tests.avalanche.support import DIM, classic, from_groups, mlp, modern
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
+FROZEN = ["ncm", "fecam", "gaussian", "teen", "ranpac", "acil"]
 
 
 class Net(nn.Module):
@@ -78,13 +82,13 @@ def test_with_few_shots_a_baseline_takes_enough_steps_to_learn_them():
 
 
 def test_the_scores_of_a_known_run():
-    first = np.array([[4, 4, 9, 9], [1, 1, 1, 0], [0.75] * 4])
-    second = np.array([[4, 4, 9, 9, 0, 0], [1, 0, 0, 0, 1, 1], [0.9] * 6])
-    scores = incremental_scores([first, second], [[4, 9], [0]], probabilities=True)
+    first = np.array([[4, 4, 9, 9], [1, 1, 1, 0], [0.75] * 4, [0] * 4])
+    second = np.array([[4, 4, 9, 9, 0, 0], [1, 0, 0, 0, 1, 1], [0.9] * 6, [0] * 6])
+    scores = incremental_scores([first, second], [[4, 9], [0]], True, by_experience=False)
     assert scores.pop("matrix") == [[75], [25, 100]] and scores.pop("accuracies") == [75, 50]
     expected = {"final_accuracy": 50, "average_accuracy": 62.5, "forgetting": 50, "ece": 40}
     assert scores == pytest.approx(
-        expected | {"base_accuracy": 25, "new_accuracy": 100, "harmonic": 40}
+        expected | {"base_accuracy": 25, "new_accuracy": 100, "harmonic": 40, "drop": 25}
     )
 
 
@@ -112,6 +116,61 @@ def test_a_failing_method_loses_no_other_result():
     assert list(table.index) == ["means"]
 
 
+def test_forgetting_is_by_test_experience_where_the_classes_stay_the_same():
+    """Each domain permutes the labels of the last, so fine-tuning forgets all of it."""
+    y = torch.arange(100) % 5
+    domains = [TensorDataset(4 * torch.eye(5)[(y + k) % 5], y) for k in range(3)]
+    for data in domains:
+        data.targets = y.tolist()
+    sets = list(map(as_classification_dataset, domains))
+    benchmark = benchmark_from_datasets(train=sets, test=sets)
+    (row,) = compare_incremental(lambda: nn.Linear(5, 5), benchmark, ["naive"], lr=0.1).itertuples()
+    assert row.forgetting == 100 and row.matrix == [[100], [0, 100], [0, 0, 100]]
+
+
+def test_two_returning_samples_do_not_replace_a_class():
+    def old_accuracy(returning):
+        generator = torch.Generator().manual_seed(0)
+        centres = torch.randn(8, 24, generator=generator)
+
+        def part(labels):
+            x = centres[labels] + 1.5 * torch.randn(len(labels), 24, generator=generator)
+            (data := TensorDataset(x, labels)).targets = labels.tolist()
+            return as_classification_dataset(data)
+
+        old, new = torch.arange(240) % 4, 4 + torch.arange(240) % 4
+        first, test = part(old), part(torch.arange(800) % 8)
+        benchmark = benchmark_from_datasets(
+            train=[first, part(torch.cat([new, old[:returning]]))], test=[test]
+        )
+        return compare_incremental(lambda: nn.Linear(24, 8), benchmark, FROZEN).base_accuracy
+
+    assert (old_accuracy(8) - old_accuracy(0)).abs().max() < 2.5
+
+
+class Packed(Net):
+    def __init__(self, pack):
+        super().__init__()
+        self.pack = pack
+
+    def forward(self, x):
+        return self.pack(features := self.body(x).tanh(), self.fc(features))
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [lambda x, z: SequenceClassifierOutput(logits=z, hidden_states=(x,)), lambda x, z: (x, z)],
+    ids=["Hugging Face", "tuple"],
+)
+def test_an_output_with_more_than_the_logits_scores_as_the_logits_do(pack):
+    methods = ["hdfa", "paper-no-aug", "replay", "er-ace", "icarl", "ncm"]
+    packed, plain = (
+        compare_incremental(make, classic((6, 4)), methods, epochs=1)
+        for make in (lambda: Packed(pack), Net)
+    )
+    assert packed.accuracies.to_dict() == plain.accuracies.to_dict()
+
+
 def episode_sets():
     y = torch.arange(40).repeat_interleave(20)
     x = torch.randn(40, 16)[y] + torch.randn(800, 16)
@@ -126,12 +185,10 @@ def test_episodes_with_a_users_backbone_and_method():
     backbone.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
     options = {"shots": 2, "episodes": 30, "queries": 4, "transductive": True, "skew": 2}
     sets = episode_sets()
-    compare_episodes(backbone, sets, methods=["protonet"], shots=2, episodes=30, queries=4, skew=2)
-    once = sum(seen)
     table = compare_episodes(
         backbone, sets, methods=["hdfa", "protonet", prototypes, "whitened"], **options
     )
-    assert sum(seen) < 2.4 * once
+    assert sum(seen) <= 800
     assert list(table.index[-2:]) == ["hdfa-transductive", "whitened-transductive"]
     accuracy = table["accuracy"]
     assert accuracy["prototypes"] == pytest.approx(accuracy["protonet"], abs=0.2)

@@ -134,6 +134,13 @@ def test_a_killed_run_goes_on_from_its_last_experience(method, tmp_path, monkeyp
     torch.testing.assert_close(saved[5], saved[2], rtol=0, atol=0)
 
 
+def test_the_base_networks_seconds_stand_apart(monkeypatch):
+    monkeypatch.setattr("hdfa_plugins.experiments.incremental_recipes.train", lambda *_: 3600.0)
+    recipe = Recipe("small", Schedule(1, 0.01), Schedule(1, 0.01))
+    (result,) = run_incremental(colours((2, 1)), recipe, ["ncm"])
+    assert result.seconds < 600 and result.scores["base_seconds"] == 3600
+
+
 def test_a_run_that_stops_early_scores_as_the_whole_one_did_there():
     stream, recipe = colours((2, 1, 1)), Recipe("small", Schedule(1, 0.01, 8), Schedule(1, 0.01, 8))
     whole, part = (run_incremental(stream, recipe, ["ncm"], experiences=n)[0] for n in (None, 2))

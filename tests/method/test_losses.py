@@ -7,10 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.cost import straightforward
 from benchmarks.cost.workloads import random_classes
-from hdfa_plugins.geometry import expmap0, logmap0
+from hdfa_plugins.geometry import expmap0, logmap0, pairwise_distance
 from hdfa_plugins.method.ball import spread
 from hdfa_plugins.method.ball.distributions import Classes, WrappedNormal
 from hdfa_plugins.method.ball.losses import augmentation_loss
+from hdfa_plugins.method.settings import Settings
 
 closed_forms = pytest.mark.parametrize("kind", ["geodesic", "paper"])
 
@@ -56,6 +57,23 @@ def test_the_geodesic_loss_is_within_2_percent_of_monte_carlo_at_scale_1(dim, c)
     sampled = with_gradients(augmentation_loss, "sampled", *inputs, scale=1.0, draws=1000)
     assert closed[0].mean().item() == pytest.approx(sampled[0].mean().item(), rel=0.02)
     assert cosine_similarity(closed[1].flatten(), sampled[1].flatten(), 0) > 0.95
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_at_the_default_scale_the_geodesic_loss_is_that_of_monte_carlo_logits(dim):
+    """There it is far above the sampled loss, but is still log Σ exp(mean + variance / 2)."""
+    settings, count = Settings(), 6
+    classes, kappa, weights = problem(count, dim, 8, settings.curvature)
+    p, mean, diagonal, factor = classes
+    c = settings.curvature
+    normal = WrappedNormal(expmap0(p, c), mean, factor=factor, diagonal=diagonal, c=c)
+    x = logmap0(normal.sample((4000,)), c).flatten(0, 1)
+    logits = -settings.scale * pairwise_distance(x, weights, c).view(-1, count, count)
+    gaps = logits - logits.diagonal(dim1=1, dim2=2)[..., None]
+    expected = (gaps.mean(0) + gaps.var(0) / 2).logsumexp(1)
+    loss = augmentation_loss("geodesic", classes, kappa, settings.scale)(weights)
+    assert expected.min() > 1  # Without the variance, the loss would be 0.
+    assert_close(loss, expected, rtol=0.15, atol=0)
 
 
 @closed_forms

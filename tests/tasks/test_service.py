@@ -24,9 +24,17 @@ def test_unknown_classes_score_higher_until_they_are_added(settings):
     model = fitted(Y < 6, settings=settings)
     assert roc_auc_score(~KNOWN, model.unknown_score(TEST[0])) > 0.9
     assert model.is_unknown(TEST[0][~KNOWN]).mean() > 0.6
-    assert model.is_unknown(1e4 * TEST[0][:5] + 1).all() or settings.estimator == "local"
     model.add_classes(X[Y >= 6], Y[Y >= 6])
     assert model.is_unknown(TEST[0][~KNOWN]).mean() < 0.12
+
+
+def test_the_default_rejects_inputs_of_another_size_and_the_local_estimator_cannot():
+    """The local one bounds each feature's radius first, so it sees only their directions."""
+    default, local = (fitted(estimator=name) for name in ("shipped", "local"))
+    x = TEST[0][KNOWN]
+    far = X.mean(0) + 1e4 * (x - X.mean(0))
+    assert default.is_unknown(far).all() and default.is_unknown(x).mean() < 0.15
+    assert local.is_unknown(far).mean() < 0.5
 
 
 @pytest.mark.parametrize("shots", [5, 100])
