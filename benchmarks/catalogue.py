@@ -30,6 +30,7 @@ SCRIPTS = (
     Script("elsewhere.graphs", 2, ("graphs_cora",)),
     Script("gain.recovery", 2, takes_data=False),
     Script("classifier.suite", 2),
+    Script("episodes.domains", 3),
     Script("incremental.strategies", 3),
     Script("incremental.baseline_settings", 4),
     Script("classifier.backbones", 6),

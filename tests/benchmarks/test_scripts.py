@@ -89,6 +89,16 @@ TINY = {
         "--episodes 2",
         {"SPLITS": ["FC100"], "KINDS": {"skewed": (2.0, False)}},
     ),
+    "episodes.domains": (
+        "--episodes 2",
+        {
+            "PAIRS": {"CIFAR-FS": ["Omniglot", "CIFAR-FS"]},
+            "QUERIES": 1,
+            "extract_features": lambda images, *_, **__: SimpleNamespace(
+                features=images.decode(2).flatten(1)[:, : tiny_data.DIM].float()
+            ),
+        },
+    ),
     "episodes.any_support": (
         "",
         {

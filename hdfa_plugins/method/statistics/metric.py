@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.devices import identity_like
 from hdfa_plugins._support.modules import GrowingModule
 from hdfa_plugins.geometry._numerics import cholesky, exact_inner
 from hdfa_plugins.method.statistics.embedding import Embedding, bound
@@ -94,15 +95,24 @@ class BaseMetric(GrowingModule):
         return nn.functional.normalize(self.stretch(self.class_means, kept), dim=-1)
 
     def stretch(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
-        z, rank = x * self.gain, self.axes.shape[1]
-        if not rank:
+        return self.boosted(x * self.gain, kept)
+
+    def boosted(self, z: Tensor, kept: Tensor | None = None, share: Tensor | float = 1.0) -> Tensor:
+        """Whitened features (..., N, d) with that `share` of the boost, at a radius of about 1."""
+        if not self.axes.shape[1]:
             return bound(z, 1.0)
-        means = (self.class_means * self.gain) @ self.axes
+        along = z @ self.axes @ self.emphasis(kept) * (share * self.boost)
+        return bound((along @ self.axes.mT).add_(z), 1.0)
+
+    def emphasis(self, kept: Tensor | None = None) -> Tensor:
+        """B (B + τ)⁻¹, on the `axes`."""
+        means, rank = (self.class_means * self.gain) @ self.axes, self.axes.shape[1]
         moment = exact_inner(means.mT if kept is None else means.mT * kept.unsqueeze(-2), means.mT)
-        tau = _BOOST_FLOOR * means.square().sum() / rank + 1e-12
-        identity = torch.eye(rank, dtype=z.dtype, device=z.device)
-        # B (B + τ)⁻¹ = I − τ (B + τ)⁻¹. A batched LU would go to MAGMA, which waits for the host.
+        tau, identity = (
+            _BOOST_FLOOR * means.square().sum() / rank + 1e-12,
+            identity_like(rank, means),
+        )
+        # It is I − τ (B + τ)⁻¹. A batched LU would go to MAGMA, which waits for the host.
         root = cholesky(moment + tau * identity)
         inverse = torch.linalg.solve_triangular(root, identity.expand_as(root), upper=False)
-        trust = self.boost * (identity - tau * inverse.mT @ inverse)
-        return bound((((z @ self.axes) @ trust) @ self.axes.mT).add_(z), 1.0)
+        return identity - tau * inverse.mT @ inverse

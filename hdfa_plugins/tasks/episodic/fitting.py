@@ -29,6 +29,7 @@ def fit_episodic(
     features, rows = read_base()
     learner = EpisodicLearner(features.shape[1], training.settings).to(features.device)
     learner.metric.fit(features, rows)
+    learner.duplicates.fit(features, rows)
     validation = read_validation()
     learner.choose_metric(validation, boost)
     if boost:

@@ -19,6 +19,8 @@ from hdfa_plugins.method.statistics.metric import NO_WHITENING, SHRINKAGES, Base
 from hdfa_plugins.method.statistics.moments import Moments, centred
 from hdfa_plugins.method.statistics.prior import ClassPrior
 from hdfa_plugins.method.statistics.pull import Pull
+from hdfa_plugins.tasks.episodic.domain import Domain, DomainShift
+from hdfa_plugins.tasks.episodic.duplicates import NearDuplicates
 from hdfa_plugins.tasks.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
 from hdfa_plugins.tasks.episodic.support import SupportFrame
 from hdfa_plugins.tasks.episodic.transduction import transduce
@@ -52,6 +54,7 @@ class Fitted(NamedTuple):
     frame: SupportFrame | None = None  # in place of the metric, where that is not used
     expected: tuple[Tensor, Tensor] | None = None  # by the prior, where that is used
     placed: tuple[Tensor, Tensor | None] | None = None  # the support and its mask, if transductive
+    domain: Domain | None = None  # how far the support is from the base classes' domain
 
 
 Method = Callable[[Tensor, Tensor, Tensor | None], Scores]  # of a support, queries and a mask
@@ -68,7 +71,8 @@ class EpisodicLearner(GrowingModule):
     def __init__(self, dim: int, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
-        self.metric, self.pull = BaseMetric(dim), Pull()
+        self.metric, self.pull, self.shift = BaseMetric(dim), Pull(), DomainShift()
+        self.duplicates = NearDuplicates()
         self.estimator = make_engine(dim, settings, EPISODIC_CONSTANTS)
         self.rejector = Rejector(self.reads_unknown)
         self.prior = ClassPrior(dim) if self.estimator.space.keeps_lengths else None
@@ -98,7 +102,8 @@ class EpisodicLearner(GrowingModule):
 
     def shots(self, support: Tensor, mask: Tensor | None) -> Tensor:
         """(..., ways): how many samples each class of a support counts for."""
-        return centred(support[..., :1], mask)[0][..., 0]
+        with full_precision(support.device):
+            return centred(*self.duplicates(support, mask))[0][..., 0]
 
     def with_unknown(self, fitted: Fitted) -> Fitted:
         """Complete what `fit_logits` gave."""
@@ -119,17 +124,20 @@ class EpisodicLearner(GrowingModule):
     ) -> Fitted:
         """As much of `fit` as `logits` needs."""
         with full_precision(support.device):
+            support, mask = self.duplicates(support, mask)
+            domain = self.shift(self.metric, support, mask)
             if self.prior is not None and (self.uses_prior or not len(self.metric.class_means)):
                 support = support.to(self.metric.gain.dtype)
                 frame, moments = SupportFrame.of(support, mask, may_normalise=not self.uses_prior)
                 expected = self.prior.expect(support, mask) if self.uses_prior else None
                 fitted = Fitted(*self.estimator(moments, trace))
-                fitted = fitted._replace(frame=frame, expected=expected)
+                fitted = fitted._replace(frame=frame, expected=expected, domain=domain)
             else:
-                samples = self.metric(support.flatten(-3, -2), kept).view(support.shape)
+                samples = self._by_metric(support.flatten(-3, -2), kept, domain).view(support.shape)
                 moments = Moments.from_samples(samples, self.metric.spectrum, mask)
                 mean = self.pull(moments.mean, moments.count, self.metric.landmarks(kept), kept)
-                fitted = Fitted(*self.estimator(moments._replace(mean=mean), trace))
+                mean = mean if domain is None else moments.mean.lerp(mean, domain.trust)
+                fitted = Fitted(*self.estimator(moments._replace(mean=mean), trace), domain=domain)
             if not self.settings.transductive:
                 return fitted
             placed = self._place(fitted, support.flatten(-3, -2), kept).view(support.shape)
@@ -166,6 +174,8 @@ class EpisodicLearner(GrowingModule):
         if self.settings.whiten:
             choose_metric(self.metric, batches, BOOSTS if boost else [0.0])
             self.pull.weight.fill_(_PULL * boost)
+            if boost:
+                self.shift.fit(self.metric, ((batch.support, batch.mask) for batch in batches))
         else:
             self.metric.adjust(NO_WHITENING, 0.0)
 
@@ -196,12 +206,21 @@ class EpisodicLearner(GrowingModule):
         self.rejector.law.fit(score, features, rows, false_rejection)
 
     def _place(self, fitted: Fitted, features: Tensor, kept: Tensor | None = None) -> Tensor:
-        return self.metric(features, kept) if fitted.frame is None else fitted.frame(features)
+        if fitted.frame is not None:
+            return fitted.frame(features)
+        return self._by_metric(features, kept, fitted.domain)
+
+    def _by_metric(self, features: Tensor, kept: Tensor | None, domain: Domain | None) -> Tensor:
+        if domain is None:
+            return self.metric(features, kept)
+        whitened = self.metric.rotate(features) * self.metric.gain
+        return self.metric.boosted(whitened - domain.centre, kept, domain.trust)
 
     def _with_prior(self, fitted: Fitted, logits: Tensor, query: Tensor) -> Tensor:
         if self.prior is None or fitted.expected is None:
             return logits
-        return (logits + self.prior.logits(query, *fitted.expected)) / 2
+        trust = 1.0 if fitted.domain is None else fitted.domain.trust
+        return (logits + trust * self.prior.logits(query, *fitted.expected)) / (1 + trust)
 
     def _together(self, fitted: Fitted, logits: Tensor, query: Tensor) -> Tensor:
         """The real classes' logits, after any transduction."""
