@@ -94,7 +94,7 @@ class ImageSet:
             name = source if isinstance(source, Path) else f"Image {index}"
             raise ValueError(
                 f"{name} cannot be read as an image ({error}). Save it again as PNG or JPEG, or "
-                "remove it."
+                "remove it. A rare kind of TIFF may only need a newer Pillow."
             ) from error
 
     def decode(self, size: int, indices: Tensor | None = None) -> Tensor:

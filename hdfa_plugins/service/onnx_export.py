@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import timm.data
 import torch
 from torch import Tensor, nn
 
@@ -130,7 +131,9 @@ def _recipe(config: dict[str, Any], levels: Any) -> dict[str, Any]:
     """timm's preparation of an image, in the terms of docs/classifier.md."""
     crop, mode = list(config["input_size"][1:]), config["crop_mode"]
     resize = [int(side / config["crop_pct"]) for side in crop]
-    recipe = {"resize": resize[0], "crop": crop[0], "filter": config["interpolation"]}
+    # Some versions of timm ignore the configuration's filter for crops that are not square.
+    used = timm.data.create_transform(**config).transforms[0].interpolation.value
+    recipe = {"resize": resize[0], "crop": crop[0], "filter": used}
     if mode != "center" or crop[0] != crop[1]:
         recipe |= {"resize": resize, "crop": crop, "mode": "cover" if mode == "center" else mode}
     if mode == "border":

@@ -36,7 +36,12 @@ def test_every_depth_keeps_its_grey_levels(low, high, dtype, suffix, tmp_path):
 def test_every_mode_keeps_its_grey_levels(mode, tmp_path):
     image = Image.fromarray((255 * RAMP).astype(np.uint8))
     image = image.convert(mode) if mode != "LAB" else image.convert("RGB").convert(mode)
-    assert np.abs(decoded(image, tmp_path / "a.tif") - 255 * RAMP).max() <= 5
+    try:
+        found = decoded(image, tmp_path / "a.tif")
+    except ValueError as error:
+        assert (mode, Image.__version__[:3]) == ("YCbCr", "11.") and "newer Pillow" in str(error)
+    else:
+        assert np.abs(found - 255 * RAMP).max() <= 5
 
 
 def test_a_dim_image_stays_dim_and_a_missing_pixel_spoils_no_other(tmp_path):
