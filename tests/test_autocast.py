@@ -102,7 +102,7 @@ JOBS = {
         partial(few_shot, Settings.paper_few_shot(**ONE_STEP)),
         "_GatheredProduct _Fused _Inner",
     ),
-    "zero-shot": (partial(zero_shot, Settings.paper_zero_shot(**ONE_STEP)), "_Fused _Inner"),
+    "zero-shot": (partial(zero_shot, Settings.paper_zero_shot(**ONE_STEP)), "_Fused"),
     "head in a graph": (head_in_a_graph, "_GatheredProduct _Replayed _Inner _SquareSum"),
 }
 

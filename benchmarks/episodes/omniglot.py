@@ -22,6 +22,7 @@ from benchmarks.pages import markdown, spread, write_page
 from hdfa_plugins._support.progress import progress
 from hdfa_plugins.experiments.episode_baselines import BASELINES
 from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline
+from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import Episode, FewShotLearner, FewShotTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
@@ -112,8 +113,9 @@ def compare(archive: Path, episodes: int, seed: int) -> Result:
 
 def main() -> None:
     args = arguments(__doc__, episodes=200, seeds=3)
-    jobs = [(args.data / "omniglot.tar.xz", args.episodes, seed) for seed in range(args.seeds)]
-    runs = [once(job, partial(compare, *job)) for job in jobs]
+    archive = args.data / "omniglot.tar.xz"
+    jobs = [(args.episodes, seed) for seed in range(args.seeds)]
+    runs = [once(job, partial(compare, archive, *job), file_digest(archive)) for job in jobs]
     rows = [
         [name, spread((r[name] for r in runs), 2), spread((r[name] - r[RIVAL] for r in runs), 2)]
         for name in ROWS

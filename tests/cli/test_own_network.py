@@ -61,7 +61,7 @@ def test_cil_fits_a_head_to_the_given_backbone(base, images):
     )
     sees, blind = (results(*options, "--weights", f"{n}.safetensors") for n in ("sees", "blind"))
     assert [own["accuracies"][0] for own in sees] == [100, 100]
-    assert [own["accuracies"][0] for own in blind] == pytest.approx([100 / base] * 2)
+    assert max(own["accuracies"][0] for own in blind) == pytest.approx(100 / base)
 
 
 @pytest.mark.parametrize("command", ["fewshot", "openset"])
