@@ -60,7 +60,8 @@ def cells(learner: FewShotLearner, tasks: FewShotTasks) -> list[str]:
     """The cosine's accuracy, and the learner's gain over it, without its check and with it."""
     plain = evaluate(cosine, learner._encoder, tasks, lambda _: torch.zeros(0))
     shift, gains = learner._core.shift, []
-    for shift.usual in (shift.usual[:0], shift.usual):
+    for usual in (shift.usual[:0], shift.usual):  # Without a usual distance, nothing is checked.
+        shift.usual = usual
         gains.append(learner.evaluate(tasks).difference(plain))
     return [f"{plain.accuracy:.1f}", *(f"{mean:+.2f} ± {half:.2f}" for mean, half in gains)]
 

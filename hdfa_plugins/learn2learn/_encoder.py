@@ -172,9 +172,8 @@ def pad_by_class(
 def stack(episodes: Iterable[Batch]) -> Iterator[Batch]:
     """Join neighbours of the same shape."""
     for _, alike in groupby(episodes, _shape):
-        yield Batch(
-            *(None if own[0] is None else torch.stack(own) for own in zip(*alike, strict=True))
-        )  # type: ignore[arg-type]
+        fields = zip(*alike, strict=True)
+        yield Batch._make(None if own[0] is None else torch.stack(own) for own in fields)
 
 
 def _shape(episode: Batch) -> list[tuple[int, ...]]:

@@ -19,7 +19,7 @@ class _Stackable:
     @classmethod
     def stack(cls, episodes: Sequence[Self]) -> Self:
         """Give every field a leading batch dimension. DataLoader does this by itself."""
-        parts = []
+        parts: list[Any] = []
         for field in fields(cls):
             values = [getattr(episode, field.name) for episode in episodes]
             if not all(isinstance(x, Tensor | np.ndarray) for x in leaves(values).values()):

@@ -16,7 +16,7 @@ def survey(transforms: Sequence[Any], users: Sequence[Any]) -> Survey:
     """Draw tasks through `transforms`. If none of the `users` ones chooses, few tasks show that."""
     found, seen, quiet = Survey([], []), set[int](), 0
     while users and quiet < _PATIENCE and len(found.tasks) < _MOST_TASKS:
-        description = None
+        description: Any = None
         for step in transforms:
             watched = step in users and step not in found.choosing
             before = _indices(description) if watched and description is not None else None

@@ -62,11 +62,14 @@ def test_the_base_classes_directions_are_trusted_only_in_their_domain(saved):
     assert checked[0] > unchecked[0] - 0.3 and checked[1] > unchecked[1] + 3
 
 
-def test_unknown_classes_are_detected_in_a_domain_far_from_the_centre(saved):
-    learner, tasks = (
-        FewShotLearner.load(saved),
-        OpenSetTasks(domain(slice(12), 20, 2, 1.5), 5, episodes=30),
-    )
-    checked = learner.evaluate(tasks)
-    learner._core.shift.usual = torch.zeros(0)
-    assert checked.detection > learner.evaluate(tasks).detection + 15
+@pytest.mark.parametrize("offset", [0.0, 1.5])
+def test_a_support_is_centred_only_if_it_lies_far_from_the_base_classes(offset, saved):
+    core, x = FewShotLearner.load(saved)._core, domain(slice(12), 20, 2, offset).tensors[0]
+    episodes = x.view(4, 5, 20, DIM)
+
+    def off_centre():
+        fitted = core.fit(episodes[:, :, :5], None)
+        return float(core._place(fitted, episodes.flatten(1, 2)).mean(1).norm(dim=1).mean())
+
+    checked, core.shift.usual = off_centre(), torch.zeros(0)
+    assert checked < 0.5 * off_centre() if offset else checked == pytest.approx(off_centre(), 0.05)

@@ -16,8 +16,9 @@ from hdfa_plugins.method.statistics.moments import centred
 # A support's alignment, as a share of the usual one, that gets no trust and that gets full trust.
 _NO_TRUST, _FULL_TRUST = 0.3, 0.6
 _LEAST_ALIGNMENT = 0.06  # If the usual one is below this, it is too noisy to judge by.
-# An offset may exceed the usual one by this much in five ways, and trust is gone at twice that.
-_OFFSET = 0.06
+# In five ways, an offset may exceed the usual one by this much, or by so many of its standard
+# deviations if that is more. Trust is gone at twice that.
+_OFFSET, _DEVIATIONS = 0.06, 2.5
 
 
 class Domain(NamedTuple):
@@ -34,7 +35,7 @@ class DomainShift(GrowingModule):
     Whitening by their covariance does no harm there, and stays.
     """
 
-    usual: Tensor  # (2,): the alignment and the offset. It is empty before `fit`.
+    usual: Tensor  # (3,): the alignment, the offset and its deviation. It is empty before `fit`.
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,19 +44,23 @@ class DomainShift(GrowingModule):
 
     def fit(self, metric: BaseMetric, supports: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         """From batches of validation supports, each with its mask."""
-        found = (torch.cat(_measures(metric, *own)[:2], -1).view(-1, 2) for own in supports)
-        self.usual = torch.cat(list(found)).mean(0)
+        found = []
+        for support, mask in supports:
+            alignment, offset, _ = _measures(metric, support, mask)
+            scaled = offset / _uncertainty(support.shape[-3])
+            found.append(torch.cat([alignment, offset, scaled], -1).view(-1, 3))
+        every = torch.cat(found)
+        self.usual = torch.cat([every[:, :2].mean(0), every[:, 2:].std(0, correction=0)])
 
     def forward(self, metric: BaseMetric, support: Tensor, mask: Tensor | None) -> Domain | None:
         """Of (..., ways, shots, d) features. None where there is nothing to judge by."""
         if not len(self.usual) or (ways := support.shape[-3]) < 2:
             return None
         alignment, offset, centre = _measures(metric, support, mask)
-        usual_alignment, usual_offset = self.usual
+        usual_alignment, usual_offset, deviation = self.usual
         aligned = (alignment / usual_alignment - _NO_TRUST) / (_FULL_TRUST - _NO_TRUST)
         aligned = aligned.where(usual_alignment > _LEAST_ALIGNMENT, 1)
-        # The offset is a mean over pairs of classes, so it is less sure where they are few.
-        tolerance = _OFFSET * max(1, 20 / (ways * (ways - 1))) ** 0.5
+        tolerance = (_DEVIATIONS * deviation).clamp_min(_OFFSET) * _uncertainty(ways)
         off_centre = ((offset - usual_offset) / tolerance - 1).clamp(0, 1)
         return Domain(aligned.clamp(0, 1).minimum(1 - off_centre), off_centre * centre)
 
@@ -76,6 +81,11 @@ def _measures(metric: BaseMetric, support: Tensor, mask: Tensor | None) -> tuple
     shared = dot(middle, middle) - _total(between.square()) / ways
     centre = middle * shared.relu() / (dot(middle, middle) + 1e-12)
     return alignment, shared / (shared.relu() + spread), centre
+
+
+def _uncertainty(ways: int) -> float:
+    """Of an offset, against that of five ways. It is a mean over the pairs of classes."""
+    return max(1, 20 / (ways * (ways - 1))) ** 0.5
 
 
 def _total(values: Tensor) -> Tensor:

@@ -137,7 +137,8 @@ class EpisodicLearner(GrowingModule):
                 moments = Moments.from_samples(samples, self.metric.spectrum, mask)
                 mean = self.pull(moments.mean, moments.count, self.metric.landmarks(kept), kept)
                 mean = mean if domain is None else moments.mean.lerp(mean, domain.trust)
-                fitted = Fitted(*self.estimator(moments._replace(mean=mean), trace), domain=domain)
+                readout, estimate = self.estimator(moments._replace(mean=mean), trace)
+                fitted = Fitted(readout, estimate, domain=domain)
             if not self.settings.transductive:
                 return fitted
             placed = self._place(fitted, support.flatten(-3, -2), kept).view(support.shape)

@@ -64,7 +64,8 @@ class ScoreLaw(GrowingModule):
     def threshold(self, shots: Tensor) -> float:
         """For classes of these `shots` (ways,), whose queries are equally many."""
         weights, levels = self.weights.cpu().double(), self.levels.cpu().double()
-        location, width = (_terms(shots.cpu()) @ weights).tensor_split(2, -1)
+        terms = _terms(shots.cpu())[:, : len(weights)]  # Format 3 stored fewer.
+        location, width = (terms @ weights).tensor_split(2, -1)
         return float((location + width.exp() * levels).quantile(1 - float(self.rate)))
 
 
@@ -80,7 +81,10 @@ def _terms(shots: Tensor) -> Tensor:
     usual, one = own.mean(-1, True).expand_as(own), torch.ones_like(own)
     few = one / own.shape[-1]
     by_shots = torch.stack([one, own, own**2, usual, own * usual], -1)
-    return torch.cat([by_shots * few[..., None] ** power for power in (0, 0.5, 1)], -1)
+    # All classes together show how much a class varies, by their degrees of freedom.
+    unsure = one * (1 + (shots - 1).sum(-1, True).double()).rsqrt()
+    pooled = torch.stack([unsure, unsure**2, unsure * own, unsure * few**0.5], -1)
+    return torch.cat([*(by_shots * few[..., None] ** power for power in (0, 0.5, 1)), pooled], -1)
 
 
 def _episodes(features: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, int]]:
