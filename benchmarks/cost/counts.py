@@ -27,7 +27,8 @@ def main() -> None:
         "free. A trip is a moment at which the host would wait for the device: it reads a value, "
         "the size of a result or a solver's status. Memory is the most that the job's own tensors "
         "hold at once. Episodes have 512 dimensions and 15 queries a class. A plugin step is "
-        "Avalanche's whole iteration, for a network of two layers, 60 classes and 64 new samples.",
+        "Avalanche's whole iteration, for a network of two layers, 60 classes and 64 new samples. "
+        "The first eight steps of an experience make a trip or two more, to read the labels.",
         markdown(["Job", "Operations", "Trips to the host", "Peak memory, MB"], rows),
     )
 

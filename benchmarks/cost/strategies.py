@@ -67,4 +67,6 @@ def one_step(strategy: Any, experiences: Any) -> Callable[[], object]:
     with without_avalanche_warnings(), suppress(_Ready):
         strategy.train(experiences)
     strategy.dataloader = [next(iter(strategy.dataloader))]
+    for _ in range(8):  # In an experience's first steps, the plugin also reads the batch's labels.
+        strategy.training_epoch()
     return strategy.training_epoch

@@ -147,12 +147,20 @@ def _maker(
         with _hooked([hook]):
             return leaves(run())[path].float()
 
-    column = int(logits[0].argmax())
-
-    def lower(module: nn.Module, args: Any, made: Tensor) -> Tensor:
+    def lower(column: int, module: nn.Module, args: Any, made: Tensor) -> Tensor:
         made = made.clone()
         made[:, column] -= 10 + 2 * made[:, column].abs()
         return made
+
+    def follows(module: nn.Module, column: int) -> bool:
+        """Whether this logit falls most when the module's does. A masked one does not move."""
+        change = (disturbed(module.register_forward_hook(partial(lower, column))) - logits)[0]
+        masked = column != columns[0] and not change.nan_to_num().any()
+        falls = change[column] < 0 and change.argmin() == column
+        return len(change) == 1 or masked or bool(falls)
+
+    # One column could pass by chance, in a hidden layer that is as wide as the logits.
+    columns = logits[0].argsort(descending=True)[:3].tolist()
 
     def roll(module: nn.Module, args: Any, kwargs: Any) -> Any:
         given = (*args, *kwargs.values())[0]
@@ -162,12 +170,10 @@ def _maker(
     for call in reversed(calls):
         module = modules[call.name]
         if _is_one_layer(module, call, logits):
-            change = (disturbed(module.register_forward_hook(lower)) - logits)[0]
             moved = disturbed(module.register_forward_pre_hook(roll, with_kwargs=True))
             error = (moved - logits.roll(1, 0)).abs().max()
             spread = (logits - logits[0]).abs().max()
-            lowered = len(change) == 1 or (change[column] < 0 and int(change.argmin()) == column)
-            if lowered and error <= 0.05 * spread + 1e-6:
+            if error <= 0.05 * spread + 1e-6 and all(follows(module, k) for k in columns):
                 return call
     return None
 

@@ -34,7 +34,8 @@ class Withholding:
         if fits and plain and settings.refit and (targets := _targets(whole)) is not None:
             with seeded(settings.seed):
                 others = stand_ins(targets, settings.probes)
-            if others:
+            # Avalanche's subsets lose a transform that `replace_current_transform_group` gave.
+            if others and _alike(whole, whole.subset(range(len(whole)))):
                 self._rows = list(others)
                 self._trained_on = whole.subset([others.get(k, k) for k in range(len(whole))])
                 strategy.adapted_dataset = self._trained_on

@@ -163,7 +163,9 @@ class Stepper:
         assert state.previous is not None
         if state.sliceable:
             rows = self.rehearsal.distilled_rows(labels)
-            some = {path: leaf[rows].contiguous() for path, leaf in leaves(batch).items()}
+            # A plugin that adds samples to a batch may leave its task labels as they were.
+            whole = {path: leaf for path, leaf in leaves(batch).items() if len(leaf) == len(labels)}
+            some = {path: leaf[rows].contiguous() for path, leaf in whole.items()}
             batch, features = with_leaves(batch, some), features[rows]
         with torch.no_grad():
             return features, state.feed.features(state.previous, batch)

@@ -160,7 +160,7 @@ class RandomRidge(nn.Module):
         self._chooses = ridge is None
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        self.counts += labels.bincount(minlength=len(self.counts))
+        self.counts.add_(labels.bincount(minlength=len(self.counts)))
         weights = self.counts[labels] ** -self.balance
         self._add(self.gram, self.targets, features, labels, weights)
         if self._chooses and (self.ridge is None or labels.bincount()[labels].median() >= 10):
@@ -219,7 +219,7 @@ class CalibratedMeans(nn.Module):
         means = normalize(self.sums.index_add_(0, labels, features))
         base = means[self.base]
         drawn = normalize((self.sharpness * means @ base.mT).softmax(1) @ base)
-        self.means = normalize(self.own * means + (1 - self.own) * drawn) * means.any(1, True)
+        self.means[:] = normalize(self.own * means + (1 - self.own) * drawn) * means.any(1, True)
         self.means[self.base] = base
 
     def forward(self, features: Tensor) -> Tensor:

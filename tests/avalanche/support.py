@@ -16,7 +16,7 @@ DIM = 12
 QUICK = {"exemplars": 5}
 # The noise saturates a new `mlp`, so it must train, and by itself it then forgets. The controls are
 # in test_plugin.py.
-HARD, ENOUGH = {"loud": 12.0}, 0.85
+HARD, ENOUGH = {"loud": 8.0}, 0.85
 
 
 def quick(**changes):

@@ -19,6 +19,7 @@ from tests.avalanche.support import (
     classic,
     learning,
     mlp,
+    modern,
     naive,
     protected,
     quick,
@@ -133,6 +134,7 @@ def test_samples_lie_where_the_present_network_puts_their_classes():
 
 def test_the_plugin_keeps_exemplars_where_the_buffer_lacks_a_transform():
     plugin = HDFAPlugin()
-    assert protected(learning(mlp(), OnData((shift, None)), ReplayPlugin(50), plugin))
-    (x, y, _), seen = plugin._state.own.samples.training[0], blobs(**HARD).tensors
+    strategy = learning(mlp(), OnData((shift, None)), ReplayPlugin(50), plugin)
+    assert protected(strategy, modern(**HARD))
+    (x, y), seen = plugin._state.own.samples.training[0], blobs(**HARD).tensors
     assert (shift(seen[0][seen[1] == y]) == x).all(1).any()

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.tasks.incremental.held_out import stand_ins
+from hdfa_plugins.tasks.incremental.outliers import usual_rows
 from tests.avalanche.support import naive
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))
@@ -51,6 +52,12 @@ def test_a_filled_row_does_no_harm(held_out, moves, label, monkeypatch):
     assert accuracy > clean - 0.015 and rejected < usual + 0.05
     assert state.trainer.statistics.count.sum() == len(x) - 1
     assert all(sample.min() >= 0 for sample, *_ in state.own.samples.plain)
+
+
+@pytest.mark.parametrize("squash", [torch.tanh, torch.sigmoid, lambda x: (x - 9).relu()])
+def test_saturated_and_silent_units_lose_no_sample(squash):
+    features = squash(6 * torch.randn(48, 16) + 4 * torch.randn(16))
+    assert usual_rows(features, torch.arange(48) % 4, whole_classes=True).all()
 
 
 def test_batch_statistics_in_evaluation_are_refused():

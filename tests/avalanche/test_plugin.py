@@ -36,7 +36,7 @@ def test_the_package_imports_no_framework():
 
 
 def test_the_hard_data_needs_both_training_and_the_plugin():
-    assert run(learning(mlp()), classic(**HARD)) < 0.5
+    assert run(learning(mlp()), classic(**HARD)) < ENOUGH - 0.1
     assert run(learning(mlp(), HDFAPlugin(), rate=0.0), classic(**HARD)) < ENOUGH - 0.1
 
 

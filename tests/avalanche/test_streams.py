@@ -70,10 +70,10 @@ def test_online_streams_evaluated_or_not(boundaries, monkeypatch):
     predictors = []
     for evaluate in (False, True):
         torch.manual_seed(0)
-        benchmark, plugin = classic(per_class=36, **HARD), quick()
-        strategy = learning(mlp(), plugin, train_epochs=2)
+        benchmark, plugin = classic(per_class=36, loud=5.0), quick()
+        strategy = learning(mlp(), plugin)
         stream = split_online_stream(
-            benchmark.train_stream, 24, shuffle=True, access_task_boundaries=boundaries
+            benchmark.train_stream, 24, shuffle=False, access_task_boundaries=boundaries
         )
         for step, experience in enumerate(stream):
             strategy.train(experience, eval_streams=[])

@@ -56,7 +56,7 @@ def test_the_plugins_loss_parts_virtual_classes_from_each_other():
         strategy = naive(
             model, Negated(relabel), HDFAPlugin(), evaluator=EvaluationPlugin(), **options
         )
-        strategy.train_epochs = 10
+        strategy.train_epochs = 25
         strategy.train(classic().train_stream[0])
         means = model[:2](-X[Y < 6]).view(6, -1, 16).mean(1)
         return float(torch.pdist(means).mean().detach())

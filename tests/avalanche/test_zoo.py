@@ -27,6 +27,7 @@ from tests.avalanche.support import (
     learning,
     logged,
     mlp,
+    modern,
     naive,
     options,
     protected,
@@ -251,7 +252,7 @@ def test_exemplars_of_another_length_still_reach_the_users_head():
 
 
 def shift(x):
-    return x.flip(-1) + 3
+    return 1 - x.flip(-1)
 
 
 class OnData(SupervisedPlugin):
@@ -278,7 +279,7 @@ class OnBatches(SupervisedPlugin):
     "other", [OnData((shift, None)), OnData((None, lambda y: 9 - y)), OnBatches()]
 )
 def test_statistics_see_what_another_plugin_feeds(other, order):
-    assert protected(learning(mlp(), *[other, HDFAPlugin()][::order]))
+    assert protected(learning(mlp(), *[other, HDFAPlugin()][::order]), modern(**HARD))
 
 
 def test_the_users_loss_stays_meaningful_in_evaluation():

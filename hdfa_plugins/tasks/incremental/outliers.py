@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from hdfa_plugins._support.wording import some
-from hdfa_plugins.method.statistics.embedding import Embedding
 from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.method.statistics.wild import REFERENCE, Fence, robust_embedding
 from hdfa_plugins.tasks.incremental.samples import Feed, Samples, read_all
+
+_LONG = 5.0  # times the median length of a feature
 
 
 def usual_rows(features: Tensor, labels: Tensor, whole_classes: bool) -> Tensor:
@@ -18,23 +19,20 @@ def usual_rows(features: Tensor, labels: Tensor, whole_classes: bool) -> Tensor:
     A class of one or two rows cannot show what is usual for it. Its rows stay if they are the
     `whole_classes`, and are otherwise judged by all the data alone.
     """
+    # A unit that is nearly always silent or saturated makes ordinary rows look extreme in its
+    # column. So an outlier must also be long.
+    lengths = features.norm(dim=1)
+    short = (lengths <= _LONG * lengths.median()).cpu()
+    if short.all():
+        return short
     reference = slice(None, None, 1 + len(features) // REFERENCE)
-
-    def distances(embedding: Embedding) -> tuple[Fence, Tensor, Tensor]:
-        prepared = embedding.prepare(features)
-        fence = Fence.of(prepared[reference], embedding)
-        return fence, prepared, fence.beyond(prepared).cpu()
-
-    # The transforms only bring far values nearer, so most data needs no second look.
-    usual = distances(Embedding(features.shape[1]).to(features.device))[-1] <= 1
-    if usual.all():
-        return usual
     embedding, _ = robust_embedding(features[reference], labels[reference], may_bend=True)
-    fence, prepared, beyond = distances(embedding)
-    usual, labels = beyond <= 1, labels.cpu()
+    prepared = embedding.prepare(features)
+    fence = Fence.of(prepared[reference], embedding)
+    usual, labels = short | (fence.beyond(prepared) <= 1).cpu(), labels.cpu()
     for rows in by_label(labels).values():
         if not usual[rows].all() and (whole_classes or len(rows) > 2):
-            usual[rows] = ~fence.wild(prepared[rows], None).cpu()
+            usual[rows] = short[rows] | ~fence.wild(prepared[rows], None).cpu()
     if not usual.all():
         warnings.warn(
             f"HDFA leaves out extreme outliers of class {some(labels[~usual].unique().tolist())}. "
