@@ -54,8 +54,8 @@ def plugin_accuracies(settings, head=nn.Linear):
     return [float(right[experience == k].float().mean()) for k in range(3)]
 
 
-def few_shot(settings, wrapper=FewShotTasks):
-    train, validation, test = three(wrapper, 3, episodes=40)
+def few_shot(settings, wrapper=FewShotTasks, shots=3):
+    train, validation, test = three(wrapper, shots, episodes=40)
     return FewShotLearner(settings=settings).fit(train, validation).evaluate(test)
 
 
@@ -84,7 +84,9 @@ def test_the_plugin_remembers_every_experience(head, seed):
 def test_the_episodic_presets(seed):
     unaugmented = few_shot(Settings.paper_few_shot(augment=False, flows=False)).accuracy
     # The default's gain is from the base classes' metric, and the paper's from its augmentation.
-    whitened, plain = (few_shot(Settings.episodic(seed=seed, whiten=own)) for own in (True, False))
+    whitened, plain = (
+        few_shot(Settings.episodic(seed=seed, whiten=own), shots=1) for own in (True, False)
+    )
     assert whitened.accuracy > plain.accuracy + 10
     assert few_shot(Settings.paper_few_shot(seed=seed, **BRIEF)).accuracy > unaugmented + 10
     open_set = few_shot(Settings.paper_open_set(seed=seed, **BRIEF), OpenSetTasks)

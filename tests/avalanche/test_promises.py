@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from hdfa_plugins import Settings
+from hdfa_plugins import Predictor, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.compare import compare_incremental
 from hdfa_plugins.method.model import Model
@@ -241,6 +241,19 @@ def test_the_first_network_reads_wide_pretrained_features_as_a_frozen_one_does(m
 def test_a_lone_confident_error_does_not_soften_every_answer(errors):
     scores, labels = torch.tensor([[12.0, 0]]).repeat(35, 1), (torch.arange(35) < errors).long()
     assert (_modest_temperature(scores, labels) > 1) == (errors > 1)
+
+
+def test_two_networks_without_exemplars_are_about_as_sure_as_they_are_right(tmp_path):
+    plugin, (x, y) = HDFAPlugin(exemplars=0), blobs(seed=1).tensors
+    naive(model := mlp(), plugin).train(classic(sizes=(4, 6)).train_stream)
+    plugin.predictor().save(tmp_path / "file")
+    loaded = Predictor.load(tmp_path / "file", model)
+    torch.testing.assert_close(loaded(x), plugin.predictor()(x))
+    error = calibration_error(loaded(x).exp().amax(1).numpy(), (loaded(x).argmax(1) == y).numpy())
+    loaded.temperature = None
+    assert error < 0.8 * 100 * float(
+        (loaded(x).argmax(1) == y).float().mean() - loaded(x).exp().amax(1).mean()
+    )
 
 
 @pytest.mark.parametrize("epochs", [1, 3])

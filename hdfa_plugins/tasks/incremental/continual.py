@@ -184,11 +184,13 @@ class Continual:
         untrained = data.labels[: 0 if trained else None].to(feed.device)
         untrained = self.classifier.classes if relabelled else untrained
         model, anchor = self.trainer.fork(), self.anchor or self._new_anchor(data)
+        no_exemplars = self.own is not None and not self.settings.exemplars
         with self._repeatable():
             if self.previous is not None and self._has_left(self.previous):
                 drift = follow_drift(model, feed, self.previous, network, self.exemplars, data)
                 anchor = anchor and anchor.after_drift(drift)
-            known = Known(model, anchor and anchor._replace(model=anchor.model.fork()))
+            anchor = anchor and anchor._replace(model=anchor.model.fork(), carried=no_exemplars)
+            known = Known(model, anchor)
             for part, reader in zip(known.models, known.networks(network), strict=True):
                 settle(part, feed, reader, data, part is model and self.moves)
                 gather(part, feed, reader, fitted, own if part is model else None, meta=final)
@@ -199,7 +201,7 @@ class Continual:
                     part.refit()
             else:
                 dilute_temperature(known, data.labels.to(feed.device))
-            if self.own is not None and not self.settings.exemplars:
+            if no_exemplars:
                 _forget_samples(known)
         return known
 

@@ -12,6 +12,7 @@ _PRESENT_SHARE = 0.67  # of the answer, while nothing speaks against the present
 _FEW_WITNESSES, _FAR_MISS = 16.0, 1.8
 _NATS = 4.0  # of held-out loss that the present network is behind, for each e-fold cut of its share
 _MOST_LEAD = 2 * _NATS  # so that an early lead cannot hide later harm
+_EVEN_TEMPERATURE = 0.75  # of two networks with equal shares. Chosen on validation classes.
 
 
 class Drift(NamedTuple):
@@ -29,11 +30,20 @@ class Anchor(NamedTuple):
     model: Model
     trust: float = 1.0  # in the statistics that were carried to the present network
     lead: float = 0.0  # of that network over this one on held-out samples, in nats
+    carried: bool = False  # whether the present network's old classes have no exemplars
 
     @property
     def share(self) -> float:
         """This network's, of the answer."""
         return 1 - _PRESENT_SHARE * self.trust * math.exp(min(0, self.lead) / _NATS)
+
+    @property
+    def temperature(self) -> float:
+        """Of the joint answer. The mean of two networks' scores is right more often than either.
+
+        It is no surer, though, and classes that were widened by a drift's error make it less so.
+        """
+        return _EVEN_TEMPERATURE ** (4 * self.share * (1 - self.share)) if self.carried else 1.0
 
     def after_drift(self, drift: Drift) -> "Anchor":
         """Trust falls where classes were carried by samples of other classes alone.
@@ -71,9 +81,12 @@ class Known(NamedTuple):
         own = self.model.classifier.scores(features[0])
         if self.anchor is None:
             return own
-        return together(own, self.anchor.model.classifier.scores(features[1]), self.anchor.share)
+        first = self.anchor.model.classifier.scores(features[1])
+        return together(own, first, self.anchor.share, self.anchor.temperature)
 
 
-def together(present: Tensor, first: Tensor, share: Tensor | float) -> Tensor:
+def together(
+    present: Tensor, first: Tensor, share: Tensor | float, temperature: Tensor | float
+) -> Tensor:
     """Log-probabilities, from both networks' scores and the first one's share."""
-    return (present * (1 - share) + first * share).log_softmax(-1)
+    return ((present * (1 - share) + first * share) / temperature).log_softmax(-1)

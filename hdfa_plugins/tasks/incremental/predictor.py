@@ -71,6 +71,8 @@ class Predictor(nn.Module):
         self.anchor: HyperbolicClassifier | None = None  # which reads the first network
         self.share: Any
         self.register_buffer("share", None)  # the anchor's, of the answer
+        self.temperature: Tensor | None
+        self.register_buffer("temperature", None)  # of the joint answer, unless it is 1
         self._width = 0  # of the logits
         self.register_load_state_dict_pre_hook(_take_structure)
         self.eval()
@@ -83,6 +85,7 @@ class Predictor(nn.Module):
         if anchor is not None:
             new.first, new.anchor = copy.deepcopy((anchor.network, anchor.model.classifier))
             new.share = new.classifier.geometry.new_tensor(anchor.share)
+            new.temperature = new.share.new_tensor(anchor.temperature) if anchor.carried else None
         # The first network's statistics are exact, so its threshold does not go stale.
         reader, new.detector = known.models[-1], Detector(model.classifier.in_features)
         if len(reader.classifier.fit.rows):
@@ -111,7 +114,7 @@ class Predictor(nn.Module):
         loaded.classifier.readout, loaded.first = readout, copy.deepcopy(first)
         try:
             loaded.load_state_dict(tensors)
-        except RuntimeError as error:
+        except (RuntimeError, AttributeError) as error:
             raise ValueError(
                 f"{path} was saved with another network. Give the architecture that training ended "
                 f"with. If it began with other layers, give that one as first=. {error}"
@@ -126,7 +129,8 @@ class Predictor(nn.Module):
         if self.anchor is None:
             return own
         features = self._features([self.first], x, args, kwargs)
-        return together(own, self.anchor.scores(features, width=self._width), self.share)
+        first = self.anchor.scores(features, width=self._width)
+        return together(own, first, self.share, 1 if self.temperature is None else self.temperature)
 
     def unknown_score(self, x: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         """(N,): higher for an input of no known class."""
@@ -184,6 +188,8 @@ def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_
     elif module.anchor is None:
         module.anchor = copy.deepcopy(module.classifier)
         module.share = module.classifier.geometry.new_zeros(())
+    tempered = f"{prefix}temperature" in state
+    module.temperature = module.classifier.geometry.new_ones(()) if tempered else None
 
 
 def _in_head(module: Predictor, key: str) -> bool:
