@@ -249,11 +249,13 @@ def test_two_networks_without_exemplars_are_about_as_sure_as_they_are_right(tmp_
     plugin.predictor().save(tmp_path / "file")
     loaded = Predictor.load(tmp_path / "file", model)
     torch.testing.assert_close(loaded(x), plugin.predictor()(x))
-    error = calibration_error(loaded(x).exp().amax(1).numpy(), (loaded(x).argmax(1) == y).numpy())
-    loaded.temperature = None
-    assert error < 0.8 * 100 * float(
-        (loaded(x).argmax(1) == y).float().mean() - loaded(x).exp().amax(1).mean()
-    )
+
+    def error():
+        confidence, answers = loaded(x).detach().exp().max(1)
+        return calibration_error(confidence.numpy(), (answers == y).numpy())
+
+    tempered, loaded.temperature = error(), None
+    assert tempered < 0.8 * error()
 
 
 @pytest.mark.parametrize("epochs", [1, 3])

@@ -22,7 +22,7 @@ _OFFSET, _DEVIATIONS = 0.06, 2.5
 
 
 class Domain(NamedTuple):
-    trust: Tensor  # (..., 1, 1): from 0 to 1, in what the base classes' means have taught
+    trust: Tensor  # (..., 1, 1): from 0 to 1, in what the base classes have taught
     centre: Tensor  # (..., 1, d): to take off whitened features
 
 
@@ -31,8 +31,8 @@ class DomainShift(GrowingModule):
 
     The *alignment* is how much more than by chance its classes differ along the directions in which
     the base classes do. The *offset* is the cosine between samples of different classes, which is
-    about 0 around the right centre. Where either is unusual, the base classes' means would mislead.
-    Whitening by their covariance does no harm there, and stays.
+    about 0 around the right centre. Where either is unusual, the base classes' means may mislead.
+    So may their covariance: wording that varies within an intent tells types of question apart.
     """
 
     usual: Tensor  # (3,): the alignment, the offset and its deviation. It is empty before `fit`.

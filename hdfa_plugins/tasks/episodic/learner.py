@@ -214,8 +214,12 @@ class EpisodicLearner(GrowingModule):
     def _by_metric(self, features: Tensor, kept: Tensor | None, domain: Domain | None) -> Tensor:
         if domain is None:
             return self.metric(features, kept)
-        whitened = self.metric.rotate(features) * self.metric.gain
-        return self.metric.boosted(whitened - domain.centre, kept, domain.trust)
+        gain = self.metric.gain
+        whitened = self.metric.rotate(features) * gain - domain.centre
+        # The whitening is undone as far as it is not trusted, and each feature keeps its length.
+        direction = nn.functional.normalize(whitened * gain ** (domain.trust - 1), dim=-1)
+        placed = direction * whitened.norm(dim=-1, keepdim=True)
+        return self.metric.boosted(placed, kept, domain.trust)
 
     def _with_prior(self, fitted: Fitted, logits: Tensor, query: Tensor) -> Tensor:
         if self.prior is None or fitted.expected is None:
