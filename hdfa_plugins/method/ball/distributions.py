@@ -68,7 +68,10 @@ class WrappedNormal(Distribution):
         super().__init__(self.tangent.batch_shape, self.tangent.event_shape, validate_args=False)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        v = self.tangent.rsample(torch.Size(sample_shape))
+        # torch's own `rsample` would copy a batch's (d, d) matrices for every draw.
+        mean, lower = self.tangent.loc, self.tangent.scale_tril
+        noise = mean.new_empty(*sample_shape, *mean.shape).normal_()
+        v = mean + torch.einsum("...ij,...j->...i", lower, noise)
         return mobius_add(self.prototype, expmap0(v, self.c), self.c)
 
     def log_prob(self, value: Tensor) -> Tensor:
