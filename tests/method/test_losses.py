@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.nn.functional import cosine_similarity, cross_entropy
+from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -60,20 +60,20 @@ def test_the_geodesic_loss_is_within_2_percent_of_monte_carlo_at_scale_1(dim, c)
 
 
 @pytest.mark.parametrize("dim", [64, 256])
-def test_at_the_default_scale_the_geodesic_loss_is_that_of_monte_carlo_logits(dim):
-    """There it is far above the sampled loss, but is still log Σ exp(mean + variance / 2)."""
-    settings, count = Settings(), 6
-    classes, kappa, weights = problem(count, dim, 8, settings.curvature)
+def test_at_the_default_scale_the_geodesic_loss_is_monte_carlos_log_of_an_expectation(dim):
+    """That is Jensen's bound. The classes are narrow, since the closed form linearises a logit."""
+    (scale, c), count = (Settings().scale, Settings().curvature), 6
+    classes, kappa, weights = problem(count, dim, 8, c)
+    weights, narrow = 0.6 * normalize(torch.randn_like(weights)), dim / 6400
     p, mean, diagonal, factor = classes
-    c = settings.curvature
+    classes = Classes(p, mean, diagonal := narrow * diagonal, factor := narrow**0.5 * factor)
     normal = WrappedNormal(expmap0(p, c), mean, factor=factor, diagonal=diagonal, c=c)
-    x = logmap0(normal.sample((4000,)), c).flatten(0, 1)
-    logits = -settings.scale * pairwise_distance(x, weights, c).view(-1, count, count)
+    x = logmap0(normal.sample((8000,)), c).flatten(0, 1)
+    logits = -scale * pairwise_distance(x, weights, c).view(-1, count, count)
     gaps = logits - logits.diagonal(dim1=1, dim2=2)[..., None]
-    expected = (gaps.mean(0) + gaps.var(0) / 2).logsumexp(1)
-    loss = augmentation_loss("geodesic", classes, kappa, settings.scale)(weights)
-    assert expected.min() > 1  # Without the variance, the loss would be 0.
-    assert_close(loss, expected, rtol=0.15, atol=0)
+    expected = gaps.exp().sum(-1).mean(0).log()
+    loss = augmentation_loss("geodesic", classes, kappa, scale)(weights)
+    assert (loss - expected).abs().mean() < 0.15 * (expected - gaps.mean(0).logsumexp(1)).mean()
 
 
 @closed_forms
