@@ -11,8 +11,8 @@ from benchmarks.inputs import UNPACKED, cifar_images, network_weights
 from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.data import FeatureSet, read_images
 from hdfa_plugins.experiments.fingerprints import code_digest, file_digest, fingerprint
+from hdfa_plugins.experiments.incremental.streams import CLASS_ORDER_SEED
 from hdfa_plugins.experiments.pixels import to_float
-from hdfa_plugins.experiments.streams import CLASS_ORDER_SEED
 from hdfa_plugins.experiments.weights import trained_backbone
 
 # Each network, and how many classes it trained on.

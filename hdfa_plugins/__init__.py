@@ -8,22 +8,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hdfa_plugins.method.ball.distributions import WrappedNormal
-    from hdfa_plugins.method.classifier import HyperbolicClassifier
-    from hdfa_plugins.method.settings import Settings
-    from hdfa_plugins.tasks.classification import HDFALoss
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
-    from hdfa_plugins.tasks.incremental.predictor import Predictor
+    from hdfa_plugins.classifier.hdfa import HDFA
+    from hdfa_plugins.classifier.loss import HDFALoss
+    from hdfa_plugins.continual.predictor import Predictor
+    from hdfa_plugins.core.distributions import WrappedNormal
+    from hdfa_plugins.core.head import HyperbolicClassifier
+    from hdfa_plugins.core.settings import Settings
 
 __all__ = ["HDFA", "HDFALoss", "HyperbolicClassifier", "Predictor", "Settings", "WrappedNormal"]
 
 _HOMES = {
-    "HDFA": "tasks.incremental.hdfa",
-    "HDFALoss": "tasks.classification",
-    "HyperbolicClassifier": "method.classifier",
-    "Predictor": "tasks.incremental.predictor",
-    "Settings": "method.settings",
-    "WrappedNormal": "method.ball.distributions",
+    "HDFA": "classifier.hdfa",
+    "HDFALoss": "classifier.loss",
+    "HyperbolicClassifier": "core.head",
+    "Predictor": "continual.predictor",
+    "Settings": "core.settings",
+    "WrappedNormal": "core.distributions",
 }
 
 

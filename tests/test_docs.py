@@ -23,7 +23,7 @@ def blocks(page):
 
 @pytest.mark.parametrize(
     "page",
-    # tests/method/test_extending.py runs the architecture page's.
+    # tests/core/test_extending.py runs the architecture page's.
     [page for page in PAGES if blocks(page) and page.stem != "architecture"],
     ids=lambda page: page.name,
 )

@@ -6,6 +6,9 @@ from torch import nn
 
 from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.core.estimators import flows
+from hdfa_plugins.core.losses import Geodesic
+from hdfa_plugins.episodic.zero_shot import zero_shot_settings
 from hdfa_plugins.geometry import use_backend
 from hdfa_plugins.learn2learn import (
     FewShotLearner,
@@ -14,9 +17,6 @@ from hdfa_plugins.learn2learn import (
     ZeroShotLearner,
     ZeroShotTasks,
 )
-from hdfa_plugins.method.ball.losses import Geodesic
-from hdfa_plugins.method.shipped import flows
-from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
 from tests.avalanche.support import DIM, blobs, classic, naive
 from tests.learn2learn.support import ATTRIBUTES, three
 

@@ -11,6 +11,9 @@ from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HDFA, HyperbolicClassifier, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.core.flows import Flow
+from hdfa_plugins.core.settings import CHOICES, KINDS, idle
+from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.learn2learn import (
     FewShotLearner,
     FewShotTasks,
@@ -18,9 +21,6 @@ from hdfa_plugins.learn2learn import (
     ZeroShotLearner,
     ZeroShotTasks,
 )
-from hdfa_plugins.method.ball.flows import Flow
-from hdfa_plugins.method.settings import CHOICES, KINDS, idle
-from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from tests.avalanche.support import naive
 from tests.learn2learn.support import ATTRIBUTES, three
 

@@ -12,8 +12,8 @@ from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.shipped.sources import archived_images
 from hdfa_plugins import HDFA
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.data import ImageSet
-from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.service.extraction import extract_features, load_backbone
 
 CANDIDATES = (

@@ -14,9 +14,9 @@ from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins import HDFA
-from hdfa_plugins.experiments.episodes import split_tasks
+from hdfa_plugins.core.moments import within_classes
+from hdfa_plugins.experiments.episodic.comparison import split_tasks
 from hdfa_plugins.learn2learn import HDFAHead
-from hdfa_plugins.method.statistics.moments import within_classes
 
 DEFAULT = "Default"
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -8,9 +8,9 @@ from benchmarks.inputs import arguments, cifar_images
 from benchmarks.pages import markdown, write_page
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import read_images
-from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier
-from hdfa_plugins.experiments.incremental_recipes import RECIPES, base_network
-from hdfa_plugins.experiments.streams import open_stream
+from hdfa_plugins.experiments.incremental.baselines import GaussianClassifier
+from hdfa_plugins.experiments.incremental.recipes import RECIPES, base_network
+from hdfa_plugins.experiments.incremental.streams import open_stream
 from hdfa_plugins.experiments.training import run_network
 
 BASE = 50

@@ -16,9 +16,9 @@ from torch.nn.functional import normalize
 
 from benchmarks.shipped.tasks import is_validation
 from hdfa_plugins import HDFA
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.data import read_features
-from hdfa_plugins.experiments.streams import CLASS_ORDER_SEED
-from hdfa_plugins.method.statistics.moments import by_label
+from hdfa_plugins.experiments.incremental.streams import CLASS_ORDER_SEED
 from hdfa_plugins.service.scores import calibration_error, harmonic_mean
 
 SETS = {"cifar": "cifar100-resnet18", "banking": "banking77-minilm", "clinc": "clinc150-minilm"}

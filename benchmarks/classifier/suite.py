@@ -20,8 +20,8 @@ from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins import HDFA
+from hdfa_plugins.classifier.hdfa import snapshot_of
 from hdfa_plugins.data import read_features
-from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 
 TABLES = ("vowel", "page-blocks", "letter", "satellite", "segment", "dna", "yeast")
 EMBEDDINGS = (

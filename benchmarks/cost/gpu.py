@@ -14,7 +14,7 @@ from benchmarks.cost.workloads import DIM, Episodes, Step, both_ways, forward_st
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, write_page
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.messages import progress
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
 
 _WARM_UP = 4  # calls, after which a graph has been captured

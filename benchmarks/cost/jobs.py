@@ -14,8 +14,8 @@ from benchmarks.cost.workloads import DIM, QUERIES, WAYS, Step
 from hdfa_plugins import HDFA, HyperbolicClassifier, Settings
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.learn2learn import HDFAHead
-from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 
 CLASSES, SAMPLES, WIDTH, SHOTS, BATCH = 1000, 20, 128, 5, 8
 

@@ -16,7 +16,7 @@ from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, write_page
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.experiments.backbones import make_backbone
-from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROUNDS, BACKBONE, CLASSES, WIDTHS = 9, "resnet18", 1000, (512, 2048)

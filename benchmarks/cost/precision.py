@@ -15,9 +15,9 @@ from benchmarks.pages import markdown, spread, write_page
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments import training
 from hdfa_plugins.experiments.fingerprints import fingerprint
-from hdfa_plugins.experiments.incremental_recipes import RECIPES, base_network, run_incremental
+from hdfa_plugins.experiments.incremental.recipes import RECIPES, base_network, run_incremental
+from hdfa_plugins.experiments.incremental.streams import Stream, open_stream
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import Stream, open_stream
 
 BASE, STEPS, RECIPE, CPU = 50, 5, RECIPES["small"], torch.device("cpu")
 CACHE = Path(".cache/runs")

@@ -31,7 +31,7 @@ MOST_FOR_BASELINES = 1000  # classes. LDA forms a covariance for each, and the o
 
 class RanPac:
     def fit(self, x: np.ndarray, y: np.ndarray) -> "RanPac":
-        from hdfa_plugins.experiments.incremental_baselines import RandomRidge
+        from hdfa_plugins.experiments.incremental.baselines import RandomRidge
 
         self.head = RandomRidge(x.shape[1], int(y.max()) + 1, ridge=0.1, balance=0.0)
         self.head.learn(torch.from_numpy(x), torch.from_numpy(y).long())

@@ -11,10 +11,9 @@ from benchmarks.cost.timing import CELLS, HEADING, Cost, beside, measure, uses_c
 from benchmarks.cost.workloads import DIM, Episodes, both_ways, loss_step
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, write_page
-from hdfa_plugins._support.optional import import_learn2learn
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.messages import import_learn2learn, progress
+from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.geometry import pairwise_distance
-from hdfa_plugins.method.settings import Settings
 
 
 def job_rows() -> Iterator[list[str]]:

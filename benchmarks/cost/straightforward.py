@@ -12,11 +12,11 @@ import torch
 from geoopt.manifolds.stereographic import math as ball
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import MOMENTUM
-from hdfa_plugins.method.ball import estimator, readout
-from hdfa_plugins.method.ball.distributions import Classes
-from hdfa_plugins.method.ball.losses import Geodesic, Objective
-from hdfa_plugins.method.paper.gaussians import Gaussians
+from hdfa_plugins.core import estimator, readout
+from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.core.estimators.gaussians import Gaussians
+from hdfa_plugins.core.losses import Geodesic, Objective
+from hdfa_plugins.geometry.numerics import MOMENTUM
 
 
 def distances(x: Tensor, w: Tensor, kappa: Tensor) -> Tensor:
@@ -121,6 +121,6 @@ def installed() -> Iterator[None]:
         patch.multiple(estimator, **parts),
         patch.object(Geodesic, "written_out", lambda *_: None),
         patch.multiple(readout, gram_distance=distances),
-        patch("hdfa_plugins.method.paper.engine.Gaussians", Density),
+        patch("hdfa_plugins.core.estimators.paper.Gaussians", Density),
     ):
         yield

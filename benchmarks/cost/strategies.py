@@ -13,7 +13,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
 
 
 class Blobs(Dataset):

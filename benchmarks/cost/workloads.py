@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hdfa_plugins import HDFA
-from hdfa_plugins.method.ball.distributions import Classes, wrap
-from hdfa_plugins.method.ball.inner_loop import fit_weights
-from hdfa_plugins.method.ball.losses import augmentation_loss
-from hdfa_plugins.method.meta_training import outer_loss
-from hdfa_plugins.method.paper.engine import PaperEngine
-from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
-from hdfa_plugins.method.settings import Loss, Settings
-from hdfa_plugins.method.shipped.flows import Neighbours, shipped_flows
-from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.core.distributions import Classes, wrap
+from hdfa_plugins.core.estimators.flows import Neighbours, shipped_flows
+from hdfa_plugins.core.estimators.paper import PaperEngine
+from hdfa_plugins.core.inner_loop import fit_weights
+from hdfa_plugins.core.losses import augmentation_loss
+from hdfa_plugins.core.meta_training import outer_loss
+from hdfa_plugins.core.moments import Moments
+from hdfa_plugins.core.settings import EPISODIC_CONSTANTS, Loss, Settings
 
 DIM, WAYS, QUERIES = 512, 5, 15
 Step = Callable[[], object]

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support.devices import full_precision
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins._support.precision import full_precision
+from hdfa_plugins.classifier.loss import HDFALoss
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.fingerprints import fingerprint
 from hdfa_plugins.experiments.results import Result, check_methods
 from hdfa_plugins.experiments.training import Schedule, run_network, train
-from hdfa_plugins.tasks.classification import HDFALoss
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from benchmarks.elsewhere.graph_data import Graph
 from hdfa_plugins._support.modules import evaluating, seeded
+from hdfa_plugins.classifier.hdfa import HDFA
+from hdfa_plugins.classifier.loss import HDFALoss
+from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.classification import HDFALoss
-from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
 DIM = 16
 _CHECK_EVERY = 5

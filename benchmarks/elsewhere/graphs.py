@@ -8,7 +8,7 @@ from benchmarks.elsewhere.graph_data import Graph, read_graph
 from benchmarks.elsewhere.graph_networks import DIM, Training, f1, refit, train
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, paired, write_page
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.messages import progress
 
 BASELINE, AUGMENTED = "HGCN", "HGCN + HDFALoss"
 PLAIN, REFITTED = "HGCN + HDFALoss at strength 0", "HGCN frozen + HFA"

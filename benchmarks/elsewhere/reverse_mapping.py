@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, write_page
 from hdfa_plugins import HDFA, plots
-from hdfa_plugins.experiments.pictures import save_figure
+from hdfa_plugins.experiments.report import save_figure
 
 LATENT, DRAWS, PAIRS, SHOWN = 8, 20, 10, 3
 STEPS = 300

@@ -8,11 +8,11 @@ import torch
 from benchmarks import pages
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.inputs import SPLITS, arguments
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.data import ClassSplit, FeatureSet, read_features
 from hdfa_plugins.experiments.dividing import random_split
-from hdfa_plugins.experiments.episodes import split_tasks
+from hdfa_plugins.experiments.episodic.comparison import split_tasks
 from hdfa_plugins.learn2learn import FewShotLearner
-from hdfa_plugins.method.statistics.moments import by_label
 
 SUPPORTS = {
     "5 × 1": [1] * 5,

@@ -11,14 +11,14 @@ from benchmarks import pages
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.inputs import CIFAR_FEATURES, arguments
 from benchmarks.shipped.sources import archived_images
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.data import ImageSet, read_features
+from hdfa_plugins.episodic.learner import Scores, nearest_mean
 from hdfa_plugins.experiments.dividing import random_split
-from hdfa_plugins.experiments.episodes import split_tasks
+from hdfa_plugins.experiments.episodic.comparison import split_tasks
 from hdfa_plugins.learn2learn import FewShotLearner, FewShotTasks
 from hdfa_plugins.learn2learn._evaluation import evaluate
-from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.service.extraction import extract_features
-from hdfa_plugins.tasks.episodic.learner import Scores, nearest_mean
 
 BACKBONE, SIZE, CHARACTERS, QUERIES = "resnet18.a1_in1k", 160, 40, 10
 FILES = {

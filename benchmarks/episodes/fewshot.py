@@ -2,7 +2,7 @@
 
 from benchmarks.episodes.episode_tables import METHODS, cifar, section, write_page
 from benchmarks.inputs import SPLITS, arguments
-from hdfa_plugins.experiments.episodes import run_episodes
+from hdfa_plugins.experiments.episodic.comparison import run_episodes
 
 
 def main() -> None:

@@ -19,15 +19,14 @@ from torch.utils.data import TensorDataset
 from benchmarks.finished import once
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
-from hdfa_plugins._support.progress import progress
-from hdfa_plugins.experiments.episode_baselines import BASELINES
-from hdfa_plugins.experiments.episodes import SplitTasks, run_baseline
+from hdfa_plugins._support.messages import progress
+from hdfa_plugins.core.settings import FINE_TUNING_STEPS, Settings
+from hdfa_plugins.experiments.episodic.baselines import BASELINES
+from hdfa_plugins.experiments.episodic.comparison import SplitTasks, run_baseline
 from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.learn2learn import Episode, FewShotLearner, FewShotTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
-from hdfa_plugins.method.presets import FINE_TUNING_STEPS
-from hdfa_plugins.method.settings import Settings
 
 WAYS, QUERIES, PRETRAINING, TUNING = 20, 3, 400, FINE_TUNING_STEPS
 RATE, TUNING_RATE = 1e-3, 3e-4

@@ -4,7 +4,7 @@ from itertools import product
 
 from benchmarks.episodes.episode_tables import cifar, section, write_page
 from benchmarks.inputs import SPLITS, arguments
-from hdfa_plugins.experiments.episodes import run_episodes
+from hdfa_plugins.experiments.episodic.comparison import run_episodes
 
 KINDS = {"even": (None, False), "skewed": (2.0, False), "skewed, half unknown": (2.0, True)}
 

@@ -3,7 +3,7 @@
 from benchmarks.episodes.episode_tables import section, write_page
 from benchmarks.inputs import arguments
 from hdfa_plugins.data import read_xlsa17
-from hdfa_plugins.experiments.zero_shot import run_zero_shot
+from hdfa_plugins.experiments.episodic.zero_shot import run_zero_shot
 
 
 def main() -> None:

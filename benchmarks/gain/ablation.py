@@ -16,11 +16,11 @@ import torch
 from benchmarks.gain.ablation_tasks import classifier_tasks, episode_scores
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, paired, write_page
-from hdfa_plugins.method.shipped import flows
-from hdfa_plugins.method.statistics.frame import derive_frame
+from hdfa_plugins.core.estimators import flows
+from hdfa_plugins.core.frame import derive_frame
 
-_S = "hdfa_plugins.method.statistics."
-_E = "hdfa_plugins.tasks.episodic."
+_S = "hdfa_plugins.core."
+_E = "hdfa_plugins.episodic."
 
 
 class Mechanism(NamedTuple):

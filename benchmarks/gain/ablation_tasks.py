@@ -17,7 +17,7 @@ from benchmarks.inputs import SPLITS
 from benchmarks.network_features import LAYERS, RESNET18S, network_features
 from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.data import FeatureSet, read_features
-from hdfa_plugins.experiments.episodes import SplitTasks, split_tasks
+from hdfa_plugins.experiments.episodic.comparison import SplitTasks, split_tasks
 from hdfa_plugins.learn2learn import FewShotLearner
 
 EPISODES = 400

@@ -10,14 +10,14 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from benchmarks.inputs import CIFAR_FEATURES, arguments
 from benchmarks.pages import markdown, write_page
-from hdfa_plugins.method.ball.distributions import Classes, wrap
-from hdfa_plugins.method.ball.inner_loop import by_autograd, fit_weights
-from hdfa_plugins.method.ball.losses import Objective, augmentation_loss
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics.classes import ClassStatistics
-from hdfa_plugins.method.statistics.embedding import Embedding
-from hdfa_plugins.method.statistics.moments import Moments
-from hdfa_plugins.method.statistics.summarising import Block
+from hdfa_plugins.core.classes import ClassStatistics
+from hdfa_plugins.core.distributions import Classes, wrap
+from hdfa_plugins.core.embedding import Embedding
+from hdfa_plugins.core.inner_loop import by_autograd, fit_weights
+from hdfa_plugins.core.losses import Objective, augmentation_loss
+from hdfa_plugins.core.moments import Moments
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.core.summarising import Block
 
 SCALES, CURVATURES, RIVALS = (1, 5, 10, 20), (-0.003, -1.0), (8, 16, 24, 32)
 BATCHES, DRAWS = 8, 50

@@ -14,8 +14,8 @@ from hdfa_plugins import HDFALoss
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.fingerprints import fingerprint
+from hdfa_plugins.experiments.incremental.streams import Stream, open_stream
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import Stream, open_stream
 from hdfa_plugins.experiments.training import Schedule
 
 DIMENSIONS, SEEDS = (4, 8, 32), 6

@@ -13,12 +13,12 @@ from benchmarks.inputs import CIFAR_FEATURES, SPLITS, arguments
 from benchmarks.pages import markdown, paired, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_features
-from hdfa_plugins.experiments.episodes import split_tasks
+from hdfa_plugins.experiments.episodic.comparison import split_tasks
 from hdfa_plugins.experiments.fingerprints import file_digest
-from hdfa_plugins.experiments.incremental_methods import METHODS, Hdfa
-from hdfa_plugins.experiments.incremental_recipes import FEATURES, run_incremental
+from hdfa_plugins.experiments.incremental.methods import METHODS, Hdfa
+from hdfa_plugins.experiments.incremental.recipes import FEATURES, run_incremental
+from hdfa_plugins.experiments.incremental.streams import open_stream
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import open_stream
 from hdfa_plugins.experiments.variants import Variant
 from hdfa_plugins.learn2learn import FewShotLearner
 

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.geometry._hyperboloid import translate
-from hdfa_plugins.geometry._numerics import dot, log_sinhc
-from hdfa_plugins.method.meta_training import meta_train
-from hdfa_plugins.method.paper.engine import PaperEngine
-from hdfa_plugins.method.presets import EPISODIC_CONSTANTS
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.statistics.moments import Moments
+from hdfa_plugins.core.estimators.paper import PaperEngine
+from hdfa_plugins.core.meta_training import meta_train
+from hdfa_plugins.core.moments import Moments
+from hdfa_plugins.core.settings import EPISODIC_CONSTANTS, Settings
+from hdfa_plugins.geometry.hyperboloid import translate
+from hdfa_plugins.geometry.numerics import dot, log_sinhc
 
 DIM, WAYS, SHOTS, GROUPS = 16, 5, 5, 8
 FLAT, LEAST_CURVED, MOST_CURVED = 1e-8, 0.1, 1.0  # |c|

@@ -18,13 +18,13 @@ from benchmarks.inputs import CIFAR_FEATURES, arguments, cifar_images
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.data import read_features, read_images
 from hdfa_plugins.experiments.fingerprints import fingerprint
-from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
+from hdfa_plugins.experiments.incremental.streams import Stream, make_stream
 from hdfa_plugins.experiments.pixels import to_float
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import Stream, make_stream
-from hdfa_plugins.method.statistics.moments import by_label
 from hdfa_plugins.service.scores import calibration_error
 
 STEPS, EXEMPLARS, TESTED = (1, 2, 5, 10), (20, 0), 100

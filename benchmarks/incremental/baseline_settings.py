@@ -12,7 +12,7 @@ from avalanche.models.fecam import compute_covariance, compute_means
 from benchmarks.classifier import scarce
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, write_page
-from hdfa_plugins.experiments.incremental_baselines import (
+from hdfa_plugins.experiments.incremental.baselines import (
     CalibratedMeans,
     GaussianClassifier,
     RandomRidge,

@@ -11,10 +11,10 @@ from benchmarks.pages import markdown, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.fingerprints import file_digest
-from hdfa_plugins.experiments.incremental_methods import METHODS
-from hdfa_plugins.experiments.incremental_recipes import FEATURES, run_incremental
+from hdfa_plugins.experiments.incremental.methods import METHODS
+from hdfa_plugins.experiments.incremental.recipes import FEATURES, run_incremental
+from hdfa_plugins.experiments.incremental.streams import open_stream
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import open_stream
 from hdfa_plugins.experiments.variants import LADDER
 
 SHOTS, STEPS = (1, 5, None), 2

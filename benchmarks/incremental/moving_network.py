@@ -11,11 +11,11 @@ from benchmarks.incremental import moving_run
 from benchmarks.inputs import arguments, cifar_images
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.fingerprints import file_digest
-from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.method.statistics.moments import by_label
 
 CACHE, SIZE, IMAGES = Path(".cache/moving"), 16, 300
 # A name, its method, its exemplars, and which of that run's scores it shows.

@@ -13,11 +13,11 @@ from benchmarks.finished import once
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.shipped.sources import archived_images
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.experiments.fingerprints import file_digest
-from hdfa_plugins.experiments.incremental_recipes import RECIPES, run_incremental
+from hdfa_plugins.experiments.incremental.recipes import RECIPES, run_incremental
+from hdfa_plugins.experiments.incremental.streams import experience_sizes, make_stream
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import experience_sizes, make_stream
-from hdfa_plugins.method.statistics.moments import by_label
 
 RECIPE, CACHE = RECIPES["pretrained"], Path(".cache/pretrained")
 # An archive, the part of it, and the numbers of classes, of their images and of those that train.

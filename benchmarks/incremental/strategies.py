@@ -13,8 +13,8 @@ from benchmarks.pages import markdown, write_page
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
-from hdfa_plugins.experiments.incremental import without_avalanche_warnings
-from hdfa_plugins.experiments.streams import Stream, make_stream
+from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
+from hdfa_plugins.experiments.incremental.streams import Stream, make_stream
 
 SIZES, PER_CLASS, SEEDS = (10, 5, 5), 100, 3
 

@@ -13,7 +13,9 @@ from benchmarks.finished import once
 from benchmarks.pages import half_width
 from benchmarks.published import cost, datasets, runs, tables
 from benchmarks.published.tables import Cell
-from hdfa_plugins.experiments import episodes, incremental_methods, zero_shot
+from hdfa_plugins.experiments.episodic import comparison as episodes
+from hdfa_plugins.experiments.episodic import zero_shot
+from hdfa_plugins.experiments.incremental import methods as incremental_methods
 from hdfa_plugins.experiments.results import check_methods
 
 _METHODS = {

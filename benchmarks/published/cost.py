@@ -12,13 +12,13 @@ import torch
 from benchmarks.published import runs
 from benchmarks.published.tables import Cell
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.episodic.learner import UNKNOWN, Batch, EpisodicLearner
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.pixels import to_float
 from hdfa_plugins.experiments.results import Result, check_methods
 from hdfa_plugins.experiments.training import mixed_precision, run_network
 from hdfa_plugins.experiments.variants import VARIANTS
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, EpisodicLearner
 
 _ITERATIONS = 10
 

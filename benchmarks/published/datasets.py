@@ -7,10 +7,10 @@ import torch
 from scipy.io import loadmat
 from torch import Tensor
 
+from hdfa_plugins.core.ragged import places_in_class
 from hdfa_plugins.data import ClassSplit, ImageSet, ZeroShotSet, read_xlsa17
 from hdfa_plugins.data.zero_shot import FEATURES_FILE
 from hdfa_plugins.experiments.fingerprints import fingerprint
-from hdfa_plugins.method.statistics.ragged import places_in_class
 
 XLSA17 = Path("xlsa17/data/CUB")  # as Xian et al.'s archive unpacks
 _TRIAL_CLASSES, _TRIAL_PART, _TRIAL_IMAGES = 8, 6, 6

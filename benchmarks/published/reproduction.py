@@ -16,10 +16,10 @@ from benchmarks.record import Record, Scores
 from hdfa_plugins import cli
 from hdfa_plugins.cli.options import parse_device
 from hdfa_plugins.data import FeatureSet, read_images, read_split
-from hdfa_plugins.experiments.episodes import run_episodes
-from hdfa_plugins.experiments.incremental_recipes import RECIPES, run_incremental
-from hdfa_plugins.experiments.pretraining import pretrained_features
-from hdfa_plugins.experiments.streams import open_stream
+from hdfa_plugins.experiments.episodic.comparison import run_episodes
+from hdfa_plugins.experiments.episodic.pretraining import pretrained_features
+from hdfa_plugins.experiments.incremental.recipes import RECIPES, run_incremental
+from hdfa_plugins.experiments.incremental.streams import open_stream
 
 BASE, STEPS, VALIDATED_STEPS, EPISODES = 50, 5, 2, 2000
 RATES = (3e-4, 5e-3, 2e-2)

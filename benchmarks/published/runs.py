@@ -12,14 +12,15 @@ from benchmarks.elsewhere import classification_run
 from benchmarks.published import datasets
 from benchmarks.published.tables import SIZES, Cell
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
-from hdfa_plugins.experiments import incremental_recipes, pretraining
 from hdfa_plugins.experiments.dividing import train_test_mask
-from hdfa_plugins.experiments.episodes import run_episodes
-from hdfa_plugins.experiments.incremental_recipes import run_incremental
+from hdfa_plugins.experiments.episodic import pretraining
+from hdfa_plugins.experiments.episodic.comparison import run_episodes
+from hdfa_plugins.experiments.episodic.zero_shot import run_zero_shot
+from hdfa_plugins.experiments.incremental import recipes as incremental_recipes
+from hdfa_plugins.experiments.incremental.recipes import run_incremental
+from hdfa_plugins.experiments.incremental.streams import Stream, open_stream
 from hdfa_plugins.experiments.results import Result
-from hdfa_plugins.experiments.streams import Stream, open_stream
 from hdfa_plugins.experiments.training import Schedule
-from hdfa_plugins.experiments.zero_shot import run_zero_shot
 
 SMALL_PRETRAINING = 40_000  # images, which keeps tiered-ImageNet within reach of a CPU
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.parallel import in_parallel
 from benchmarks.shipped import steps
 from benchmarks.shipped.sources import SOURCES
-from hdfa_plugins.method.shipped.flows import WEIGHTS
+from hdfa_plugins.core.estimators.flows import WEIGHTS
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.training import Schedule, run_network, train
-from hdfa_plugins.method.statistics.moments import by_label
 
 Labelled = tuple[Tensor, Tensor]  # inputs, and class numbers
 

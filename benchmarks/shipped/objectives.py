@@ -9,16 +9,15 @@ from torch import Tensor, nn
 
 from benchmarks.shipped.tasks import Task
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins.method.ball.readout import Readout
-from hdfa_plugins.method.meta_training import UNKNOWN
-from hdfa_plugins.method.presets import EPISODIC_CONSTANTS, INCREMENTAL_CONSTANTS
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.method.shipped.density import student, with_unknown
-from hdfa_plugins.method.shipped.engine import ShippedEngine
-from hdfa_plugins.method.shipped.flows import SetFlow, SharedFlows
-from hdfa_plugins.method.shipped.mixture import fit_mixture
-from hdfa_plugins.method.shipped.student import StudentT
-from hdfa_plugins.method.shipped.survey import Survey, survey
+from hdfa_plugins.core.estimators.density import student, with_unknown
+from hdfa_plugins.core.estimators.flows import SetFlow, SharedFlows
+from hdfa_plugins.core.estimators.mixture import fit_mixture
+from hdfa_plugins.core.estimators.pretrained import ShippedEngine
+from hdfa_plugins.core.estimators.student import StudentT
+from hdfa_plugins.core.estimators.survey import Survey, survey
+from hdfa_plugins.core.meta_training import UNKNOWN
+from hdfa_plugins.core.readout import Readout
+from hdfa_plugins.core.settings import EPISODIC_CONSTANTS, INCREMENTAL_CONSTANTS, Settings
 
 _RATES = torch.tensor([0.2, 0.1, 0.05, 0.02])  # of false rejections, whose thresholds are learned
 _FACTORS = torch.logspace(-2, 1.5, 22)  # on logits, of which a loss may take the best

@@ -17,16 +17,14 @@ from benchmarks.shipped.networks import fitted_count
 from benchmarks.shipped.sources import SOURCES, Labelled
 from hdfa_plugins import Settings
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.meta_training import UNKNOWN
-from hdfa_plugins.method.statistics.embedding import ROOT_SOFTNESS, bound, root, suits_root
-from hdfa_plugins.method.statistics.metric import BaseMetric
-from hdfa_plugins.method.statistics.moments import Moments, by_label
-from hdfa_plugins.tasks.episodic.support import SupportFrame
-from hdfa_plugins.tasks.incremental.arrival import Arrival
-from hdfa_plugins.tasks.incremental.rows import Rows
-from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner
-from hdfa_plugins.tasks.zero_shot.regression import Samples
-from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
+from hdfa_plugins.classifier.inputs import Arrival, Rows
+from hdfa_plugins.core.embedding import ROOT_SOFTNESS, bound, root, suits_root
+from hdfa_plugins.core.meta_training import UNKNOWN
+from hdfa_plugins.core.moments import Moments, by_label
+from hdfa_plugins.episodic.attributes import Samples
+from hdfa_plugins.episodic.base_classes import BaseMetric
+from hdfa_plugins.episodic.support import SupportFrame
+from hdfa_plugins.episodic.zero_shot import AttributeLearner, zero_shot_settings
 
 _QUERIES = 240  # of known classes, a task
 # One task in six has large classes, from sources with so many samples.

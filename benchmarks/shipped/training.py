@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from benchmarks.shipped import objectives as o
 from benchmarks.shipped.tasks import Task, is_large
+from hdfa_plugins._support.messages import progress
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins._support.progress import progress
-from hdfa_plugins.method.shipped.flows import SetFlow, SharedFlows
+from hdfa_plugins.core.estimators.flows import SetFlow, SharedFlows
 
 T = TypeVar("T")
 _UNAUGMENTED = 0.15  # of the tasks

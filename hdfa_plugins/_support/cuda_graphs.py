@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import in_full_precision
 from hdfa_plugins._support.modules import outside_inference
-from hdfa_plugins._support.precision import in_full_precision
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins._support.torch_internals import is_traced
 

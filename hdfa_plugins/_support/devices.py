@@ -1,4 +1,9 @@
-"""Where devices differ: Apple's GPUs lack float64, and a CPU is fastest on small pieces."""
+"""Where devices differ, and keeping the caller's autocast away from the mathematics."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, wraps
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,3 +33,32 @@ def shuffled(values: Tensor, generator: torch.Generator) -> Tensor:
 def identity_like(size: int, other: Tensor) -> Tensor:
     """An identity matrix that is made on the device of `other`, since a copy to it would wait."""
     return torch.eye(size, dtype=other.dtype, device=other.device)
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """A context with autocast off: half precision cannot resolve distances near the boundary."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def in_full_precision(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate an autograd function's `backward`, so that it runs with autocast off.
+
+    A backward pass inherits the autocast of whoever starts it, whatever its forward pass ran under.
+    """
+
+    @wraps(backward)
+    def decorated(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> Any:
+        with nullcontext() if gradient is None else full_precision(gradient.device):
+            return backward(ctx, gradient, *others)
+
+    return decorated
+
+
+def present_autocast(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    """Makes contexts with the autocast that holds now, for use inside `full_precision`."""
+    if not torch.is_autocast_enabled(device.type):
+        return nullcontext
+    dtype = torch.get_autocast_dtype(device.type)
+    return partial(torch.autocast, device.type, dtype, cache_enabled=False)

@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-Path = tuple[Any, ...]
+Keys = tuple[Any, ...]
 
 
-def leaves(value: Any) -> dict[Path, Any]:
+def leaves(value: Any) -> dict[Keys, Any]:
     """Everything that is not a container, under the keys that lead to it."""
     if not _is_container(value):
         return {(): value}
     return {(key, *rest): x for key, part in _items(value) for rest, x in leaves(part).items()}
 
 
-def with_leaves(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
+def with_leaves(value: Any, new: Mapping[Keys, Any], path: Keys = ()) -> Any:
     """A copy of `value`, of the same types, with some leaves replaced."""
     if not _is_container(value):
         return new.get(path, value)

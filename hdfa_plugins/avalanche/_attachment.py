@@ -1,20 +1,22 @@
-"""The procedure, attached to a strategy's model, buffer and optimiser."""
+"""The procedure, attached to a strategy's model, and the features of the batch in hand."""
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hdfa_plugins._support.modules import refuse_batch_statistics, seeded
-from hdfa_plugins._support.structures import Path
+from hdfa_plugins._support.structures import Keys
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._head import find_head, unwrap
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.incremental.continual import Continual
-from hdfa_plugins.tasks.incremental.samples import Samples, read_all
+from hdfa_plugins.continual.backbone import Tap
+from hdfa_plugins.continual.procedure import Continual
+from hdfa_plugins.continual.samples import Samples, read_all
+from hdfa_plugins.core.settings import Settings
 
 
-def locate_head(feed: Feeder, network: nn.Module, data: Samples, head: str | None) -> Path:
+def locate_head(feed: Feeder, network: nn.Module, data: Samples, head: str | None) -> Keys:
     """Tell `feed` where the features are. Returns where the logits are, in the network's output."""
     batch = data.batch(k * (len(data) - 1) // 3 for k in range(4))
     with feed.holding(feed.ready(batch), network) as strategy:
@@ -73,3 +75,32 @@ class Attachment(Continual):
                 "HyperbolicClassifier its final num_classes from the start."
             )
         strategy.make_optimizer()
+
+
+class Tapped:
+    """Made before a forward pass, and read at any time after it."""
+
+    def __init__(self, state: Attachment, strategy: Any) -> None:
+        self._state, self._tap = state, Tap(state.network, state.heads)
+        self._feed = state.feed.of(strategy)
+        self._features: Tensor | None = None
+        self._previous: Tensor | None = None
+
+    def close(self) -> None:
+        if (found := self._tap.close()) is not None:
+            self._features = found
+
+    def features(self) -> Tensor:
+        self.close()
+        if self._features is None:  # A graph that was compiled without hooks runs without them.
+            self._features = self._feed.features(self._state.network, self._feed.strategy.mbatch)
+        return self._features
+
+    def previous_features(self) -> Tensor | None:
+        state, present = self._state, self.features()
+        if state.previous is None:  # Either there was no earlier network, or it is this one.
+            return present.detach() if len(state.trainer.statistics) else None
+        if self._previous is None:
+            with torch.no_grad():
+                self._previous = self._feed.features(state.previous, self._feed.strategy.mbatch)
+        return self._previous

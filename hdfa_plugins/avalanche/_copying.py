@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins.tasks.incremental.samples import Samples, same_leaves
+from hdfa_plugins.continual.samples import Samples, same_leaves
 
 Step = Callable[[Any], Any]
 _VIEWS = 8  # of a sample whose augmentation cannot be parted from its data set

@@ -12,17 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from hdfa_plugins._support.modules import evaluating, seeded
-from hdfa_plugins._support.structures import Path, leaves, with_leaves
+from hdfa_plugins._support.structures import Keys, leaves, with_leaves
 from hdfa_plugins._support.torch_internals import uncompiled
-from hdfa_plugins.method.classifier import HyperbolicClassifier
-from hdfa_plugins.tasks.incremental.taps import Tap
+from hdfa_plugins.continual.backbone import Tap
+from hdfa_plugins.core.head import HyperbolicClassifier
 
 _NAME_IT = 'name the submodule that takes the features, as in HDFAPlugin(head="classifier").'
 
 
 class Head(NamedTuple):
     names: tuple[str, ...]  # two where training and evaluation use different heads
-    logits: Path  # where they are in the model's output
+    logits: Keys  # where they are in the model's output
 
 
 class _Call(NamedTuple):
@@ -115,7 +115,7 @@ def _record(modules: dict[str, nn.Module], run: Callable[[], Any]) -> tuple[list
         return calls, run()
 
 
-def _judged_outputs(output: Any, strategy: Any) -> list[Path]:
+def _judged_outputs(output: Any, strategy: Any) -> list[Keys]:
     """The matrices in the output that may be logits: those so named, or those the loss reads."""
     matrices = {
         path: leaf
@@ -138,7 +138,7 @@ def _maker(
     modules: dict[str, nn.Module],
     calls: list[_Call],
     run: Callable[[], Any],
-    path: Path,
+    path: Keys,
     logits: Tensor,
 ) -> _Call | None:
     """The last layer whose columns are the logits', and whose input alone decides them."""
@@ -179,7 +179,7 @@ def _maker(
 
 
 def _bare_weight(
-    network: nn.Module, names: list[str], run: Callable[[], Any], path: Path, logits: Tensor
+    network: nn.Module, names: list[str], run: Callable[[], Any], path: Keys, logits: Tensor
 ) -> str | None:
     """The weight that alone makes the logits, where the network takes the product itself."""
     for name in reversed(names):

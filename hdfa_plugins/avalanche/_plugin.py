@@ -12,21 +12,22 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins.avalanche._attachment import Attachment
-from hdfa_plugins.avalanche._compatibility import check_strategy
+from hdfa_plugins.avalanche._attachment import Attachment, Tapped
 from hdfa_plugins.avalanche._feeding import Feeder
-from hdfa_plugins.avalanche._interposing import BeforeTheLoader, EditedLoader
-from hdfa_plugins.avalanche._isolation import EvaluationGuard
-from hdfa_plugins.avalanche._memory import shared_buffer
-from hdfa_plugins.avalanche._samples import Withholding, fed_samples, own_collation
+from hdfa_plugins.avalanche._samples import Withholding, fed_samples, own_collation, shared_buffer
 from hdfa_plugins.avalanche._step import Stepper, step_seed
-from hdfa_plugins.avalanche._tapped import Tapped
-from hdfa_plugins.method.classifier import widened
-from hdfa_plugins.method.settings import Settings, refuse_idle
-from hdfa_plugins.tasks.incremental.continual import Experience
-from hdfa_plugins.tasks.incremental.known import Known
-from hdfa_plugins.tasks.incremental.predictor import Predictor
-from hdfa_plugins.tasks.incremental.samples import Samples
+from hdfa_plugins.avalanche._strategy import (
+    BeforeTheLoader,
+    EditedLoader,
+    EvaluationGuard,
+    check_strategy,
+)
+from hdfa_plugins.continual.ensemble import Known
+from hdfa_plugins.continual.predictor import Predictor
+from hdfa_plugins.continual.procedure import Experience
+from hdfa_plugins.continual.samples import Samples
+from hdfa_plugins.core.head import widened
+from hdfa_plugins.core.settings import Settings, refuse_idle
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000

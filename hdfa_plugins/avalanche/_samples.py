@@ -1,19 +1,19 @@
-"""Data sets as the strategy really feeds them: its transforms, its labels, its collation."""
+"""A strategy's data sets and its buffer, with the transforms and labels that it really feeds."""
 
 from typing import Any
 
 import torch
-from avalanche.benchmarks.utils import AvalancheDataset
-from avalanche.training import JointTraining
-from avalanche.training.plugins import GDumbPlugin
-from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
+from avalanche.training import Cumulative, JointTraining
+from avalanche.training.plugins import AGEMPlugin, GDumbPlugin, GEMPlugin
+from torch import Tensor, as_tensor
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset, default_collate
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.incremental.held_out import stand_ins
-from hdfa_plugins.tasks.incremental.samples import Samples, same_leaves
+from hdfa_plugins.continual.held_out import stand_ins
+from hdfa_plugins.continual.samples import Samples, same_leaves
+from hdfa_plugins.core.settings import Settings
 
 _PROBES = 4
 
@@ -94,3 +94,27 @@ def _targets(dataset: Any) -> Tensor | None:
         return torch.tensor([int(target) for target in dataset.targets], dtype=torch.long)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         return None
+
+
+def shared_buffer(strategy: Any) -> Any | None:
+    """What the strategy remembers, as a data set; None if it is not one that remembers."""
+    for owner in (strategy, *strategy.plugins):
+        if hasattr(owner, "storage_policy"):
+            return owner.storage_policy.buffer
+        if isinstance(owner, AGEMPlugin):
+            return concat_datasets(owner.buffers)
+        if isinstance(owner, GEMPlugin):
+            return _of_tensors(owner.memory_x.values(), owner.memory_y.values())
+        if hasattr(owner, "x_memory"):  # ICaRL's plugin
+            return _of_tensors(owner.x_memory, owner.y_memory)
+        if isinstance(owner, Cumulative):
+            return owner.dataset or ()
+        if isinstance(owner, JointTraining):
+            return ()
+    return None
+
+
+def _of_tensors(inputs: Any, labels: Any) -> Any:
+    """With task labels, and on the CPU, where a loader's workers can read them."""
+    pairs = [(x.cpu(), as_tensor(y).cpu()) for x, y in zip(inputs, labels, strict=True)]
+    return ConcatDataset([TensorDataset(x, y, 0 * y) for x, y in pairs]) if pairs else ()

@@ -1,5 +1,6 @@
 """One training step: exemplars in the batch, HDFA's loss terms, and its own optimiser."""
 
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from operator import add
 from typing import Any
@@ -7,17 +8,93 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
+from torch.nn.utils import get_total_norm
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins._support.torch_internals import step_unless, stored_values
 from hdfa_plugins.avalanche._attachment import Attachment
-from hdfa_plugins.avalanche._faults import Faults
 from hdfa_plugins.avalanche._feeding import flat, joined
-from hdfa_plugins.avalanche._own_weights import OwnWeights
-from hdfa_plugins.tasks.incremental.samples import spread_over
-from hdfa_plugins.tasks.incremental.taps import Tap
-from hdfa_plugins.tasks.incremental.targets import IGNORED
+from hdfa_plugins.continual.backbone import Tap
+from hdfa_plugins.continual.samples import spread_over
+from hdfa_plugins.continual.targets import IGNORED
+
+
+class Faults:
+    """On a CPU, `note` raises at once. Elsewhere `check` does, and `shield` serves until then."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Tensor] = {}  # the step at which each value was first not finite
+
+    def note(self, step: int, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            now = torch.where(value.detach().isfinite().all(), torch.inf, step)
+            self._first[name] = now.minimum(self._first.get(name, now))
+        if now.is_cpu:
+            self.check()
+
+    def shield(self, parameters: Iterable[Tensor]) -> None:
+        """Take away their gradients, if there has been a fault."""
+        if self._first:
+            fault = torch.stack(list(self._first.values())).amin().isfinite()
+            for gradient in (p.grad for p in parameters if p.grad is not None):
+                stored_values(gradient).masked_fill_(fault.to(gradient.device), 0)
+
+    def check(self) -> None:
+        first, self._first = self._first, {}
+        steps = torch.stack(list(first.values())).tolist() if first else [torch.inf]
+        if (step := min(steps)) < torch.inf:
+            name = list(first)[steps.index(step)]
+            if name == "features":
+                raise ValueError(
+                    f"The features that enter the head hold NaN or infinity at step {step:.0f}. "
+                    "Check the inputs, or lower the learning rate."
+                )
+            raise FloatingPointError(
+                f"The {name} loss is not finite at step {step:.0f}. No weight has been updated "
+                "with it. Lower the learning rate."
+            )
+
+
+class OwnWeights:
+    """Steps them as `GradScaler` steps the user's: unscaled, and not at all after an overflow.
+
+    The strategy's scaler is out of the plugin's sight. So the scale is measured, as the gradient
+    that reaches the plugin's share of the loss.
+    """
+
+    def __init__(self, parameters: list[Tensor], optimizer: torch.optim.Optimizer) -> None:
+        self.parameters, self._optimizer = parameters, optimizer
+        self._scale = parameters[0].new_ones(())
+        self._largest_of_network = parameters[0].new_zeros(())
+
+    def watch(self, loss: Tensor) -> None:
+        """Note by how much the coming backward pass scales `loss`."""
+        if loss.requires_grad:
+            loss.register_hook(self._note_scale)
+
+    def _note_scale(self, gradient: Tensor) -> None:
+        self._scale = gradient.detach()
+
+    def note_overflow(self, network: Iterable[Tensor]) -> None:
+        """Look at the `network`'s gradients, before they are clipped or cleared."""
+        gradients = [stored_values(p.grad) for p in network if p.grad is not None]
+        self._largest_of_network = _largest(gradients).to(self._scale)
+
+    def step(self) -> None:
+        if gradients := [p.grad for p in self.parameters if p.grad is not None]:
+            distributed.average(gradients)
+            for gradient in gradients:
+                gradient /= self._scale
+            largest = _largest(gradients) + self._largest_of_network
+            step_unless(self._optimizer, ~largest.isfinite())
+            self._optimizer.zero_grad()
+
+
+def _largest(gradients: list[Tensor]) -> Tensor:
+    return get_total_norm([gradient for gradient in gradients if gradient.numel()], torch.inf)
+
 
 # Reading a batch's labels waits for a GPU. So many batches therefore decide, for the whole
 # experience, whether the strategy replays old classes and whether there are virtual ones.

@@ -13,7 +13,7 @@ from hdfa_plugins._support.atomic import atomic_path, one_writer
 from hdfa_plugins.cli import options as o
 
 if TYPE_CHECKING:
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
+    from hdfa_plugins.classifier.hdfa import HDFA
 
 _DEFAULT_OUT = Path("classifier.safetensors")
 _SHOWN = 10  # classes and pairs that `evaluate` prints
@@ -37,10 +37,10 @@ def fit(
     cache: o.Cache = o.CACHE,
 ) -> None:
     """Fit a classifier to images or features, or add their samples to a saved one."""
+    from hdfa_plugins.classifier.hdfa import HDFA
+    from hdfa_plugins.classifier.inputs import label_array
     from hdfa_plugins.data import ImageSet
     from hdfa_plugins.service import notes, stored
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
-    from hdfa_plugins.tasks.labels import label_array
 
     named, out = out is not None, out or _DEFAULT_OUT
     o.check_outputs(out, inputs=[data, labels, backbone])
@@ -94,11 +94,11 @@ def predict(
     """
     import numpy as np
 
+    from hdfa_plugins.classifier.hdfa import snapshot_of
     from hdfa_plugins.data import ImageSet, list_images
     from hdfa_plugins.data.feature_tables import Layout
     from hdfa_plugins.data.sources import FEATURE_SUFFIXES, open_features
     from hdfa_plugins.service import notes, stored
-    from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 
     o.check_outputs(out, inputs=[classifier, data])
     target, source = o.parse_device(device), None
@@ -137,9 +137,9 @@ def evaluate(
     cache: o.Cache = o.CACHE,
 ) -> None:
     """Score a classifier on labelled data: on its test part, if it has one."""
+    from hdfa_plugins._support.messages import check_rate
     from hdfa_plugins.data import ImageSet
     from hdfa_plugins.service import stored
-    from hdfa_plugins.tasks.rates import check_rate
 
     o.check_outputs(report, json, inputs=[classifier, data, labels])
     check_rate(false_rejection)
@@ -167,8 +167,8 @@ def classes(
     out: Annotated[Path | None, Option(help="Write the result here, not in place.")] = None,
 ) -> None:
     """List the classes and their counts, or remove and rename some."""
+    from hdfa_plugins.classifier.hdfa import HDFA
     from hdfa_plugins.service.stored import as_labels
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     if not (remove or rename or out):
         model = HDFA.load(classifier)
@@ -203,8 +203,8 @@ def export(
 
 def _load(path: Path, *outputs: Path | None) -> "HDFA":
     """A classifier, whose backbone on disk is an input that no output may replace."""
+    from hdfa_plugins.classifier.hdfa import HDFA
     from hdfa_plugins.service.notes import folders_of
-    from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
     model = HDFA.load(path)
     o.check_outputs(*outputs, inputs=folders_of(model, path))

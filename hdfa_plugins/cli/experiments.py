@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Context, Option
 
 from hdfa_plugins.cli import options as o
-from hdfa_plugins.method.settings import ReadoutName, Settings
+from hdfa_plugins.core.settings import ReadoutName, Settings
 
 if TYPE_CHECKING:
     import torch
@@ -46,9 +46,9 @@ def cil(
 ) -> None:
     """Class-incremental learning, through Avalanche."""
     from hdfa_plugins.data import FeatureSet, ZeroShotSet, open_data, read_class_order
-    from hdfa_plugins.experiments.incremental_methods import METHODS
-    from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, run_incremental
-    from hdfa_plugins.experiments.streams import open_stream
+    from hdfa_plugins.experiments.incremental.methods import METHODS
+    from hdfa_plugins.experiments.incremental.recipes import FEATURES, RECIPES, run_incremental
+    from hdfa_plugins.experiments.incremental.streams import open_stream
 
     o.check_outputs(json, report, latex, inputs=[data, backbone, weights, class_order])
     if backbone and recipe != "pretrained":
@@ -111,7 +111,7 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         report: o.Report = None,
         latex: o.Latex = None,
     ) -> None:
-        from hdfa_plugins.experiments.episodes import METHODS, run_episodes
+        from hdfa_plugins.experiments.episodic.comparison import METHODS, run_episodes
 
         o.check_outputs(json, report, latex, inputs=[data, split, weights])
         names, overrides = o.parse_comparison(command.__name__, methods, METHODS, changes)
@@ -175,7 +175,7 @@ def zeroshot(
     from hdfa_plugins.data import open_data, read_attributes
     from hdfa_plugins.data.zero_shot import ZeroShotSet
     from hdfa_plugins.experiments.dividing import train_test_mask, zero_shot_set
-    from hdfa_plugins.experiments.zero_shot import METHODS, run_zero_shot
+    from hdfa_plugins.experiments.episodic.zero_shot import METHODS, run_zero_shot
 
     o.check_outputs(json, report, latex, inputs=[data, attributes, split])
     names, overrides = o.parse_comparison("zeroshot", methods, METHODS, changes)
@@ -237,7 +237,7 @@ def _as_features(
     import torch
 
     from hdfa_plugins.data import FeatureSet
-    from hdfa_plugins.experiments.pretraining import pretrained_features
+    from hdfa_plugins.experiments.episodic.pretraining import pretrained_features
 
     if not isinstance(source, FeatureSet):
         rows = torch.isin(source.labels, torch.tensor(source.split.train))
@@ -265,7 +265,7 @@ def _write(context: Context, title: str, results: Sequence["Result"], used: dict
     """Print the table, and write the files that the command was asked for."""
     from rich.console import Console
 
-    from hdfa_plugins.experiments.latex import write_latex
+    from hdfa_plugins.experiments.report import write_latex
     from hdfa_plugins.experiments.results import table, write_json
 
     console, drawn = Console(), table(title, results)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.core.settings import Settings
 
 if TYPE_CHECKING:
     import torch

@@ -15,7 +15,7 @@ def demo(
     """See the plugin, an episode's head and the classifier, each beside its baseline."""
     from hdfa_plugins import plots
     from hdfa_plugins.experiments.demo import run_demo
-    from hdfa_plugins.experiments.pictures import check_figure_path, save_figure
+    from hdfa_plugins.experiments.report import check_figure_path, save_figure
 
     o.check_outputs(out)
     check_figure_path(out)
@@ -57,7 +57,7 @@ def plot(
 ) -> None:
     """Draw real, augmented and synthetic-class features on the Poincaré disk."""
     from hdfa_plugins.data.sources import open_features
-    from hdfa_plugins.experiments.pictures import check_figure_path, disk_figure, save_figure
+    from hdfa_plugins.experiments.report import check_figure_path, disk_figure, save_figure
 
     o.check_outputs(out, inputs=[data])
     check_figure_path(out)

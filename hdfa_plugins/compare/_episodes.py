@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins.compare._table import named, tabled
-from hdfa_plugins.experiments.episode_baselines import Own
-from hdfa_plugins.experiments.episodes import METHODS, Comparison, SplitTasks, wrap
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.experiments.episodic.baselines import Own
+from hdfa_plugins.experiments.episodic.comparison import METHODS, Comparison, SplitTasks, wrap
 from hdfa_plugins.experiments.variants import check_changes
 from hdfa_plugins.learn2learn import FewShotTasks
-from hdfa_plugins.learn2learn._counts import Count
+from hdfa_plugins.learn2learn._episodes import Count
 from hdfa_plugins.learn2learn._few_shot import refuse_shared_classes
-from hdfa_plugins.method.settings import Settings
 
 Choice = str | Callable[[Tensor, Tensor, Tensor], Tensor]
 

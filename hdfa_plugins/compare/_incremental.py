@@ -7,16 +7,16 @@ import pandas as pd
 import torch
 from torch import nn
 
-from hdfa_plugins._support.limits import check_counts
+from hdfa_plugins._support.messages import check_counts
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.compare._table import named, tabled
-from hdfa_plugins.experiments.incremental import Comparison
-from hdfa_plugins.experiments.incremental_methods import METHODS, Own
-from hdfa_plugins.experiments.incremental_protocol import Protocol
-from hdfa_plugins.experiments.incremental_setup import Training
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.experiments.incremental.comparison import Comparison
+from hdfa_plugins.experiments.incremental.methods import METHODS, Own
+from hdfa_plugins.experiments.incremental.protocol import Protocol
+from hdfa_plugins.experiments.incremental.setup import Training
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.experiments.variants import check_changes
-from hdfa_plugins.method.settings import Settings
 
 Choice = str | Callable[[nn.Module], Any]
 

@@ -8,9 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.wording import some
-from hdfa_plugins.data.checks import StrPath, reading, repeated
-from hdfa_plugins.data.names import NameIndex, plain
+from hdfa_plugins._support.messages import some
+from hdfa_plugins.data.checks import NameIndex, StrPath, plain, reading, repeated
 from hdfa_plugins.data.tables import TRUTH, numbers_of, read_json, read_table
 
 # A class's name and its values as written, and their line or place.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hdfa_plugins._support.optional import import_learn2learn
+from hdfa_plugins._support.messages import import_learn2learn
 
 _ZENODO = "https://zenodo.org/record/7978538/files"
 _TORONTO = "https://www.cs.toronto.edu/~kriz"

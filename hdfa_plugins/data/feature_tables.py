@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from hdfa_plugins._support.wording import some
-from hdfa_plugins.data.checks import repeated
+from hdfa_plugins._support.messages import some
+from hdfa_plugins.classifier.inputs import label_array
+from hdfa_plugins.data.checks import NameIndex, identity, plain, repeated
 from hdfa_plugins.data.features import FeatureSet, unlabelled
-from hdfa_plugins.data.names import NameIndex, identity, plain
 from hdfa_plugins.data.tables import numbers_of, read_table
-from hdfa_plugins.tasks.labels import label_array
 
 _LABELS = {"label", "labels", "class", "class_name", "target", "category"}
 _ROW_NUMBERS = {"", "#", "id", "index", "unnamed:_0"}

@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.atomic import atomic_path
-from hdfa_plugins._support.limits import require_memory
-from hdfa_plugins._support.wording import some
-from hdfa_plugins.data.checks import StrPath, reading, repeated
-from hdfa_plugins.data.names import NameIndex, identity, tidy
+from hdfa_plugins._support.messages import require_memory, some
+from hdfa_plugins.data.checks import NameIndex, StrPath, identity, reading, repeated, tidy
 from hdfa_plugins.data.splits import ClassSplit, resolve_split
 
 FORMAT_VERSION = 1

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-from hdfa_plugins._support.wording import some
-from hdfa_plugins.data.checks import StrPath, reading
+from hdfa_plugins._support.messages import some
+from hdfa_plugins.data.checks import NameIndex, StrPath, plain, reading, tidy
 from hdfa_plugins.data.images import ImageSet
-from hdfa_plugins.data.names import NameIndex, plain, tidy
 from hdfa_plugins.data.splits import PARTS, resolve_split
 
 # HEIC is here so that a phone's photos, which Pillow cannot read, are named and not skipped.

@@ -12,8 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from hdfa_plugins._support.limits import require_memory
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.messages import progress, require_memory
 from hdfa_plugins.data.splits import ClassSplit
 
 # A file, the content of one, or pixels (H, W, 3) uint8.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hdfa_plugins._support.optional import import_learn2learn
+from hdfa_plugins._support.messages import import_learn2learn
 from hdfa_plugins.data.checks import StrPath
 from hdfa_plugins.data.downloads import DOWNLOADS, discard_incomplete, remedy, resume
 from hdfa_plugins.data.folders import (

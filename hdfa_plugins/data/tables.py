@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hdfa_plugins._support.limits import require_memory
-from hdfa_plugins._support.wording import some
+from hdfa_plugins._support.messages import require_memory, some
 from hdfa_plugins.data.checks import repeated
 
 # A comma comes last because it is also a decimal mark, and a tie goes to the first.

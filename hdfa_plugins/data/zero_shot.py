@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.wording import some
+from hdfa_plugins._support.messages import some
 from hdfa_plugins.data.checks import StrPath, reading
 from hdfa_plugins.data.features import as_matrix, per_row, whole_numbers
 

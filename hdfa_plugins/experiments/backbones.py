@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.optional import import_learn2learn
+from hdfa_plugins._support.messages import import_learn2learn
 from hdfa_plugins.service import extraction
 
 

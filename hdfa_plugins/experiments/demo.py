@@ -13,12 +13,12 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from hdfa_plugins._support.messages import import_learn2learn
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins._support.optional import import_learn2learn
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.experiments.incremental import without_avalanche_warnings
+from hdfa_plugins.classifier.hdfa import HDFA
+from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
 from hdfa_plugins.learn2learn import FewShotTasks, HDFAHead
-from hdfa_plugins.tasks.incremental.hdfa import HDFA
 
 _EXPERIENCES, _EXEMPLARS = 5, 5
 _WAYS, _SHOTS, _EPISODES = 5, 5, 200

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.devices import shuffled
-from hdfa_plugins._support.wording import some
+from hdfa_plugins._support.messages import some
 from hdfa_plugins.data import ClassSplit, FeatureSet, ZeroShotSet
 
 

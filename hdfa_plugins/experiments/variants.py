@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from hdfa_plugins.method.owners import TaskName
-from hdfa_plugins.method.settings import Settings, idle, refuse_idle
-from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
+from hdfa_plugins.core.settings import Settings, TaskName, idle, refuse_idle
+from hdfa_plugins.episodic.zero_shot import zero_shot_settings
 
 # Each task's default, and the paper's method for it.
 _PRESETS: dict[str, tuple[Callable[..., Settings], Callable[..., Settings]]] = {

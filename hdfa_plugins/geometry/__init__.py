@@ -8,9 +8,9 @@ under autocast too. `c` may also be geoopt's `PoincareBall`, whose own attribute
 opposite sign. `use_backend` chooses between PyTorch and the Triton kernels.
 """
 
-from hdfa_plugins.geometry._distance import ball_distance, distance, pairwise_distance
-from hdfa_plugins.geometry._maps import expmap, expmap0, logmap, logmap0, mobius_add, transport
+from hdfa_plugins.geometry.distances import ball_distance, distance, pairwise_distance
 from hdfa_plugins.geometry.kernels import use_backend
+from hdfa_plugins.geometry.maps import expmap, expmap0, logmap, logmap0, mobius_add, transport
 
 __all__ = [
     "ball_distance",

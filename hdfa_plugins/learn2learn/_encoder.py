@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from hdfa_plugins._support import distributed
+from hdfa_plugins._support.devices import full_precision, present_autocast
+from hdfa_plugins._support.messages import progress
 from hdfa_plugins._support.modules import (
     check_finite,
     evaluating,
     refuse_batch_statistics,
     training,
 )
-from hdfa_plugins._support.precision import full_precision, present_autocast
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins.core.ragged import places_by_class
+from hdfa_plugins.episodic.learner import Batch
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._outputs import Reader, in_chunks
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
-from hdfa_plugins.method.statistics.ragged import places_by_class
-from hdfa_plugins.tasks.episodic.learner import Batch
 
 _CHUNK, _WHOLE = 256, 2**30
 _EPISODES_AT_ONCE = 40

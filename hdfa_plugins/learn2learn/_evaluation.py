@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hdfa_plugins.episodic.attributes import ZeroShotScores
+from hdfa_plugins.episodic.learner import UNKNOWN, Batch, Method, measure
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._tasks import FewShotTasks
-from hdfa_plugins.tasks.episodic.learner import UNKNOWN, Batch, Method, measure
-from hdfa_plugins.tasks.zero_shot.regression import ZeroShotScores
 
 
 class Interval(NamedTuple):

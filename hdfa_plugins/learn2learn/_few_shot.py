@@ -9,20 +9,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from hdfa_plugins._migrations import FEW_SHOT_LEARNER
 from hdfa_plugins._support.distributed import follow_first_rank
-from hdfa_plugins._support.formats import FEW_SHOT_LEARNER
-from hdfa_plugins._support.limits import check_counts
+from hdfa_plugins._support.messages import check_counts, check_rate
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.episodic.fitting import fit_episodic, train_backbone
+from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
+from hdfa_plugins.episodic.thresholds import SAMPLES
 from hdfa_plugins.learn2learn._encoder import stack
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, root_dataset
-from hdfa_plugins.tasks.episodic.fitting import fit_episodic, train_backbone
-from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
-from hdfa_plugins.tasks.episodic.thresholds import SAMPLES
-from hdfa_plugins.tasks.rates import check_rate
 
 VALIDATION_EPISODES = 240
 

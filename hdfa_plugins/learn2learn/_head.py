@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._migrations.tensors import head_changes
 from hdfa_plugins._support.cuda_graphs import replayed
-from hdfa_plugins._support.migrations import head_changes
 from hdfa_plugins._support.modules import outside_inference
 from hdfa_plugins._support.structures import leaves, with_leaves
+from hdfa_plugins.classifier.inputs import index_labels, label_array
+from hdfa_plugins.core.moments import centred
+from hdfa_plugins.core.settings import Settings, refuse_idle
+from hdfa_plugins.episodic.learner import EpisodicLearner, Fitted
 from hdfa_plugins.learn2learn._encoder import pad_by_class
-from hdfa_plugins.method.settings import Settings, refuse_idle
-from hdfa_plugins.method.statistics.moments import centred
-from hdfa_plugins.tasks.episodic.learner import EpisodicLearner, Fitted
-from hdfa_plugins.tasks.labels import index_labels, label_array
 
 
 class HDFAHead(nn.Module):

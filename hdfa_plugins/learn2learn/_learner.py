@@ -13,11 +13,10 @@ from torch import nn
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.modules import outside_inference, seeded
 from hdfa_plugins._support.storage import Format, under
+from hdfa_plugins.core.meta_training import History
+from hdfa_plugins.core.settings import FINE_TUNING_STEPS, Settings, refuse_idle
+from hdfa_plugins.episodic.fitting import Training
 from hdfa_plugins.learn2learn._encoder import Encoder
-from hdfa_plugins.method.meta_training import History
-from hdfa_plugins.method.presets import FINE_TUNING_STEPS
-from hdfa_plugins.method.settings import Settings, refuse_idle
-from hdfa_plugins.tasks.training import Training
 
 Core = TypeVar("Core", bound=nn.Module)
 _OF_THE_READER = ("takes_pooled", "pools_bare")

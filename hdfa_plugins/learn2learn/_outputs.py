@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import takes_as_keywords
-from hdfa_plugins._support.structures import Path, leaves, with_leaves
+from hdfa_plugins._support.structures import Keys, leaves, with_leaves
 
 # In order of preference. A Hugging Face pooler with weights is often untrained.
 _NAMES = (
@@ -55,7 +55,7 @@ class Reader:
 
     def __init__(self, backbone: nn.Module) -> None:
         self.backbone = backbone
-        self.path: Path | None = None
+        self.path: Keys | None = None
         self.takes_pooled = True  # where the model pools without such weights, as DINOv2 does
         self.pools_bare = True  # A saved learner may have flattened an output that is one tensor.
 
@@ -78,7 +78,7 @@ class Reader:
         spread = isinstance(inputs, Mapping) and takes_as_keywords(self.backbone, inputs)
         return self.backbone(**inputs) if spread else self.backbone(inputs)
 
-    def _choose(self, inputs: Any, output: Any) -> Path:
+    def _choose(self, inputs: Any, output: Any) -> Keys:
         """By name; or else the first tensor that no layer has computed from another of them."""
         found = [p for p, x in leaves(output).items() if isinstance(x, Tensor) and x.ndim > 1]
         if not found:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hdfa_plugins._support.limits import check_counts
+from hdfa_plugins._support.messages import check_counts
+from hdfa_plugins.classifier.inputs import label_array
+from hdfa_plugins.episodic.learner import UNKNOWN
 from hdfa_plugins.learn2learn._apart import QuerySet, digest, divide
-from hdfa_plugins.learn2learn._counts import Count, checked, drawn, most
-from hdfa_plugins.learn2learn._episodes import Episode, ZeroShotEpisode
+from hdfa_plugins.learn2learn._episodes import Count, Episode, ZeroShotEpisode, checked, drawn, most
 from hdfa_plugins.learn2learn._sampling import (
     Groups,
     Sampler,
@@ -22,8 +23,6 @@ from hdfa_plugins.learn2learn._sampling import (
     l2l_data,
     seeded_generators,
 )
-from hdfa_plugins.tasks.episodic.learner import UNKNOWN
-from hdfa_plugins.tasks.labels import label_array
 
 E = TypeVar("E")
 

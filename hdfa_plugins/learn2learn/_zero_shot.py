@@ -7,20 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.formats import ZERO_SHOT_LEARNER
+from hdfa_plugins._migrations import ZERO_SHOT_LEARNER
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.learn2learn._counts import most
+from hdfa_plugins.classifier.inputs import label_array
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.episodic.attributes import AttributeRegression, Samples, class_accuracies
+from hdfa_plugins.episodic.fitting import fit_zero_shot
+from hdfa_plugins.episodic.zero_shot import AttributeLearner, zero_shot_settings
 from hdfa_plugins.learn2learn._encoder import Encoder
-from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode
+from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode, most
 from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.labels import label_array
-from hdfa_plugins.tasks.zero_shot.fitting import fit_zero_shot
-from hdfa_plugins.tasks.zero_shot.learner import AttributeLearner
-from hdfa_plugins.tasks.zero_shot.regression import AttributeRegression, Samples, class_accuracies
-from hdfa_plugins.tasks.zero_shot.settings import zero_shot_settings
 
 
 class ZeroShotLearner(Learner[AttributeLearner]):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.method.ball.synthesis import Synthesiser, nearest_pairs
-from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
-from hdfa_plugins.tasks.labels import places_of
+from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
+from hdfa_plugins.classifier.inputs import places_of
+from hdfa_plugins.core.synthesis import Synthesiser, nearest_pairs
 
 _PAIRS = 16
 

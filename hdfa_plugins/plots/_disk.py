@@ -12,13 +12,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hdfa_plugins._support.devices import shuffled
-from hdfa_plugins.method.statistics.moments import by_label
+from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
+from hdfa_plugins.classifier.inputs import Rows, index_labels
+from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.plots._augmentation import Augmentation, augment, chosen
 from hdfa_plugins.plots._projection import PROJECTIONS
 from hdfa_plugins.plots._style import colour, legend
-from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
-from hdfa_plugins.tasks.incremental.rows import Rows
-from hdfa_plugins.tasks.labels import index_labels
 
 _DEFAULT_CLASSES, _MAX_CLASSES = 5, 10
 _POINTS = 30  # of each kind, a class

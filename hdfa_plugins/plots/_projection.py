@@ -5,9 +5,9 @@ import torch
 from sklearn.manifold import TSNE, smacof
 from torch import Tensor
 
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.messages import progress
 from hdfa_plugins.geometry import expmap0, pairwise_distance
-from hdfa_plugins.geometry._hyperboloid import gram_distance
+from hdfa_plugins.geometry.hyperboloid import gram_distance
 
 _STEPS = 250
 _CAUCHY_WIDTH = 0.1

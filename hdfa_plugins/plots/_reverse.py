@@ -8,8 +8,8 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from hdfa_plugins._support.messages import progress
 from hdfa_plugins._support.modules import evaluating
-from hdfa_plugins._support.progress import progress
 from hdfa_plugins.geometry import distance
 from hdfa_plugins.plots._augmentation import Augmentation
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.limits import require_memory
-from hdfa_plugins._support.progress import progress
+from hdfa_plugins._support.messages import progress, require_memory
 from hdfa_plugins.data import FeatureSet, ImageSet
 
 

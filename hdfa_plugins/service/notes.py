@@ -4,8 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
 from hdfa_plugins.data.feature_tables import Layout
-from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 
 _LOCAL = "local-dir:"
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.atomic import atomic_path
-from hdfa_plugins.method.statistics.embedding import Embedding, root
+from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
+from hdfa_plugins.core.embedding import Embedding, root
 from hdfa_plugins.service import extraction
 from hdfa_plugins.service.notes import Backbone, notes_of
-from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
 
 # A file that version 1's manual would mislead, in its input's type or its recipe, has version 2.
 _FIRST_VERSION, FORMAT_VERSION = 1, 2

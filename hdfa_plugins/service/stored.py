@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from hdfa_plugins._support.wording import some
+from hdfa_plugins._support.messages import some
+from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
+from hdfa_plugins.classifier.inputs import Label
 from hdfa_plugins.data import FeatureSet, ImageSet
-from hdfa_plugins.data.names import identity
+from hdfa_plugins.data.checks import identity
 from hdfa_plugins.service import extraction
 from hdfa_plugins.service.notes import backbone_of, notes_of
 from hdfa_plugins.service.scores import classification_scores, percent
-from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
-from hdfa_plugins.tasks.labels import Label
 
 
 def features_for(model: HDFA, saved: Path, source: object, device: torch.device) -> FeatureSet:

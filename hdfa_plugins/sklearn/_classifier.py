@@ -11,10 +11,10 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from hdfa_plugins.method.settings import Loss, ReadoutName, Settings
-from hdfa_plugins.tasks.incremental.hdfa import HDFA, snapshot_of
-from hdfa_plugins.tasks.incremental.snapshot import Snapshot
-from hdfa_plugins.tasks.labels import index_labels
+from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
+from hdfa_plugins.classifier.inputs import index_labels
+from hdfa_plugins.classifier.snapshot import Snapshot
+from hdfa_plugins.core.settings import Loss, ReadoutName, Settings
 
 _FLOATS = (np.float64, np.float32, np.float16)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.tasks.incremental import consolidation
+from hdfa_plugins.continual import consolidation
 from tests.avalanche.support import DIM, blobs, classic, learning, mlp, naive, protected, quick, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")

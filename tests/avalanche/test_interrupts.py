@@ -7,7 +7,7 @@ from torch import nn
 
 from hdfa_plugins import HyperbolicClassifier, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.method.model import Model
+from hdfa_plugins.core.model import Model
 from tests.avalanche.support import DIM, accuracy, blobs, classic, mlp, naive
 
 X = 0.3 * blobs(per_class=3, seed=1).tensors[0]  # between the classes, where any change shows

@@ -9,9 +9,9 @@ from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
 from torch.nn.functional import cross_entropy, one_hot
 
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.settings import Settings
-from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
+from hdfa_plugins.continual.rehearsal import Rehearsal
+from hdfa_plugins.core.model import Model
+from hdfa_plugins.core.settings import Settings
 from tests.avalanche.support import (
     ENOUGH,
     HARD,

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.tasks.incremental.held_out import stand_ins
-from hdfa_plugins.tasks.incremental.outliers import usual_rows
+from hdfa_plugins.continual.consolidation import usual_rows
+from hdfa_plugins.continual.held_out import stand_ins
 from tests.avalanche.support import naive
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))

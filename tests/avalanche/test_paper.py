@@ -8,8 +8,8 @@ from torch import nn
 
 from hdfa_plugins import HyperbolicClassifier, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.method.ball.estimator import Estimator
-from hdfa_plugins.method.ball.inner_loop import WEIGHT_RADIUS
+from hdfa_plugins.core.estimator import Estimator
+from hdfa_plugins.core.inner_loop import WEIGHT_RADIUS
 from tests.avalanche.support import DIM, HARD, blobs, classic, learning, mlp, naive, run
 
 OLD_X, OLD_Y = blobs(range(6), seed=1).tensors

@@ -13,14 +13,14 @@ from torch.utils.data import TensorDataset
 from hdfa_plugins import Predictor, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.compare import compare_incremental
-from hdfa_plugins.method.model import Model
-from hdfa_plugins.method.statistics import drift
-from hdfa_plugins.method.statistics.classes import ClassStatistics
-from hdfa_plugins.method.statistics.summarising import Block
+from hdfa_plugins.continual.consolidation import follow
+from hdfa_plugins.continual.ensemble import Anchor
+from hdfa_plugins.continual.held_out import _modest_temperature
+from hdfa_plugins.core import drift
+from hdfa_plugins.core.classes import ClassStatistics
+from hdfa_plugins.core.model import Model
+from hdfa_plugins.core.summarising import Block
 from hdfa_plugins.service.scores import calibration_error
-from hdfa_plugins.tasks.incremental.consolidation import follow
-from hdfa_plugins.tasks.incremental.held_out import _modest_temperature
-from hdfa_plugins.tasks.incremental.known import Anchor
 from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, same_state
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))
@@ -223,7 +223,7 @@ def test_trust_falls_when_each_class_moves_in_a_way_of_its_own(own_way, least, m
 
 
 def test_the_first_network_reads_wide_pretrained_features_as_a_frozen_one_does(monkeypatch):
-    monkeypatch.setattr("hdfa_plugins.tasks.incremental.continual.classifies_well", lambda *_: True)
+    monkeypatch.setattr("hdfa_plugins.continual.procedure.classifies_well", lambda *_: True)
 
     def first_scores(frozen):
         torch.manual_seed(0)

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from hdfa_plugins import Settings
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.method.model import Model
-from hdfa_plugins.tasks.incremental.rehearsal import Rehearsal
+from hdfa_plugins.continual.rehearsal import Rehearsal
+from hdfa_plugins.core.model import Model
 from tests.avalanche.support import blobs, classic, mlp, naive
 
 X, Y = blobs(seed=1).tensors

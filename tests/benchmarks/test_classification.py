@@ -3,9 +3,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from benchmarks.elsewhere.classification_run import ISDA, Recipe, run_classification
+from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.core.losses import augmentation_loss
 from hdfa_plugins.experiments.training import Schedule
-from hdfa_plugins.method.ball.distributions import Classes
-from hdfa_plugins.method.ball.losses import augmentation_loss
 
 
 def test_isda_is_the_log_of_the_expectation_under_each_class_s_covariance():

@@ -20,12 +20,14 @@ from benchmarks.elsewhere.graph_networks import Training
 from benchmarks.gain import parts, recovery_trial
 from benchmarks.incremental import against_freezing, pretrained
 from benchmarks.published import overview
-from hdfa_plugins.experiments import episodes, incremental_recipes, streams
-from hdfa_plugins.experiments.incremental_methods import METHODS
+from hdfa_plugins.core import settings as presets
+from hdfa_plugins.core.settings import idle
+from hdfa_plugins.experiments.episodic import comparison as episodes
+from hdfa_plugins.experiments.incremental import recipes as incremental_recipes
+from hdfa_plugins.experiments.incremental import streams
+from hdfa_plugins.experiments.incremental.methods import METHODS
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.experiments.variants import Variant
-from hdfa_plugins.method import presets
-from hdfa_plugins.method.settings import idle
 from tests.benchmarks import tiny_data
 
 ONE_EPOCH = Schedule(1, 0.01, 256)
@@ -242,7 +244,7 @@ TINY = {
             "BASE": 38,
             "STEPS": 1,
             "RATES": [0.01],
-            "hdfa_plugins.experiments.incremental_methods.LEAST_STEPS": 1,
+            "hdfa_plugins.experiments.incremental.methods.LEAST_STEPS": 1,
             "INCREMENTAL": ["paper"],
             "EPISODIC": ["whitened"],
             "SHOTS": [1],
@@ -271,7 +273,7 @@ def small(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "benchmarks.cost.counting", stand_in_counts())
     for module in ("learn2learn._few_shot", "experiments.episodes"):
         monkeypatch.setattr(f"hdfa_plugins.{module}.VALIDATION_EPISODES", 2)
-    monkeypatch.setattr("hdfa_plugins.tasks.episodic.thresholds._CLASSES", 10)
+    monkeypatch.setattr("hdfa_plugins.episodic.thresholds._CLASSES", 10)
     for preset in (presets.PAPER, presets.PAPER_FEW_SHOT):
         monkeypatch.setitem(preset, "meta_steps", 1)
         monkeypatch.setitem(preset, "inner_steps", 1)

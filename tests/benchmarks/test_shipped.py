@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from benchmarks.shipped import objectives, sources, steps
 from benchmarks.shipped.tasks import Tasks
 from benchmarks.shipped.training import train
-from hdfa_plugins.method.shipped.flows import SharedFlows
+from hdfa_plugins.core.estimators.flows import SharedFlows
 
 
 def test_training_moves_every_flow_and_lowers_the_loss():

@@ -16,8 +16,8 @@ from sklearn.datasets import load_wine
 from sklearn.metrics import balanced_accuracy_score, precision_score, recall_score
 
 from hdfa_plugins import HDFA
+from tests.classifier.test_any_data import TEST, TRAIN
 from tests.cli.test_commands import hdfa
-from tests.tasks.test_any_data import TEST, TRAIN
 
 NAMES = np.array(["<b>zero", "=one", "猫", "a=b", *"456789"])
 WINE = load_wine(as_frame=True).frame

@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn.datasets import load_iris
 
 from hdfa_plugins import HDFA
-from hdfa_plugins._support.limits import require_memory
+from hdfa_plugins._support.messages import require_memory
 from hdfa_plugins.data import read_images
 from hdfa_plugins.data.feature_tables import Layout
 from hdfa_plugins.data.sources import open_features
@@ -211,7 +211,7 @@ def test_a_full_disk_and_a_lack_of_memory_are_called_so(monkeypatch):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
     assert Path("m").read_bytes() == before and list(Path().iterdir()) == [Path("m")]
-    monkeypatch.setattr("hdfa_plugins.tasks.incremental.hdfa.unpack", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr("hdfa_plugins.classifier.hdfa.unpack", lambda *_: torch.empty(2**50))
     assert "not enough memory" in hdfa("classes", "m")
 
     code = f"from {require_memory.__module__} import require_memory as r; r(6e8, 'It', '')"

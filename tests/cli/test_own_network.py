@@ -10,7 +10,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
-from hdfa_plugins.experiments import backbones, incremental_recipes, pretraining
+from hdfa_plugins.experiments import backbones
+from hdfa_plugins.experiments.episodic import pretraining
+from hdfa_plugins.experiments.incremental import recipes as incremental_recipes
 from tests.cli.test_commands import hdfa
 
 COLOURS = np.random.RandomState(0).permutation(np.indices((3, 3, 3)).reshape(3, -1).T * 100 + 20)

@@ -19,10 +19,11 @@ from torch import nn
 
 from hdfa_plugins import HDFA, HDFALoss, HyperbolicClassifier, Settings, WrappedNormal, geometry
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.classifier.hdfa import snapshot_of
 from hdfa_plugins.cli import main
 from hdfa_plugins.experiments.dividing import random_split
-from hdfa_plugins.experiments.incremental_recipes import Recipe, run_incremental
-from hdfa_plugins.experiments.streams import make_stream
+from hdfa_plugins.experiments.incremental.recipes import Recipe, run_incremental
+from hdfa_plugins.experiments.incremental.streams import make_stream
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.learn2learn import (
     FewShotLearner,
@@ -31,7 +32,6 @@ from hdfa_plugins.learn2learn import (
     ZeroShotLearner,
     ZeroShotTasks,
 )
-from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 from tests.avalanche.support import accuracy, blobs, classic, mlp, naive
 from tests.learn2learn.support import ATTRIBUTES, DIM, quick, three
 
@@ -252,7 +252,7 @@ def report(cases, device, contexts):
 
 if __name__ == "__main__":
     from benchmarks.cost import emulated_device
-    from hdfa_plugins.experiments import episodes
+    from hdfa_plugins.experiments.episodic import comparison as episodes
     from hdfa_plugins.learn2learn import _few_shot
     from tests.devices import emulated_autocast  # noqa: F401
 

@@ -5,7 +5,7 @@ import torch
 from sklearn.linear_model import Ridge
 from torch.nn.functional import normalize, one_hot
 
-from hdfa_plugins.experiments.incremental_baselines import (
+from hdfa_plugins.experiments.incremental.baselines import (
     CalibratedMeans,
     GaussianClassifier,
     NearestMean,

@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from hdfa_plugins.compare import compare_episodes, compare_incremental
-from hdfa_plugins.experiments.incremental_methods import METHODS
-from hdfa_plugins.experiments.incremental_scores import incremental_scores
+from hdfa_plugins.experiments.incremental.methods import METHODS
+from hdfa_plugins.experiments.incremental.protocol import incremental_scores
 from hdfa_plugins.experiments.variants import LADDER, VARIANTS
 from tests.avalanche.support import DIM, classic, from_groups, mlp, modern
 

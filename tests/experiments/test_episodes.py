@@ -5,11 +5,12 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from hdfa_plugins import Settings
+from hdfa_plugins.core import meta_training as meta
 from hdfa_plugins.data import ClassSplit, FeatureSet
-from hdfa_plugins.experiments import episodes, zero_shot
 from hdfa_plugins.experiments.dividing import zero_shot_set
+from hdfa_plugins.experiments.episodic import comparison as episodes
+from hdfa_plugins.experiments.episodic import zero_shot
 from hdfa_plugins.experiments.variants import VARIANTS
-from hdfa_plugins.method import meta_training as meta
 from tests.learn2learn.support import ATTRIBUTES, TEST, TRAIN, VAL, Blobs
 
 SPLIT = ClassSplit(list(TRAIN), list(VAL), list(TEST))

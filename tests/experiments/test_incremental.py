@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributions import MultivariateNormal
 
 from hdfa_plugins.experiments.backbones import make_backbone
-from hdfa_plugins.experiments.incremental_baselines import GaussianClassifier, RowwiseFeCAM
-from hdfa_plugins.experiments.incremental_recipes import FEATURES, RECIPES, Recipe, run_incremental
-from hdfa_plugins.experiments.resuming import Run
-from hdfa_plugins.experiments.streams import experience_sizes, make_stream
+from hdfa_plugins.experiments.incremental.baselines import GaussianClassifier, RowwiseFeCAM
+from hdfa_plugins.experiments.incremental.comparison import Run
+from hdfa_plugins.experiments.incremental.recipes import FEATURES, RECIPES, Recipe, run_incremental
+from hdfa_plugins.experiments.incremental.streams import experience_sizes, make_stream
 from hdfa_plugins.experiments.training import Schedule, train
 
 
@@ -135,7 +135,7 @@ def test_a_killed_run_goes_on_from_its_last_experience(method, tmp_path, monkeyp
 
 
 def test_the_base_networks_seconds_stand_apart(monkeypatch):
-    monkeypatch.setattr("hdfa_plugins.experiments.incremental_recipes.train", lambda *_: 3600.0)
+    monkeypatch.setattr("hdfa_plugins.experiments.incremental.recipes.train", lambda *_: 3600.0)
     recipe = Recipe("small", Schedule(1, 0.01), Schedule(1, 0.01))
     (result,) = run_incremental(colours((2, 1)), recipe, ["ncm"])
     assert result.seconds < 600 and result.scores["base_seconds"] == 3600

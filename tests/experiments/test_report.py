@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 
 from hdfa_plugins.data import FeatureSet
-from hdfa_plugins.experiments.pictures import disk_figure, figures, save_figure
-from hdfa_plugins.experiments.report import write_report
+from hdfa_plugins.experiments.report import disk_figure, figures, save_figure, write_report
 from hdfa_plugins.experiments.results import Result
 
 MARKUP = '<script>alert("$^$")</script> & é'

@@ -8,7 +8,8 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from hdfa_plugins import geometry
-from hdfa_plugins.geometry import _hyperboloid, _numerics
+from hdfa_plugins.geometry import hyperboloid as _hyperboloid
+from hdfa_plugins.geometry import numerics as _numerics
 
 CURVATURES = [-1e-8, -1e-3, -1.0, -10.0]
 # Flatter than this, geoopt's own guard on |c| shows, and at 1e-8 it switches to a short series.

@@ -157,7 +157,7 @@ def test_the_hand_written_gradient_equals_autograds_at_every_radius():
 
 
 def test_past_the_limit_on_near_pairs_the_nearest_are_measured_again(monkeypatch):
-    monkeypatch.setattr("hdfa_plugins.geometry._distance._MAX_NEAR_ELEMENTS", 4 * 8)
+    monkeypatch.setattr("hdfa_plugins.geometry.distances._MAX_NEAR_ELEMENTS", 4 * 8)
     x = torch.randn(4, 8) / 3
     w = torch.cat([x * 1.01, x])
     result = pairwise_distance(x, w)

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hdfa_plugins import WrappedNormal
 from hdfa_plugins import geometry as g
-from hdfa_plugins.geometry._numerics import cholesky
-from hdfa_plugins.method.shipped.woodbury import invert
+from hdfa_plugins.core.estimators.woodbury import invert
+from hdfa_plugins.geometry.numerics import cholesky
 
 
 def test_a_ball_stands_for_its_curvature_and_learns():

@@ -93,7 +93,7 @@ def test_a_learners_meta_training(preset, device, monkeypatch):
 
 @pytest.mark.parametrize("preset", [Settings, Settings.paper])
 def test_a_classifiers_meta_training(preset, device, monkeypatch):
-    monkeypatch.setattr("hdfa_plugins.method.meta_training._CHECKS", 1)
+    monkeypatch.setattr("hdfa_plugins.core.meta_training._CHECKS", 1)
     x, y = torch.randn(80, 6, device=device), torch.arange(80) % 10
     settings = (preset(meta_steps=5, inner_steps=1, cuda_graph=own) for own in (True, False))
     assert_close(*(HDFA(own).fit(x, y).predict_proba(x) for own in settings), **CLOSE)

@@ -8,15 +8,15 @@ from torch.nn.functional import normalize
 
 from benchmarks.cost.workloads import Episodes, random_classes
 from hdfa_plugins import HDFA
+from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.core.estimators import student
+from hdfa_plugins.core.estimators.flows import Neighbours, shipped_flows
+from hdfa_plugins.core.inner_loop import by_autograd, fit_weights
+from hdfa_plugins.core.losses import augmentation_loss
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
-from hdfa_plugins.geometry._hyperboloid import translate
+from hdfa_plugins.geometry.hyperboloid import translate
 from hdfa_plugins.geometry.kernels import dispatch
 from hdfa_plugins.learn2learn import HDFAHead
-from hdfa_plugins.method.ball.distributions import Classes
-from hdfa_plugins.method.ball.inner_loop import by_autograd, fit_weights
-from hdfa_plugins.method.ball.losses import augmentation_loss
-from hdfa_plugins.method.shipped import student
-from hdfa_plugins.method.shipped.flows import Neighbours, shipped_flows
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"

@@ -9,9 +9,9 @@ from avalanche.training import ICaRL
 from torch import nn
 
 from hdfa_plugins import Settings
+from hdfa_plugins.core.meta_training import meta_train
 from hdfa_plugins.geometry import distance, pairwise_distance
 from hdfa_plugins.learn2learn import FewShotLearner, FewShotTasks
-from hdfa_plugins.method.meta_training import meta_train
 from tests.avalanche.support import classic, mlp, options, quick
 from tests.devices.worker import CASES, report
 from tests.learn2learn.support import three

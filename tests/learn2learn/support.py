@@ -5,7 +5,7 @@ import torch
 from learn2learn.data import transforms as t
 from torch.utils.data import Dataset
 
-from hdfa_plugins.method.settings import Settings
+from hdfa_plugins.core.settings import Settings
 
 DIM, CLASSES = 16, 40
 TRAIN, VAL, TEST = range(20), range(20, 30), range(30, 40)

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 from hdfa_plugins import Settings
+from hdfa_plugins.episodic.learner import Batch, EpisodicLearner, merit
 from hdfa_plugins.learn2learn import FewShotLearner, FewShotTasks, HDFAHead
 from hdfa_plugins.learn2learn._encoder import Encoder
-from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner, merit
 from tests.learn2learn.support import DIM, quick, taskset, three
 
 Y = torch.arange(10).repeat_interleave(20)

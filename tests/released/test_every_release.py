@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from hdfa_plugins import HyperbolicClassifier
+from hdfa_plugins.core.meta_training import meta_train
+from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.experiments.training import Schedule, train
 from hdfa_plugins.learn2learn import FewShotLearner
-from hdfa_plugins.method.meta_training import meta_train
-from hdfa_plugins.tasks.episodic.learner import Batch, EpisodicLearner
 from tests.released import inputs as i
 
 pytestmark = pytest.mark.parametrize("release", i.RELEASES, ids=lambda folder: folder.name)

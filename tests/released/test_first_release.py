@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HDFA, HDFALoss
-from hdfa_plugins._support import formats
+from hdfa_plugins import _migrations as formats
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner

@@ -12,14 +12,14 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HDFA, HDFALoss, Predictor, Settings
-from hdfa_plugins._support.migrations import meta_checkpoint_2_to_3
+from hdfa_plugins._migrations.tensors import meta_checkpoint_2_to_3
 from hdfa_plugins.avalanche import HDFAPlugin
+from hdfa_plugins.classifier.hdfa import snapshot_of
+from hdfa_plugins.core.estimators import survey
+from hdfa_plugins.core.estimators.flows import shipped_weights
 from hdfa_plugins.data import read_features
+from hdfa_plugins.episodic.learner import EpisodicLearner
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
-from hdfa_plugins.method.shipped import survey
-from hdfa_plugins.method.shipped.flows import shipped_weights
-from hdfa_plugins.tasks.episodic.learner import EpisodicLearner
-from hdfa_plugins.tasks.incremental.hdfa import snapshot_of
 from tests.avalanche.support import naive
 from tests.cli.test_commands import hdfa
 from tests.released import inputs as i
@@ -80,7 +80,7 @@ def test_a_classifier_answers_as_it_did_and_learns_on(release, name, tmp_path):
 
 def test_the_pins_notice_a_changed_cue(release, monkeypatch):
     learner = FewShotLearner.load(release.file("few-shot"), nn.Linear(i.DIM, 8))
-    monkeypatch.setattr("hdfa_plugins.method.shipped.layout._BASE_FREEDOM", 5000.0)
+    monkeypatch.setattr("hdfa_plugins.core.estimators.layout._BASE_FREEDOM", 5000.0)
     with pytest.raises(AssertionError):
         release.agrees("few-shot", learner.predict(*i.support(), QUERIES).logits)
 

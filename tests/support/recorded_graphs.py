@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.cost.waiting import waits
 from hdfa_plugins._support import cuda_graphs
-from hdfa_plugins.method.ball import flows
+from hdfa_plugins.core import flows
 
 COPIES = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.new_tensor}
 

@@ -5,17 +5,28 @@ derivatives, and a Triton version in this package, which is imported when first 
 """
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.precision import in_full_precision
+from hdfa_plugins._support.devices import in_full_precision
 from hdfa_plugins._support.torch_internals import is_traced, wanted
-from hdfa_plugins.geometry.kernels._operation import HandWritten
+
+
+class HandWritten(NamedTuple):
+    """`forward(*inputs)` gives outputs and what to save; `backward(gradient, *inputs, *saved)`
+    gives each input's gradient, which may have a broadcast shape. Only the first output has one.
+
+    An operation without a `backward` is chosen only where no gradient is wanted.
+    """
+
+    forward: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
+    backward: Callable[..., Sequence[Tensor | None]] | None = None
+
 
 Backend = Literal["auto", "torch", "triton"]
 

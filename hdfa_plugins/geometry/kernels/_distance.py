@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import FAR, FLOOR, NEAR
 from hdfa_plugins.geometry.kernels._shared import (
     PRECISION,
     asinh_of_root,
@@ -25,6 +24,7 @@ from hdfa_plugins.geometry.kernels._shared import (
     sinhc,
     tile_of,
 )
+from hdfa_plugins.geometry.numerics import FAR, FLOOR, NEAR
 
 _FAR, _FLOOR, _NEAR = tl.constexpr(FAR), tl.constexpr(FLOOR), tl.constexpr(NEAR)
 

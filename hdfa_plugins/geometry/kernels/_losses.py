@@ -3,7 +3,7 @@
 # ruff: noqa: ANN001, ANN202
 """The closed-form losses from their Gram products on, log-sum-exp included. One program a class.
 
-`_cross_entropy` in method/ball/losses.py defines the operation and its inputs.
+`_cross_entropy` in core/losses.py defines the operation and its inputs.
 """
 
 from collections.abc import Sequence

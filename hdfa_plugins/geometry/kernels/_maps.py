@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import boundary
 from hdfa_plugins.geometry.kernels._shared import (
     asinhc,
     atanhc,
@@ -22,6 +21,7 @@ from hdfa_plugins.geometry.kernels._shared import (
     sinhc,
     tanhc,
 )
+from hdfa_plugins.geometry.numerics import boundary
 
 _BOUNDARY = tl.constexpr(boundary(torch.empty(0, dtype=torch.float32)))
 

@@ -1,7 +1,7 @@
 # Triton reads a kernel's annotations as its own types, so only constants have them.
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""The default readout's two largest steps, which method/shipped/student.py defines."""
+"""The default readout's two largest steps, which core/estimators/student.py defines."""
 
 import torch
 import triton

@@ -3,7 +3,7 @@
 # ruff: noqa: ANN001, ANN202
 """The inner loop's step, from the loss's gradient to the moved weights. One program a weight.
 
-`_step` in method/ball/inner_loop.py and `riemannian_gradient` in geometry/_hyperboloid.py define
+`_step` in core/inner_loop.py and `riemannian_gradient` in geometry/hyperboloid.py define
 the operations.
 """
 
@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hdfa_plugins.geometry._numerics import MOMENTUM, STEP_FLOOR
 from hdfa_plugins.geometry.kernels._maps import by_rows, translation
 from hdfa_plugins.geometry.kernels._shared import clamp_min, dense, launch_rows, row_of, sinhc
+from hdfa_plugins.geometry.numerics import MOMENTUM, STEP_FLOOR
 
 _MOMENTUM, _FLOOR = tl.constexpr(MOMENTUM), tl.constexpr(STEP_FLOOR)
 

@@ -5,8 +5,15 @@ from typing import Any
 
 import triton
 
-from hdfa_plugins.geometry.kernels import _distance, _field, _losses, _maps, _readout, _step
-from hdfa_plugins.geometry.kernels._operation import HandWritten
+from hdfa_plugins.geometry.kernels import (
+    HandWritten,
+    _distance,
+    _field,
+    _losses,
+    _maps,
+    _readout,
+    _step,
+)
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 

@@ -1,0 +1,79 @@
+"""Samples that the network does not train on, since it is too sure of those that it has fitted."""
+
+import torch
+from scipy.optimize import brentq
+from torch import Tensor, nn
+
+from hdfa_plugins.continual.consolidation import read_usual
+from hdfa_plugins.continual.ensemble import Known
+from hdfa_plugins.continual.samples import Feed, Samples
+from hdfa_plugins.core.model import Model
+from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.probes import put_probes
+from hdfa_plugins.core.summarising import Block
+
+_AT_MOST = 10  # one sample in so many, of a class
+# `probes` is shared out as if among so many of the one or the other.
+_EXPERIENCES, _CLASSES = 4, 100
+_HOTTEST = 100.0
+
+
+def stand_ins(labels: Tensor, probes: int) -> dict[int, int]:
+    """The rows to hold out, and for each another of its class, to be trained on in its place."""
+    groups, found = by_label(labels), dict[int, int]()
+    most = max(probes // _CLASSES, probes // _EXPERIENCES // len(groups))
+    for rows in groups.values():
+        count, order = min(most, len(rows) // _AT_MOST), rows[torch.randperm(len(rows))].tolist()
+        found.update(zip(order[:count], order[count:], strict=False))
+    return found
+
+
+@torch.no_grad()
+def check_and_learn(known: Known, feed: Feed, network: nn.Module, held: Samples) -> Known:
+    """Weigh and temper the fitted models by the samples, which then join them, as their probes."""
+    networks, (model, anchor) = known.networks(network), known
+    both, labels = read_usual(feed, networks, held, range(len(held)))
+    features, earlier = list(both.chunk(len(networks), 1)), model.classifier.temperature
+    for part in known.models:
+        part.classifier.temperature = torch.ones_like(earlier)
+    if anchor is not None:
+        scores = model.classifier.scores(features[0]), anchor.model.classifier.scores(features[1])
+        known = Known(model, anchor.after_contest(*scores, labels))
+    # The samples speak for their own classes.
+    share = _share_of(model, labels)
+    temperature = (
+        earlier ** (1 - share) * _modest_temperature(known.scores(features), labels) ** share
+    )
+    for part, x in zip(known.models, features, strict=True):
+        part.classifier.temperature, x = temperature.clone(), part.embed(x)
+        part.statistics.add(Block(k, x[rows]) for k, rows in by_label(labels).items())
+        if part is model:  # The first network has not trained on this experience at all.
+            put_probes(part.statistics, labels, x)
+    return known
+
+
+def dilute_temperature(known: Known, labels: Tensor) -> None:
+    """Classes that arrive without held-out samples count for a temperature of 1."""
+    for part in known.models:
+        part.classifier.temperature = part.classifier.temperature ** (1 - _share_of(part, labels))
+
+
+def _share_of(model: Model, labels: Tensor) -> float:
+    return float(torch.isin(model.statistics.classes, labels).float().mean())
+
+
+def _modest_temperature(scores: Tensor, labels: Tensor) -> float:
+    """The least, from 1 up, at which the confidence is within a standard error of the accuracy.
+
+    The newest classes are answered better than the others, so they cannot justify more confidence.
+    Least cross-entropy would let one or two confident errors decide. Here a lone one never does.
+    """
+    accuracy = (int((scores.argmax(1) == labels).sum()) + 1) / (len(labels) + 1)
+    allowed = accuracy + (accuracy * (1 - accuracy) / len(labels)) ** 0.5
+
+    def excess(temperature: float) -> float:
+        return float((scores / temperature).softmax(1).amax(1).mean()) - allowed
+
+    if excess(1) <= 0 or excess(_HOTTEST) >= 0:
+        return 1.0
+    return float(brentq(excess, 1, _HOTTEST))

@@ -1,0 +1,1 @@
+"""The method itself, free of any task or framework."""

@@ -1,0 +1,1 @@
+"""The estimators, which turn class statistics into distributions."""

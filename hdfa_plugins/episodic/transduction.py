@@ -1,0 +1,53 @@
+"""Letting an episode's queries inform each other."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from hdfa_plugins._support.devices import identity_like
+from hdfa_plugins._support.messages import require_memory
+
+# Chosen on the validation classes of CIFAR-FS, FC100 and Banking77, with even, skewed and unknown
+# queries. Nothing assumes that the classes have equal numbers of queries.
+_NEIGHBOURS, _STEPS, _SHARPNESS = 5, 5, 10.0
+
+
+def transduce(logits: Tensor, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Refine the `logits` (..., Q, ways) that each query got alone, by soft k-means.
+
+    `support` (..., ways, shots, d) and `query` (..., Q, d) are centred features, and `mask` is
+    False at padding. A query counts toward a class by its chance of being of that class, and by its
+    cosine to it, so that queries of no known class count little.
+    """
+    ways, shots = support.shape[-3:-1]
+    real = torch.ones_like(support[..., 0]) if mask is None else mask.to(support)
+    points = normalize(torch.cat([(support * real[..., None]).flatten(-3, -2), query], -2), dim=-1)
+    own, query = _smoothed(points).tensor_split([ways * shots], -2)
+    anchors = own.unflatten(-2, (ways, shots)).sum(-2)
+    alone, say = logits.log_softmax(-1), real.sum(-1, True).mean(-2, True).sqrt()
+    weights = torch.zeros_like(alone)
+    for _ in range(_STEPS):
+        sums = anchors + weights.mT @ query
+        # Each query meets the classes without its own part in them.
+        dots = query @ sums.mT
+        norm2 = sums.square().sum(-1).unsqueeze(-2) - 2 * weights * dots + weights**2
+        cosines = (dots - weights) * norm2.clamp_min(1e-12).rsqrt()
+        logits = _SHARPNESS * cosines + say * alone
+        chances = logits.softmax(-1)
+        fit = (chances * cosines).sum(-1, True).clamp_min(1e-6)
+        weights = chances * fit / fit.amax(-2, True)
+    return logits / (1 + say)
+
+
+def _smoothed(points: Tensor) -> Tensor:
+    """Unit vectors (..., N, d), each drawn toward its nearest others. Zeros stay zeros."""
+    count = points.shape[-2]
+    require_memory(
+        16 * points[..., 0].numel() * count,
+        f"Comparing {count:,} samples with each other",
+        "Give fewer queries at a time, or leave transductive off.",
+    )
+    cosines = points @ points.mT - 2 * identity_like(count, points)
+    nearest = cosines.topk(min(_NEIGHBOURS, count), -1)
+    links = torch.zeros_like(cosines).scatter(-1, nearest.indices, nearest.values.relu())
+    return normalize(points + (links + links.mT) @ points / 2, dim=-1)

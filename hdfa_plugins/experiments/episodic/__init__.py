@@ -1,0 +1,1 @@
+"""Few-shot, open-set and zero-shot comparisons."""

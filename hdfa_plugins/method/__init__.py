@@ -1,1 +1,0 @@
-"""The method: statistics in, distributions out, and a classifier fitted to them."""

@@ -1,1 +1,0 @@
-"""Distributions, losses, the inner loop and the readout: what all engines share."""

@@ -1,1 +1,0 @@
-"""The paper's engine, whose flows are trained on each data set."""

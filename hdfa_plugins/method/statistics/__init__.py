@@ -1,1 +1,0 @@
-"""What is remembered of a class, and the space in which it is held."""

@@ -1,1 +1,0 @@
-"""The tasks that the method serves. Each owns its fitting procedure."""

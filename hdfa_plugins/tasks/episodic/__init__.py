@@ -1,1 +1,0 @@
-"""Few-shot and open-set episodes."""

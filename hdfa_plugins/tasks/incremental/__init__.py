@@ -1,1 +1,0 @@
-"""Classes that keep arriving."""

@@ -1,1 +1,0 @@
-"""Classes that have attributes but no samples."""
