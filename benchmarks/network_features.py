@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from benchmarks.inputs import UNPACKED, cifar_images, network_weights
+from benchmarks.pretraining.networks import STAGES, joined_stages
 from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.data import FeatureSet, read_images
 from hdfa_plugins.experiments.fingerprints import code_digest, file_digest, fingerprint
@@ -18,7 +19,6 @@ from hdfa_plugins.experiments.weights import trained_backbone
 # Each network, and how many classes it trained on.
 RESNET18S = {"cifar100-b50-adam": 50, "cifar100-b50-strong": 50, "cifar100-b10-strong": 10}
 LAYERS = ("last layer", "three stages")
-_STAGE_WIDTHS, _STAGE_LENGTH = (128, 256, 512), 10
 
 
 def network_features(data: Path, name: str, layers: str) -> FeatureSet:
@@ -28,11 +28,10 @@ def network_features(data: Path, name: str, layers: str) -> FeatureSet:
         with atomic_path(path) as scratch:
             save_file(_pooled_stages(data, name), scratch)
     stored = load_file(path)
-    stages = stored["features"].float().split(list(_STAGE_WIDTHS), 1)
-    joined = torch.cat([_STAGE_LENGTH * torch.nn.functional.normalize(x) for x in stages], 1)
-    order = torch.from_numpy(np.random.RandomState(CLASS_ORDER_SEED).permutation(100))
-    labels, names = order.argsort()[stored["labels"]], tuple(map(str, range(100)))
-    features = stages[-1] if layers == LAYERS[0] else joined
+    stages, classes = stored["features"].float(), int(stored["labels"].max()) + 1
+    order = torch.from_numpy(np.random.RandomState(CLASS_ORDER_SEED).permutation(classes))
+    labels, names = order.argsort()[stored["labels"]], tuple(map(str, range(classes)))
+    features = stages[:, -STAGES[-1] :] if layers == LAYERS[0] else joined_stages(stages)
     return FeatureSet(features, labels, names, stored["is_train"])
 
 
@@ -45,5 +44,5 @@ def _pooled_stages(data: Path, name: str) -> dict[str, Tensor]:
         maps, pooled = to_float(pixels).contiguous(memory_format=torch.channels_last), []
         for layer in backbone.layers.children():
             pooled.append((maps := layer(maps)).mean((2, 3)))
-        rows.append(torch.cat(pooled[-len(_STAGE_WIDTHS) :], 1).half())
+        rows.append(torch.cat(pooled[-len(STAGES) :], 1).half())
     return {"features": torch.cat(rows), "labels": images.labels, "is_train": images.is_train}

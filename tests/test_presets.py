@@ -11,8 +11,8 @@ from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HDFA, HyperbolicClassifier, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.core.flows import Flow
-from hdfa_plugins.core.settings import CHOICES, KINDS, idle
+from hdfa_plugins.core.odes import FeatureODE
+from hdfa_plugins.core.settings import CHOICES, KINDS, unused_fields
 from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.learn2learn import (
     FewShotLearner,
@@ -32,7 +32,7 @@ PLUGIN_CHOICES = ("refit", "keep_first", "estimator", "augment", "loss", "readou
 
 def choices(settings, task, names=KINDS):
     """Each other value of each field that has a list of them, and can act."""
-    for name in [name for name in names if name not in idle(settings, task)]:
+    for name in [name for name in names if name not in unused_fields(settings, task)]:
         values = (True, False) if KINDS[name] is bool else CHOICES.get(name, ())
         yield from ({name: value} for value in values if value != getattr(settings, name))
 
@@ -137,9 +137,9 @@ def test_each_of_the_six_flows_gets_a_gradient_and_changes_the_result(number):
     learner.metric.fit(X, Y)
     support = torch.stack([X[k == Y][:3] for k in range(5)])
     batch = Batch(support, TEST_X[TEST_Y < 5], TEST_Y[TEST_Y < 5])
-    flows = [module for module in learner.modules() if isinstance(module, Flow)]
-    assert len(flows) == 6
-    before, weight = learner(*batch[:2]).logits, flows[number].write.weight
+    odes = [module for module in learner.modules() if isinstance(module, FeatureODE)]
+    assert len(odes) == 6
+    before, weight = learner(*batch[:2]).logits, odes[number].write.weight
     (gradient,) = torch.autograd.grad(learner.loss(batch), weight)
     assert gradient.abs().max() > 1e-6
     weight.data -= 0.01 * gradient.sign()

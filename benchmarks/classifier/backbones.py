@@ -10,9 +10,9 @@ import torch
 from benchmarks.classifier.scarce import drawn, flat
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
-from benchmarks.shipped.sources import archived_images
+from benchmarks.pretraining.sources import archived_images
 from hdfa_plugins import HDFA
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.data import ImageSet
 from hdfa_plugins.service.extraction import extract_features, load_backbone
 

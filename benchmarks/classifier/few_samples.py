@@ -14,17 +14,17 @@ from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins import HDFA
-from hdfa_plugins.core.moments import within_classes
+from hdfa_plugins.core.statistics import within_classes
 from hdfa_plugins.experiments.episodic.comparison import split_tasks
 from hdfa_plugins.learn2learn import HDFAHead
 
 DEFAULT = "Default"
 VARIANTS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
-    "No flows": {"flows": False},
+    "No ODEs": {"flows": False},
     "No augmentation loss": {"augment": False},
     "By distance": {"readout": "distance"},
-    "By distance, no flows": {"readout": "distance", "flows": False},
+    "By distance, no ODEs": {"readout": "distance", "flows": False},
 }
 ROWS = {
     "New classes of 1 sample: H": "H 1",
@@ -133,16 +133,16 @@ def main() -> None:
         "calibration error is the ECE over 15 bins, with new classes of 1, 5 and all samples. "
         "Cells are percent on the test split, as the mean and standard deviation of three seeds, "
         "which draw the samples.",
-        "**The shipped flows trained on the training samples of both text sets, and of 65 of "
-        "CIFAR-100's classes.** [The suite](suite.md) has data that they never saw.",
+        "**The pretrained ODEs trained on the training samples of both text sets, but on no "
+        "class of CIFAR-100.** [The suite](suite.md) has data that they never saw.",
         markdown(["Work", *names], [[work, *cells(DEFAULT, key)] for work, key in ROWS.items()]),
         "## Controls",
-        f"Means, as {' / '.join(names)}. Without flows, the statistical estimates are augmented, "
+        f"Means, as {' / '.join(names)}. Without ODEs, the statistical estimates are augmented, "
         "and the readout's states are the best constants. Distances use only the weights.",
         markdown(
             ["Work", *VARIANTS], [[w, *(means(v, k) for v in VARIANTS)] for w, k in ROWS.items()]
         ),
-        "What the flows add by the distance readout, where they act only through the augmentation:",
+        "What the ODEs add by the distance readout, where they act only through the augmentation:",
         markdown(["Work", *names], [[w, *gains(k)] for w, k in list(ROWS.items())[:5]]),
         "## Raw tables",
         "None of the four real tables was in the meta-training; generated lines and grids were. "
@@ -159,8 +159,8 @@ def main() -> None:
         "Unknown inputs",
         "The classifier learns 60% of the classes, and the other 40% are unknown. For the last "
         "column it learns all of CLINC150, whose own 1,000 out-of-scope texts are unknown. Cells "
-        "are the AUROC on the test split. Most training samples of these data sets were in the "
-        "shipped flows' meta-training. Each baseline gets the best of its forms on the test split.",
+        "are the AUROC on the test split. The pretrained ODEs trained on the training samples of "
+        "both text sets. Each baseline gets the best of its forms on the test split.",
         markdown(
             ["Score", *names, "Out of scope"],
             [

@@ -1,51 +1,60 @@
-"""A frozen network's own features: the 50 CIFAR-100 classes that it trained on, and 50 more."""
+"""HDFA beside plain Gaussians, on the features of ResNet18s that trained on some of the classes."""
 
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from benchmarks.inputs import arguments, cifar_images
-from benchmarks.pages import markdown, write_page
+from benchmarks.inputs import arguments
+from benchmarks.network_features import LAYERS, RESNET18S, network_features
+from benchmarks.pages import markdown, paired, write_page
 from hdfa_plugins import HDFA
-from hdfa_plugins.data import read_images
+from hdfa_plugins.data import FeatureSet
 from hdfa_plugins.experiments.incremental.baselines import GaussianClassifier
-from hdfa_plugins.experiments.incremental.recipes import RECIPES, base_network
-from hdfa_plugins.experiments.incremental.streams import open_stream
-from hdfa_plugins.experiments.training import run_network
 
-BASE = 50
+
+def answers(found: FeatureSet, base: int) -> list[Tensor]:
+    """Of HDFA, of the Gaussians, and of those after the Tukey transform. The `base` come first."""
+    assert found.is_train is not None
+    x, y, train = found.features, found.labels, found.is_train
+    arrivals, model = (train & (y < base), train & (y >= base)), HDFA()
+    for rows in arrivals:
+        model.add_classes(x[rows], y[rows])
+
+    def gaussians(transform: Callable[[Tensor], Tensor]) -> Tensor:
+        baseline = GaussianClassifier(len(found.class_names))
+        for rows in arrivals:
+            baseline.learn(transform(x[rows]), y[rows])
+        return baseline(transform(x[~train])).argmax(1)
+
+    return [
+        torch.from_numpy(model.predict(x[~train])),
+        gaussians(torch.clone),
+        gaussians(torch.sqrt),
+    ]
 
 
 def main() -> None:
-    stream = open_stream(read_images(cifar_images(arguments(__doc__).data)), BASE, 1)
-    network, _ = base_network(stream, RECIPES["small"], 0, torch.device("cpu"), Path(".cache/runs"))
-    x, y = run_network(network.backbone, stream.inputs), stream.labels  # type: ignore[arg-type]
-    arrivals, test = (stream.base, stream.train & ~stream.base), stream.test
-    gaussians, models = (
-        GaussianClassifier(2 * BASE),
-        {"HDFA": HDFA(), "HDFA, without flows": HDFA(flows=False)},
-    )
-    for rows in arrivals:
-        gaussians.learn(x[rows], y[rows])
-        for model in models.values():
-            model.add_classes(x[rows], y[rows])
-    answers = {name: torch.from_numpy(model.predict(x[test])) for name, model in models.items()}
-    answers["Gaussians with full covariances"] = gaussians(x[test]).argmax(1)
-    groups = y[test] >= 0, y[test] < BASE, y[test] >= BASE
+    data, rows = arguments(__doc__).data, []
+    for name, base in RESNET18S.items():
+        for layers in LAYERS:
+            found = network_features(data, name, layers)
+            assert found.is_train is not None
+            truth = found.labels[~found.is_train]
+            ours, *theirs = (100.0 * (predicted == truth) for predicted in answers(found, base))
+            groups = (slice(None), truth < base, truth >= base)
+            cells = [" / ".join(f"{s[g].mean():.1f}" for g in groups) for s in (ours, *theirs)]
+            lead = paired((ours - max(theirs, key=torch.mean)).numpy())
+            rows.append([f"`{name}`, {layers}", *cells, lead])
     write_page(
         "own_features",
         "A network's own features",
-        "The base network of `hdfa cil --recipe small --base 50` at seed 0 is frozen, and gives "
-        "1,024 features. It did not train the shipped flows, but a network of its kind did, on "
-        "smaller images. Cells are the test accuracy of this one network. With 10,000 images, each "
-        "figure of the first column has a standard error of 0.5.",
-        markdown(
-            ["Classifier", "All classes", "Base classes", "New classes"],
-            [
-                [name, *(f"{100 * (own == y[test])[group].float().mean():.2f}" for group in groups)]
-                for name, own in answers.items()
-            ],
-        ),
+        "Each frozen ResNet18 trained on the first 50 or 10 classes of CIFAR-100, and then gives "
+        "features of all 100. The pretrained ODEs have seen neither these networks nor these "
+        "classes. Cells are the test accuracy on all / base / later classes. The Gaussians have "
+        "full covariances. The lead is over the better kind of them, with its 95% interval over "
+        "the 10,000 images.",
+        markdown(["Features", "HDFA", "Gaussians", "Gaussians, Tukey transform", "Lead"], rows),
     )
 
 

@@ -14,9 +14,9 @@ from sklearn.model_selection import RepeatedStratifiedKFold
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from benchmarks.shipped.tasks import is_validation
+from benchmarks.pretraining.tasks import is_validation
 from hdfa_plugins import HDFA
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.incremental.streams import CLASS_ORDER_SEED
 from hdfa_plugins.service.scores import calibration_error, harmonic_mean
@@ -40,7 +40,7 @@ class Split(NamedTuple):
 
 
 def read_split(data: Path, name: str, validate: bool) -> Split:
-    """With `validate`, the tenth of the training data that no flow has seen is scored."""
+    """With `validate`, the tenth of the training data that no ODE has seen is scored."""
     found = read_features(data / f"{SETS[name]}.npz")
     assert found.is_train is not None
     order = np.random.RandomState(CLASS_ORDER_SEED).permutation(len(found.class_names))
@@ -67,11 +67,11 @@ def incremental(split: Split, seed: int, **changes: Any) -> tuple[Scores, HDFA]:
     for name, shots in (("1", 1), ("5", 5), ("all", len(x))):
         new = drawn(split.train[count:], shots, random)
         model = copy.copy(base).add_classes(*flat(new, count))
-        chances = model.predict_proba(x)
-        right = chances.argmax(1) == y
+        probabilities = model.predict_proba(x)
+        right = probabilities.argmax(1) == y
         scores[f"accuracy {name}"] = 100 * right.mean()
         scores[f"H {name}"] = 100 * harmonic_mean(right[y < count].mean(), right[y >= count].mean())
-        scores[f"ECE {name}"] = calibration_error(chances.max(1), right)
+        scores[f"ECE {name}"] = calibration_error(probabilities.max(1), right)
     return scores, base
 
 

@@ -1,8 +1,9 @@
-"""Twelve data sets that the shipped flows never saw, beside scikit-learn's classifiers."""
+"""Twelve data sets that the pretrained ODEs never saw, beside scikit-learn's classifiers."""
 
 import tempfile
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ EMBEDDINGS = (
 )
 REGIMES, SEEDS, DRAWS = ("full", "mixed", "20", "5"), range(3), 100
 PEERS = ("nearest mean", "LDA", "logistic", "neighbours", "SVM")
-CONTROLS = ("without parts", "without flows")
-SAMPLED = ("Real samples", "Plain Gaussians", "`sample`, without flows", "`sample`")
+CONTROLS = ("without subclusters", "without ODEs")
+SAMPLED = ("Real samples", "Plain Gaussians", "`sample`, without ODEs", "`sample`")
 REJECTED = ("As fitted", "After a reload and an edit")
 Scores = dict[str, float]
 
@@ -48,7 +49,7 @@ def measure(folder: Path, name: str, regime: str, seed: int) -> Scores:
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         model, plain = HDFA().fit(x, y), HDFA(flows=False).fit(x, y)
         answers = _peers(x, y, test, name in TABLES) | {"HDFA": model.predict(test)}
-        answers |= {"without parts": _whole(model, test), "without flows": plain.predict(test)}
+        answers |= {"without subclusters": _whole(model, test), "without ODEs": plain.predict(test)}
         if regime == "5" and name in EMBEDDINGS:
             drawn = [
                 (x, y),
@@ -78,7 +79,7 @@ def _peers(x: np.ndarray, y: np.ndarray, test: np.ndarray, table: bool) -> dict[
 def _whole(model: HDFA, test: np.ndarray) -> np.ndarray:
     classifier = snapshot_of(model).model.classifier
     readout = classifier.fitted("likelihood")
-    readout = readout._replace(density=readout.density._replace(mixture=None))
+    readout = readout._replace(density=replace(readout.density, mixture=None))
     with torch.no_grad():
         logits = classifier.read(readout.logits, classifier.columns_by_id(), torch.from_numpy(test))
     return logits.argmax(1).numpy()
@@ -142,15 +143,16 @@ def main() -> None:
 
     write_page(
         "suite",
-        "Twelve data sets that the flows never saw",
+        "Twelve data sets that the ODEs never saw",
         "Scores are the balanced accuracy on the test rows, and ± is the standard deviation of "
         "three draws of the training samples. `full` has all of those, `mixed` has 5 for 40% of "
         "the classes, and the others have at most 20 or 5 a class. The *lead* is HDFA's score less "
         "that of the best of five peers, picked on the test rows: nearest mean, LDA with "
         "shrinkage, logistic regression, nearest neighbours and an RBF SVM. Tables are "
         "standardised for the peers. Embeddings and pixels are centred and, but for LDA, scaled to "
-        "unit length. HDFA gets the features as they are. No flow trained on these sets, but the "
-        "design of the parts and of taming was chosen on held-out training rows of theirs.",
+        "unit length. HDFA gets the features as they are. No ODE trained on these sets, but the "
+        "design of the subclusters and of the asinh transform "
+        "was chosen on held-out training rows of theirs.",
         markdown(
             ["Mean lead", "7 tables", "5 embeddings and pixels", "Worst cell"],
             [summary(method) for method in ("HDFA", *CONTROLS)],

@@ -20,16 +20,16 @@ _FREE |= {aten._unsafe_view, aten.unsafe_split, aten.squeeze_, aten.unsqueeze_, 
 
 class Counts(NamedTuple):
     operations: int
-    trips: int  # to the host
+    synchronisations: int  # to the host
     peak_bytes: int  # of the tensors that the job made
 
 
 class Counting(Emulated):
-    """`operations` and `trips` count by the name of the operation."""
+    """`operations` and `synchronisations` count by the name of the operation."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.operations, self.trips = Counter[str](), Counter[str]()
+        self.operations, self.synchronisations = Counter[str](), Counter[str]()
         self.peak, self._held = 0, dict[int, int]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +40,7 @@ class Counting(Emulated):
             self.operations[str(func)] += 1
             to_host = isinstance(result, Tensor) and result.is_cpu
             if given and (to_host or waits(func, args, kwargs)):
-                self.trips[str(func)] += 1
+                self.synchronisations[str(func)] += 1
         self._hold(made, given)
         return result
 
@@ -59,7 +59,7 @@ def count(prepare: Callable[[str], Callable[[], object]]) -> Counts:
         (job := prepare("emu"))()
     with Counting() as seen:
         job()
-    return Counts(seen.operations.total(), seen.trips.total(), seen.peak)
+    return Counts(seen.operations.total(), seen.synchronisations.total(), seen.peak)
 
 
 def _on_device(values: Any) -> list[Tensor]:

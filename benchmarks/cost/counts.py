@@ -1,4 +1,4 @@
-"""Count the operations, the trips to the host and the memory of each job. Needs no data."""
+"""Count the operations, the host synchronisations and the memory of each job. Needs no data."""
 
 import torch
 
@@ -16,7 +16,7 @@ def measure() -> dict[str, Counts]:
 def main() -> None:
     arguments(__doc__, data=False)
     rows = [
-        [name, f"{own.operations:,}", f"{own.trips:,}", f"{own.peak_bytes / 1e6:.1f}"]
+        [name, f"{own.operations:,}", f"{own.synchronisations:,}", f"{own.peak_bytes / 1e6:.1f}"]
         for name, own in measure().items()
     ]
     write_page(
@@ -24,12 +24,12 @@ def main() -> None:
         "What each job asks of a GPU",
         "The jobs run with default settings on an emulated device, in plain PyTorch, without "
         "kernels or graphs. An operation is one that would launch work on the device; views are "
-        "free. A trip is a moment at which the host would wait for the device: it reads a value, "
-        "the size of a result or a solver's status. Memory is the most that the job's own tensors "
-        "hold at once. Episodes have 512 dimensions and 15 queries a class. A plugin step is "
-        "Avalanche's whole iteration, for a network of two layers, 60 classes and 64 new samples. "
-        "The first eight steps of an experience make a trip or two more, to read the labels.",
-        markdown(["Job", "Operations", "Trips to the host", "Peak memory, MB"], rows),
+        "free. At a synchronisation the host would wait for the device: it reads a value, the size "
+        "of a result or a solver's status. Memory is the most that the job's own tensors hold at "
+        "once. Episodes have 512 dimensions and 15 queries a class. A plugin step is Avalanche's "
+        "whole iteration, for a network of two layers, 60 classes and 64 new samples. The first "
+        "eight steps of an experience synchronise once or twice more, to read the labels.",
+        markdown(["Job", "Operations", "Host synchronisations", "Peak memory, MB"], rows),
     )
 
 

@@ -36,7 +36,7 @@ def job_rows(device: str) -> Iterator[list[str]]:
         eager, *others = timed(device, plain, on_kernels(plain), graphed, on_kernels(graphed))
         for how, ours in zip(("kernels", "graphs", "kernels and graphs"), others, strict=True):
             yield beside(f"{name}, with {how}", ours, "eager PyTorch", eager)
-    episodes, work = Episodes(5, device), "Meta-training the paper's flows, 8 episodes, as a graph"
+    episodes, work = Episodes(5, device), "Meta-training the paper's ODEs, 8 episodes, as a graph"
     graph = GraphedGradients(episodes.loss, episodes.parameters)
     single = within(straightforward.installed, partial(episodes.step, 0))
     step = on_kernels(partial(graph, episodes.support, episodes.queries))

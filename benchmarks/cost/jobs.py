@@ -71,7 +71,7 @@ def plugin_step(device: str, replay: bool = False, paper: bool = False, **change
 
 
 def meta_step(device: str, **changes: Any) -> Step:
-    """The loss and the gradients of all the default engine's flows."""
+    """The loss and the gradients of all the default estimator's ODEs."""
     settings = Settings.episodic(meta_steps=1, **changes)
     learner = EpisodicLearner(DIM, settings).to(device)
     x = clustered(BATCH, WAYS, SHOTS + QUERIES, DIM, device=device)

@@ -51,7 +51,7 @@ def episode_rows() -> Iterator[list[str]]:
         episodes = Episodes(shots)
         single = within(straightforward.installed, partial(episodes.step, 0))
         ours, theirs = measure(episodes.step, single, rounds=5, burst=2)
-        work = f"Meta-training the paper's flows, 8 episodes, 5-way {shots}-shot"
+        work = f"Meta-training the paper's ODEs, 8 episodes, 5-way {shots}-shot"
         yield beside(work, ours, "geoopt, 8 calls of", theirs, len(episodes.support))
 
 

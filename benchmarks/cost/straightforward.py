@@ -5,17 +5,19 @@ This is the speed benchmark's baseline and the tests' reference. It takes one ep
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from geoopt.manifolds.stereographic import math as ball
 from torch import Tensor
 
-from hdfa_plugins.core import estimator, readout
-from hdfa_plugins.core.distributions import Classes
-from hdfa_plugins.core.estimators.gaussians import Gaussians
-from hdfa_plugins.core.losses import Geodesic, Objective
+from hdfa_plugins._support.devices import identity_like
+from hdfa_plugins.core import distributions, inner_loop
+from hdfa_plugins.core.distributions import ClassNormals
+from hdfa_plugins.core.estimators import wrapped_density
+from hdfa_plugins.core.estimators.wrapped_density import WrappedDensity
+from hdfa_plugins.core.losses import Objective
 from hdfa_plugins.geometry.numerics import MOMENTUM
 
 
@@ -31,12 +33,12 @@ def seen_from(p: Tensor, x: Tensor, kappa: Tensor) -> Tensor:
     return ball.logmap0(moved, k=k)
 
 
-def covariance(classes: Classes) -> Tensor:
+def covariance(classes: ClassNormals) -> Tensor:
     return classes.diagonal.diag_embed() + classes.factor.mT @ classes.factor
 
 
 def augmentation_loss(
-    kind: str, classes: Classes, kappa: Tensor, scale: Tensor | float, **_: Any
+    kind: str, classes: ClassNormals, kappa: Tensor, scale: Tensor | float, **_: Any
 ) -> Objective:
     sigma, mean, kappa = covariance(classes), classes.mean[:, None], kappa.reshape(())
     j = torch.arange(len(mean), device=mean.device)
@@ -63,7 +65,7 @@ def augmentation_loss(
     return {"paper": paper, "geodesic": geodesic}[kind]
 
 
-def fit_weights(
+def descend_normalised(
     loss: Objective,
     weights: Tensor,
     kappa: Tensor,
@@ -85,42 +87,38 @@ def fit_weights(
     return ball.logmap0(w, k=k)
 
 
-class Density(NamedTuple):
-    prototype: Tensor
-    mean: Tensor
-    root: Tensor
-    log_det: Tensor
-    evidence: Tensor
+def log_likelihood(density: WrappedDensity, x: Tensor, kappa: Tensor) -> Tensor:
+    precision = density.precision.diag_embed() - density.downdate.mT @ density.downdate
+    v = seen_from(density.prototype, x, kappa)
+    deviations, tau = v - density.mean[:, None], 2 * kappa * v.norm(dim=-1)
+    mahalanobis = (deviations @ precision * deviations).sum(-1)
+    volume = (x.shape[-1] - 1) * (tau.sinh() / tau).log()
+    return (-(mahalanobis + density.log_det) / 2 - volume).mT
 
-    def logits(self: Any, *arguments: Any) -> Tensor:
-        return Gaussians.logits(self, *arguments)
 
-    @classmethod
-    def of(cls, classes: Classes, evidence: Tensor) -> "Density":
-        root = torch.linalg.cholesky(covariance(classes))
-        log_det = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
-        return cls(classes.prototype, classes.mean, root, log_det, evidence)
-
-    def log_likelihood(self, x: Tensor, kappa: Tensor) -> Tensor:
-        v = seen_from(self.prototype, x, kappa)
-        white = torch.linalg.solve_triangular(self.root, (v - self.mean[:, None]).mT, upper=False)
-        tau = 2 * kappa * v.norm(dim=-1)
-        volume = (x.shape[-1] - 1) * (tau.sinh() / tau).log()
-        return (-(white.square().sum(-2) + self.log_det) / 2 - volume).mT
+def woodbury(factor: Tensor, gain: Tensor, jitter: float) -> tuple[Tensor, Tensor]:
+    """The same downdate, by way of the whole inverse: I − (I + FᵀF)⁻¹ = (RF)ᵀ RF."""
+    scaled = factor * gain.unsqueeze(-2)
+    whole = scaled.mT @ scaled + identity_like(factor.shape[-1], factor)
+    root = torch.linalg.cholesky(whole)
+    inner = identity_like(factor.shape[-2], factor) - scaled @ torch.cholesky_solve(scaled.mT, root)
+    log_det = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
+    return torch.linalg.cholesky(inner).mT @ scaled, log_det
 
 
 @contextmanager
 def installed() -> Iterator[None]:
-    """Inside the block, an `Estimator` takes the same steps through the functions above."""
-    parts: dict[str, Any] = {
+    """Inside the block, the paper's estimator takes the same steps through the functions above."""
+    replacements: dict[str, Any] = {
         "augmentation_loss": augmentation_loss,
         "by_autograd": lambda loss, *_: loss,
-        "fit_weights": fit_weights,
+        "descend_normalised": descend_normalised,
+        "FEW_CLASSES": 0,
     }
     with (
-        patch.multiple(estimator, **parts),
-        patch.object(Geodesic, "written_out", lambda *_: None),
-        patch.multiple(readout, gram_distance=distances),
-        patch("hdfa_plugins.core.estimators.paper.Gaussians", Density),
+        patch.multiple(inner_loop, **replacements),
+        patch.object(distributions, "gram_distance", distances),
+        patch.object(wrapped_density, "woodbury", woodbury),
+        patch.object(WrappedDensity, "log_likelihood", log_likelihood),
     ):
         yield

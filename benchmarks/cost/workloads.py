@@ -9,20 +9,21 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hdfa_plugins import HDFA
-from hdfa_plugins.core.distributions import Classes, wrap
-from hdfa_plugins.core.estimators.flows import Neighbours, shipped_flows
-from hdfa_plugins.core.estimators.paper import PaperEngine
-from hdfa_plugins.core.inner_loop import fit_weights
+from hdfa_plugins.core.distributions import ClassNormals, wrap
+from hdfa_plugins.core.estimators.paper import PaperEstimator
+from hdfa_plugins.core.estimators.pretrained import pretrained_odes
+from hdfa_plugins.core.inner_loop import descend_normalised, fit_readout
 from hdfa_plugins.core.losses import augmentation_loss
 from hdfa_plugins.core.meta_training import outer_loss
-from hdfa_plugins.core.moments import Moments
+from hdfa_plugins.core.odes import Neighbours
 from hdfa_plugins.core.settings import EPISODIC_CONSTANTS, Loss, Settings
+from hdfa_plugins.core.statistics import Moments
 
 DIM, WAYS, QUERIES = 512, 5, 15
 Step = Callable[[], object]
 
 
-def random_classes(count: int, dim: int, rank: int, kappa: Tensor) -> Classes:
+def random_classes(count: int, dim: int, rank: int, kappa: Tensor) -> ClassNormals:
     """Classes of unit-norm features: 40% of the energy in the mean, and a decaying spectrum."""
     spectrum = normalize(1 / torch.arange(4.0, dim + 4), p=1, dim=0).to(kappa)
     mean = normalize(torch.randn(count, dim).to(kappa) * spectrum.sqrt(), dim=-1) * 0.4**0.5
@@ -51,10 +52,9 @@ def loss_step(kind: Loss, count: int, device: str = "cpu", learned: bool = False
     classes = random_classes(count, DIM, settings.rank, kappa)
 
     def loss(weights: Tensor, *parts: Tensor) -> Tensor:
-        bound = Classes(*parts) if parts else classes
-        return augmentation_loss(kind, bound, kappa, 10.0, rivals=settings.rivals, draws=50)(
-            weights
-        )
+        bound = ClassNormals(*parts) if parts else classes
+        options = {"hard_negatives": settings.rivals, "draws": 50}
+        return augmentation_loss(kind, bound, kappa, 10.0, **options)(weights)
 
     return both_ways(loss, classes.prototype, *(classes if learned else ()))
 
@@ -63,26 +63,28 @@ def forward_steps(device: str, classes: int = 1000, queries: int = 1024) -> dict
     """The work of the kernels that have no backward pass."""
     x = torch.randn(classes, 20, 128, device=device)
     model = HDFA().fit(x.flatten(0, 1), torch.arange(classes).repeat_interleave(20)).module()
-    flow, weights = shipped_flows().classes.to(device), x[:, 0] / 20
-    cues = {name: x[:, 0, k, None] for k, name in enumerate(flow.cues)}
+    ode, weights = pretrained_odes().classes.to(device), x[:, 0] / 20
+    inputs = {name: x[:, 0, k, None] for k, name in enumerate(ode.inputs)}
     others = Neighbours(torch.randint(classes, (classes, 4), device=device), x[:, 0, :4].softmax(1))
     one = x.new_ones(1, 1)
     steps = {
         "The readout, forward": partial(model, x.flatten(0, 1)[:queries]),
-        "A flow, forward": partial(flow, cues, others, True, True),
-        "10 inner steps, forward": partial(fit_weights, torch.sin, weights, one, 10, one / 50, one),
+        "An ODE, forward": partial(ode, inputs, others, True, True),
+        "10 inner steps, forward": partial(
+            descend_normalised, torch.sin, weights, one, 10, one / 50, one
+        ),
     }
     return {name: torch.no_grad()(step) for name, step in steps.items()}
 
 
 class Episodes:
-    """A batch of 5-way episodes, and the paper's six flows to meta-train on them."""
+    """A batch of 5-way episodes, and the paper's six ODEs to meta-train on them."""
 
     def __init__(self, shots: int, device: str = "cpu", dim: int = DIM, **changes: Any) -> None:
         settings = Settings.episodic(
             **{"estimator": "local", "pairs": 10, "inner_steps": 3, "step_size": 0.2} | changes
         )
-        self.estimator = PaperEngine(dim, settings, EPISODIC_CONSTANTS).to(device)
+        self.estimator = PaperEstimator(dim, settings, EPISODIC_CONSTANTS).to(device)
         self.parameters = [p for p in self.estimator.parameters() if p.requires_grad]
         self.spectrum = torch.linspace(1.5, 0.1, dim, device=device) / dim
         centres = 0.25 * torch.randn(settings.meta_batch, WAYS, 1, dim, device=device) / dim**0.5
@@ -94,9 +96,9 @@ class Episodes:
 
     def loss(self, support: Tensor, queries: Tensor) -> Tensor:
         """The outer loss of one episode, or the mean over a batch."""
-        readout, estimate = self.estimator(Moments.from_samples(support, self.spectrum))
-        logits = readout.all_logits(queries)
-        return outer_loss(logits, self.labels, estimate.penalty, self.estimator.settings)
+        distributions = self.estimator(Moments.from_samples(support, self.spectrum))
+        logits = fit_readout(distributions, self.estimator.settings).all_logits(queries)
+        return outer_loss(logits, self.labels, distributions.penalty, self.estimator.settings)
 
     def step(self, episode: int | slice = slice(None)) -> tuple[Tensor, ...]:
         """The loss, then its gradients."""

@@ -79,7 +79,7 @@ def main() -> None:
         markdown(["method", "F1", "published", "over HGCN", "over strength 0"], rows),
         f"The encoder is two hyperbolic graph convolutions of {DIM} dimensions, without attention. "
         "HGCN has a linear head. `HDFALoss` replaces that head and augments during training, from "
-        "running statistics and without flows. The last row fits the default `HDFA` "
+        "running statistics and without ODEs. The last row fits the default `HDFA` "
         "to HGCN's features of the training nodes. The supplement states neither its "
         "settings nor its split, so the protocols may differ.",
         "Validation nodes choose each run's epoch, and one of four settings for each network:",

@@ -8,7 +8,7 @@ import torch
 from benchmarks import pages
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.inputs import SPLITS, arguments
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.data import ClassSplit, FeatureSet, read_features
 from hdfa_plugins.experiments.dividing import random_split
 from hdfa_plugins.experiments.episodic.comparison import split_tasks

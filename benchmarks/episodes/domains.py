@@ -10,8 +10,8 @@ from torch.utils.data import TensorDataset
 from benchmarks import pages
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.inputs import CIFAR_FEATURES, arguments
-from benchmarks.shipped.sources import archived_images
-from hdfa_plugins.core.moments import by_label
+from benchmarks.pretraining.sources import archived_images
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.data import ImageSet, read_features
 from hdfa_plugins.episodic.learner import Scores, nearest_mean
 from hdfa_plugins.experiments.dividing import random_split

@@ -4,7 +4,8 @@ import copy
 import tarfile
 import time
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
 from hdfa_plugins._support.messages import progress
 from hdfa_plugins.core.settings import FINE_TUNING_STEPS, Settings
+from hdfa_plugins.data import ClassSplit
 from hdfa_plugins.experiments.episodic.baselines import BASELINES
 from hdfa_plugins.experiments.episodic.comparison import SplitTasks, run_baseline
 from hdfa_plugins.experiments.fingerprints import file_digest
@@ -37,29 +39,35 @@ ROWS = (
 )
 
 
-def read(archive: Path) -> tuple[Tensor, list[str]]:
-    """Images (N, 1, 28, 28) of white strokes, and the folder of each."""
+@cache
+def characters(archive: Path) -> tuple[Tensor, tuple[str, ...], Tensor, ClassSplit]:
+    """Images (N, 1, 28, 28) of white strokes, the class names, the labels and the classes' split.
+
+    The background alphabets train, but for their last 100 characters. The others test.
+    """
     images = {}
     with tarfile.open(archive) as tar:
         for member in tar:
             if member.name.endswith(".png") and (file := tar.extractfile(member)):
                 image = Image.open(file).convert("L").resize((28, 28), Image.Resampling.LANCZOS)
                 images[member.name] = np.asarray(image)
-    names = sorted(images)
-    pixels = torch.from_numpy(np.stack([images[name] for name in names]))
-    return 1 - pixels[:, None] / 255, [name.rpartition("/")[0] for name in names]
+    paths = sorted(images)
+    pixels = torch.from_numpy(np.stack([images[path] for path in paths]))
+    names, labels = np.unique([path.rpartition("/")[0] for path in paths], return_inverse=True)
+    background = sum("images_background" in name for name in names)
+    edges = [0, background - VALIDATING, background, len(names)]
+    split = ClassSplit(*(list(range(*ends)) for ends in pairwise(edges)))
+    return 1 - pixels[:, None] / 255, tuple(names.tolist()), torch.from_numpy(labels), split
+
+
+def new_network() -> nn.Module:
+    return l2l.vision.models.CNN4(WAYS, channels=1).features.to(memory_format=torch.channels_last)
 
 
 def make_tasks(archive: Path, episodes: int, seed: int) -> SplitTasks:
-    """The background alphabets train, but for their last 100 characters; the others test."""
-    images, folders = read(archive)
-    names, labels = np.unique(folders, return_inverse=True)
-    dataset = l2l.data.MetaDataset(TensorDataset(images, torch.from_numpy(labels)))
-    background = sum("images_background" in name for name in names)
-    edges = [0, background - VALIDATING, background, len(names)]
-    tasks = []
-    for part, length in enumerate((None, 40, episodes)):
-        classes = list(range(edges[part], edges[part + 1]))
+    images, _, labels, split = characters(archive)
+    dataset, tasks = l2l.data.MetaDataset(TensorDataset(images, labels)), []
+    for classes, length in zip(split, (None, 40, episodes), strict=True):
         steps = [FusedNWaysKShots(dataset, WAYS, 1 + QUERIES, False, classes), LoadData(dataset)]
         taskset = l2l.data.Taskset(dataset, steps)
         tasks.append(FewShotTasks(taskset, shots=1, episodes=length, seed=seed))
@@ -82,7 +90,7 @@ def compare(archive: Path, episodes: int, seed: int) -> Result:
     start = time.perf_counter()
     torch.manual_seed(seed)
     tasks = make_tasks(archive, episodes, seed)
-    new = l2l.vision.models.CNN4(WAYS, channels=1).features.to(memory_format=torch.channels_last)
+    new = new_network()
     first = progress(range(TUNING, TUNING + PRETRAINING), "Training ProtoNet")
     trained = train_protonet(copy.deepcopy(new), (tasks.train[i] for i in first), RATE)
     last = (tasks.train[i] for i in range(TUNING))

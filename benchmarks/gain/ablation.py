@@ -1,144 +1,120 @@
-"""Each mechanism of the estimator, switched off alone."""
+"""Each mechanism between a feature and its logit, switched off alone."""
 
 import copy
-import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
-import torch
 
-from benchmarks.gain.ablation_tasks import classifier_tasks, episode_scores
+from benchmarks.cost.timing import measure, within
+from benchmarks.gain.ablation_tasks import (
+    EPISODES,
+    classifier_tasks,
+    episode_scores,
+    episode_tasks,
+    fit_learner,
+    plugin_scores,
+    timed_work,
+)
+from benchmarks.gain.mechanisms import GUARDS, MECHANISMS, OF_THE_PLUGIN, SHORTCUTS, Mechanism
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, paired, write_page
-from hdfa_plugins.core.estimators import flows
-from hdfa_plugins.core.frame import derive_frame
 
-_S = "hdfa_plugins.core."
-_E = "hdfa_plugins.episodic."
+Scores = dict[str, np.ndarray]  # on each task, by the column of the page
 
 
-class Mechanism(NamedTuple):
-    name: str
-    off: Callable[[], AbstractContextManager[Any]] = nullcontext
-    changes: dict[str, Any] | None = None
-    stage: str = "estimator"  # or "statistics", "frame", "unknown", "episodes"
+class Scorer:
+    """It keeps what has been fitted with all mechanisms, and fits again only what it must."""
+
+    def __init__(self, data: Path) -> None:
+        self.tasks, self.episodes = classifier_tasks(data), episode_tasks(data)
+        self.models = {name: [task.fit() for task in tasks] for name, tasks in self.tasks.items()}
+        self.learners = {name: [*map(fit_learner, each)] for name, each in self.episodes.items()}
+
+    def __call__(self, mechanism: Mechanism) -> Scores:
+        """The scores without the mechanism, in the columns where it can act."""
+        stage, changes, found = mechanism.stage, dict(mechanism.changes), {}
+        columns = {"episodes": [], "unknown": ["Unknown inputs"]}.get(stage, list(self.tasks))
+        with mechanism.off():
+            for name in columns:
+                pairs = zip(self.tasks[name], self.models[name], strict=True)
+                # An edit that changes nothing makes a model estimate its classes again.
+                found[name] = [
+                    task.score(task.fit(**changes))
+                    if stage in ("statistics", "settings")
+                    else task.score(copy.copy(model).remove_classes([]))
+                    for task, model in pairs
+                ]
+            for name, each in (
+                self.episodes.items() if stage not in ("statistics", "unknown") else ()
+            ):
+                afresh = (fit_learner(tasks, **changes) for tasks in each)
+                learners = self.learners[name] if stage == "estimator" else afresh
+                found[name] = [*np.concatenate([*map(episode_scores, learners, each)])]
+        return {name: np.array(scores) for name, scores in found.items()}
 
 
-def _set(target: str, value: Any) -> Callable[[], AbstractContextManager[Any]]:
-    return partial(patch, target, value)
+def score_plugin(data: Path, mechanism: Mechanism) -> Scores:
+    with mechanism.off():
+        return plugin_scores(data)
 
 
-@contextmanager
-def _states(*states: tuple[str, ...], **values: float) -> Iterator[None]:
-    """The ODEs with these states give these constant outputs."""
-    plain = flows.SetFlow.forward
-
-    def forward(self: flows.SetFlow, *args: Any) -> flows.State:
-        found = plain(self, *args)
-        fixed = {n: torch.full_like(found[n], v) for n, v in values.items() if n in found}
-        return found | fixed if self.state in states else found
-
-    with patch.object(flows.SetFlow, "forward", forward):
-        yield
+def gains_table(score: Callable[[Mechanism], Scores], mechanisms: Sequence[Mechanism]) -> str:
+    whole = score(Mechanism("", "estimator"))
+    rows = [["Score with all mechanisms", *(f"{scores.mean():.2f}" for scores in whole.values())]]
+    for mechanism in mechanisms:
+        found = score(mechanism)
+        gains = (paired(whole[name] - found[name]) if name in found else "" for name in whole)
+        rows.append([mechanism.name, *gains])
+        print(*rows[-1], sep=" | ", flush=True)
+    return markdown(["Mechanism", *whole], rows)
 
 
-@contextmanager
-def _without_rarity() -> Iterator[None]:
-    def derive(embedding: Any, statistics: Any) -> None:
-        rooted, embedding.rooted = embedding.rooted, torch.tensor(False)
-        derive_frame(embedding, statistics)
-        embedding.rooted = rooted
-
-    with patch(_S + "spaces.derive_frame", derive):
-        yield
-
-
-_classes = partial(partial, _states, flows.CLASS_STATE)
-_both = partial(partial, _states, flows.CLASS_STATE, flows.SHAPE_STATE)
-MECHANISMS = [
-    Mechanism("Cosine at the centre", _classes(cosine=-30)),
-    Mechanism("Cosine at the origin", _classes(origin=0)),
-    Mechanism("Distance to the weights", _classes(distance=-30)),
-    Mechanism("Borrowed covariances", _classes(borrowed_shape=-30)),
-    Mechanism("Regression of means", _both(span_mean=0, span_cosine=0)),
-    Mechanism("Means drawn to neighbours", _both(neighbour_mean=0)),
-    Mechanism("Scaling of means", _both(own_mean=0)),
-    Mechanism("Class covariances", _classes(own_shape=-30)),
-    Mechanism("Class variances", _classes(spread=0)),
-    Mechanism("Log-determinant", _classes(log_det=-1)),
-    Mechanism("Volume", _classes(volume=-1)),
-    Mechanism("Sharpness of a class", _classes(sharpness=0)),
-    Mechanism("Bias", _classes(bias=0)),
-    Mechanism("Student-t tails", partial(_states, flows.TASK_STATE, tail=3)),
-    Mechanism(
-        "A second estimate for the loss",
-        partial(_states, flows.SHAPE_STATE, **dict.fromkeys(flows.SHAPE_STATE, 0)),
-    ),
-    *(
-        Mechanism(
-            f"OOD feature: {name}", partial(_states, flows.SIGNS, **{name: 0}), None, "unknown"
-        )
-        for name in flows.SIGNS[:-1]
-    ),
-    Mechanism("Boost of decisive columns", _set(_S + "frame._DECISIVE", 1e30), None, "frame"),
-    Mechanism(
-        "Column scaling", _set(_S + "frame.column_gains", lambda v, *_: 1 + 0 * v), None, "frame"
-    ),
-    Mechanism("Correction for rare ReLUs", _without_rarity, None, "frame"),
-    Mechanism("Tukey transform", _set(_S + "embedding._SIGNED_ROWS", -1), None, "statistics"),
-    Mechanism(
-        "asinh transform",
-        _set(_S + "embedding.choose_bends", lambda x, _: x[:0]),
-        None,
-        "statistics",
-    ),
-    Mechanism("Cap on loud columns", _set(_S + "scatter._LOUDEST", 1e6), None, "statistics"),
-    Mechanism("Subclusters", _set(_S + "parts._MOST_PARTS", 1), None, "statistics"),
-    Mechanism("Covariances of subclusters", _set(_S + "parts._RANK", 0), None, "statistics"),
-    Mechanism("Boost", _set(_E + "learner.BOOSTS", (0.0,)), None, "episodes"),
-    Mechanism("Prototype calibration", _set(_E + "learner._PULL", 0.0), None, "episodes"),
-    Mechanism("Base classes as a prior", _set(_E + "learner._MARGIN", 1e9), None, "episodes"),
-]
+def shortcut_rows() -> Iterator[list[str]]:
+    work = timed_work()
+    for name, job, off in SHORTCUTS:
+        costs = measure(work[job], within(off, work[job]), rounds=3)
+        yield [name, job, *(f"{1e3 * cost.seconds:.1f}" for cost in costs)]
 
 
 def main() -> None:
-    data: Path = arguments(__doc__).data
-    warnings.simplefilter("ignore")
-    tasks = classifier_tasks(data)
-    models = {column: [task.fit() for task in own] for column, own in tasks.items()}
-
-    def scores(stage: str, column: str) -> np.ndarray | None:
-        if column == "Episodes":
-            return np.array(episode_scores(data)) if stage in ("estimator", "episodes") else None
-        if stage == "episodes" or (stage == "unknown" and column != "Unknown inputs"):
-            return None
-        fitted = (
-            task.fit() if stage == "statistics" else copy.copy(model).remove_classes([])
-            for task, model in zip(tasks[column], models[column], strict=True)
-        )
-        return np.array([task.score(m) for task, m in zip(tasks[column], fitted, strict=True)])
-
-    columns, whole = [*tasks, "Episodes"], {}
-    for column in columns:
-        start = time.perf_counter()
-        whole[column] = scores("estimator", column)
-        print(column, time.perf_counter() - start, flush=True)
-    rows = [["With all of them", *(f"{np.mean(whole[column]):.2f}" for column in columns)]]
-    for mechanism in MECHANISMS:
-        with mechanism.off():
-            found = [scores(mechanism.stage, column) for column in columns]
-        gains = zip(columns, found, strict=True)
-        rows.append(
-            [mechanism.name, *("" if s is None else paired(whole[c] - s) for c, s in gains)]
-        )
-        print(*rows[-1], sep=" | ", flush=True)
-    write_page("ablation", "Each mechanism alone", markdown(["Mechanism", *columns], rows))
+    data = arguments(__doc__).data
+    with warnings.catch_warnings(action="ignore"):
+        shortcuts = list(shortcut_rows())
+        of_core = gains_table(Scorer(data), MECHANISMS)
+        of_plugin = gains_table(partial(score_plugin, data), OF_THE_PLUGIN)
+    write_page(
+        "ablation",
+        "Each mechanism alone",
+        "Each cell is what a mechanism gains: the score with all of them, less that without this "
+        "one, with its 95% interval over the column's tasks. A cell is empty where the mechanism "
+        "cannot act. The ODEs are not trained again without a mechanism, so its gain is an upper "
+        "bound. [The method](../../docs/method.md) explains each.",
+        "The table decides what stays in the code, so it reads no test split. The queries are a "
+        "fifth of the training rows. *Tables* and *Embeddings* are [the suite](suite.md) in its "
+        "four regimes, and *Word counts* are of 30 CLINC150 classes. *Scarce classes* mixes "
+        "classes of 100 samples with ones of 1 or 5, on CIFAR-100, Banking77 and CLINC150. "
+        "*ResNet18s* are the last layer and the last three stages of three networks, on the "
+        "CIFAR-100 classes that they did not train on. Those are balanced accuracies. *Unknown "
+        f"inputs* is the AUROC with 40% of the classes untaught. *Episodes* are {EPISODES} each "
+        "of CIFAR-FS's and FC100's validation classes, at 1 and at 5 shots. *ProtoNet's episodes* "
+        "are 20-way and 1-shot, on Omniglot's validation characters and a network that was "
+        "trained on episodes. The ODEs trained on Banking77, CLINC150 and those characters, and "
+        "on none of the other data.",
+        of_core,
+        "## The plugin",
+        "Final accuracies on held-out training rows, over several seeds of the small networks of "
+        "[the comparison with freezing](against_freezing.md).",
+        of_plugin,
+        "## Shortcuts",
+        "These are there to save time. Each cell is the median of three runs, in milliseconds.",
+        markdown(["Shortcut", "Work", "With it", "Without it"], shortcuts),
+        "## Guards",
+        "These change nothing on clean data. Each has a test that fails without it.",
+        markdown(["Guard", "Against", "Test"], [[*guard[:2], f"`{guard[2]}`"] for guard in GUARDS]),
+    )
 
 
 if __name__ == "__main__":

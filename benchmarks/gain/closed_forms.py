@@ -1,4 +1,4 @@
-"""The closed-form losses' error against Monte Carlo, and the error of the rivals shortcut."""
+"""The closed-form losses' error against Monte Carlo, and the error of the hard negatives."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,16 +10,15 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from benchmarks.inputs import CIFAR_FEATURES, arguments
 from benchmarks.pages import markdown, write_page
-from hdfa_plugins.core.classes import ClassStatistics
-from hdfa_plugins.core.distributions import Classes, wrap
-from hdfa_plugins.core.embedding import Embedding
-from hdfa_plugins.core.inner_loop import by_autograd, fit_weights
+from hdfa_plugins.core.distributions import ClassNormals, wrap
+from hdfa_plugins.core.inner_loop import by_autograd, descend_normalised
 from hdfa_plugins.core.losses import Objective, augmentation_loss
-from hdfa_plugins.core.moments import Moments
+from hdfa_plugins.core.preprocessing import FeatureTransform
 from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.core.summarising import Block
+from hdfa_plugins.core.statistics import ClassStatistics, Moments
+from hdfa_plugins.core.summaries import Block
 
-SCALES, CURVATURES, RIVALS = (1, 5, 10, 20), (-0.003, -1.0), (8, 16, 24, 32)
+SCALES, CURVATURES, HARD_NEGATIVES = (1, 5, 10, 20), (-0.003, -1.0), (8, 16, 24, 32)
 BATCHES, DRAWS = 8, 50
 
 
@@ -28,10 +27,13 @@ def read_moments(path: Path, rank: int) -> Moments:
         rows = file["is_train"].astype(bool) if "is_train" in file else slice(None)
         features = torch.from_numpy(file["features"][rows]).float()
         labels = torch.from_numpy(np.unique(file["labels"].ravel()[rows], return_inverse=True)[1])
-    embedding, statistics = Embedding(features.shape[1]), ClassStatistics(features.shape[1], rank)
-    embedding.observe(features)
+    transform, statistics = (
+        FeatureTransform(features.shape[1]),
+        ClassStatistics(features.shape[1], rank),
+    )
+    transform.observe(features)
     for label in labels.unique().tolist():
-        statistics.add([Block(label, embedding(features[labels == label]))])
+        statistics.add([Block(label, transform(features[labels == label]))])
     return statistics.moments()
 
 
@@ -45,7 +47,7 @@ def error(found: tuple[Tensor, Tensor], truth: tuple[Tensor, Tensor]) -> str:
     return f"{found[0] / truth[0] - 1:+.1%}, {cosine_similarity(found[1], truth[1], 0):.3f}"
 
 
-def against_sampling(classes: Classes, kappa: Tensor) -> Iterator[list[str]]:
+def against_sampling(classes: ClassNormals, kappa: Tensor) -> Iterator[list[str]]:
     weights = normalize(classes.prototype, dim=-1)
     for scale in SCALES:
         draws = (
@@ -65,17 +67,20 @@ def against_sampling(classes: Classes, kappa: Tensor) -> Iterator[list[str]]:
         ]
 
 
-def against_all_rivals(classes: Classes, kappa: Tensor) -> Iterator[list[str]]:
+def against_all_rivals(classes: ClassNormals, kappa: Tensor) -> Iterator[list[str]]:
     for scale in SCALES:
         exact = augmentation_loss("geodesic", classes, kappa, scale)
         start = normalize(classes.prototype, dim=-1)
         with torch.no_grad():
             gradient = by_autograd(exact, kappa)
-            fitted = fit_weights(
+            fitted = descend_normalised(
                 gradient, start, kappa, 10, torch.tensor(0.3 / scale), torch.ones(())
             )
         losses = [augmentation_loss("geodesic", classes.with_rank(0), kappa, scale)]
-        losses += [augmentation_loss("geodesic", classes, kappa, scale, rivals=k) for k in RIVALS]
+        losses += [
+            augmentation_loss("geodesic", classes, kappa, scale, hard_negatives=k)
+            for k in HARD_NEGATIVES
+        ]
         for name, weights in [("start", start), ("fitted", fitted)]:
             truth = evaluate(exact, weights)
             yield [str(scale), name, *(error(evaluate(loss, weights), truth) for loss in losses)]
@@ -103,10 +108,12 @@ def main() -> None:
         "and its cosine is between two halves of the draws, which shows the noise. The "
         "paper's loss has other logits than the distance, so it is not an estimate of it.",
         markdown(["c", "Scale", "Sampled", "Geodesic", "Paper"], sampling),
-        "## The rivals shortcut",
-        "The geodesic loss when a class's factor meets only its nearest rivals, against the same "
+        "## The hard negatives",
+        "The geodesic loss when a class's factor meets only its nearest weights, against the same "
         "loss when it meets every weight. Fitted weights have taken 10 steps on the latter.",
-        markdown(["c", "Scale", "Weights", *(f"{k} rivals" for k in (0, *RIVALS))], shortcut),
+        markdown(
+            ["c", "Scale", "Weights", *(f"{k} negatives" for k in (0, *HARD_NEGATIVES))], shortcut
+        ),
     )
 
 

@@ -1,4 +1,4 @@
-"""Each of the paper's parts against its own control, on data that the shipped flows never saw."""
+"""Each of the paper's parts against its own control, on data that the pretrained ODEs never saw."""
 
 from functools import partial
 from itertools import product
@@ -27,11 +27,11 @@ _PLAIN = {"augment": False, "pairs": 0}
 _FLAT = {"curvature": -1e-8}
 _KEPT = {"learn_curvature": False}
 # A part, its control, and for our default and then the paper's method: the changes with the part
-# and those without it. None marks a part that the engine does not have.
+# and those without it. None marks a part that the estimator does not have.
 PARTS: list[tuple[str, str, tuple[Changes, Changes] | None, tuple[Changes, Changes]]] = [
     ("Augmentation", "none", ({}, _PLAIN), ({}, _PLAIN)),
     ("The closed form", "five draws", ({}, {"loss": "sampled"}), ({}, {"loss": "sampled"})),
-    ("The flows", "direct estimates", ({}, {"flows": False}), ({}, {"flows": False})),
+    ("The ODEs", "direct estimates", ({}, {"flows": False}), ({}, {"flows": False})),
     ("Synthetic classes", "none", ({"pairs": 10}, {}), ({}, {"pairs": 0})),
     ("The hierarchy penalty", "none", None, ({}, {"hierarchy_weight": 0.0})),
     ("Curvature", "flat space", ({"curvature": -0.1}, _FLAT), ({}, _FLAT | _KEPT)),
@@ -79,9 +79,11 @@ def section(folder: Path, of_paper: bool, seeds: int, workers: int) -> str:
         jobs = [(folder, n, shots, variant, seed) for n, seed in product(names, range(seeds))]
         return np.array(in_parallel(accuracy, jobs, workers))
 
-    rows = [["The engine as it comes", "", *(f"{scores(task, {}).mean():.2f}" for task in TASKS)]]
-    for part, control, *engines in PARTS:
-        if pair := engines[of_paper]:
+    rows = [
+        ["The estimator as it comes", "", *(f"{scores(task, {}).mean():.2f}" for task in TASKS)]
+    ]
+    for part, control, *estimators in PARTS:
+        if pair := estimators[of_paper]:
             gains = (scores(task, pair[0]) - scores(task, pair[1]) for task in TASKS)
             rows.append([part, control, *map(paired, gains)])
     return markdown(["Part", "Against", *TASKS], rows)
@@ -93,10 +95,10 @@ def main() -> None:
         "parts",
         "What earns the gain",
         "A table's first row is the accuracy. Each later cell is the gain of one part over the "
-        "same engine without it, paired by data set and seed, with its 95% interval. In the first "
-        f"two columns the plugin learns the fixed features of {', '.join(SUITE)}: 60% of the "
-        f"classes at first, and the others in two steps. The last has {EPISODES:,} five-way "
-        "episodes of CIFAR-FS's test classes, on ResNet18 features. The shipped flows trained on "
+        "same estimator without it, paired by data set and seed, with its 95% interval. In the "
+        f"first two columns the plugin learns the fixed features of {', '.join(SUITE)}: 60% of "
+        f"the classes at first, and the others in two steps. The last has {EPISODES:,} five-way "
+        "episodes of CIFAR-FS's test classes, on ResNet18 features. The pretrained ODEs trained on "
         f"none of these classes. Each data set has {args.seeds} seeds.",
         "## Our default",
         "It has no synthetic classes and is nearly flat, so those two rows switch the part on.",

@@ -1,4 +1,4 @@
-"""Flows against direct estimates and tuned shrinkage, on distributions with known parameters."""
+"""Neural ODEs against direct estimates and tuned shrinkage, on known distributions."""
 
 import numpy as np
 
@@ -33,14 +33,14 @@ def main() -> None:
         "of distributions, whose means fall into groups. The HFA supplement does not state its "
         "family, so its errors cannot be compared with these.",
         "Tuned shrinkage is the least-squares linear correction of the direct estimates. It and "
-        "the squared-error flows are fitted to the true parameters of other distributions of the "
-        "family. Bi-level training sees only labels, and the average covariance that all flows "
+        "the squared-error ODEs are fitted to the true parameters of other distributions of the "
+        "family. Bi-level training sees only labels, and the average covariance that all ODEs "
         "start from.",
         "## Gaussians",
         section(False, options.seeds, options.steps),
         "## Wrapped normals",
         f"Five distributions share a curvature between -{LEAST_CURVED} and -{MOST_CURVED}. The "
-        "direct estimate of it is by maximum likelihood. The flows start from the middle of the "
+        "direct estimate of it is by maximum likelihood. The ODEs start from the middle of the "
         "range, so the untrained row is the error of that constant.",
         section(True, options.seeds, options.steps),
     )

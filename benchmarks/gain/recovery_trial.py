@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.core.estimators.paper import PaperEngine
+from hdfa_plugins.core.estimators.paper import PaperEstimator
+from hdfa_plugins.core.inner_loop import fit_readout
 from hdfa_plugins.core.meta_training import meta_train
-from hdfa_plugins.core.moments import Moments
 from hdfa_plugins.core.settings import EPISODIC_CONSTANTS, Settings
+from hdfa_plugins.core.statistics import Moments
 from hdfa_plugins.geometry.hyperboloid import translate
 from hdfa_plugins.geometry.numerics import dot, log_sinhc
 
@@ -89,10 +90,10 @@ def run_recovery(
             methods["direct, told the curvature"] = lambda x: direct(x, truth.curvature)
         methods["tuned shrinkage"] = tuned_shrinkage(family, tuning)
         spectrum = tuning.covariance.mean((0, 1)).diagonal()
-        methods["untrained flows"] = train_flows(family, spectrum, 0, seed)
-        methods["flows, squared error"] = train_flows(family, spectrum, steps, seed)
+        methods["untrained ODEs"] = train_odes(family, spectrum, 0, seed)
+        methods["ODEs, squared error"] = train_odes(family, spectrum, steps, seed)
         if curved:
-            methods["flows, bi-level"] = train_flows(family, spectrum, steps // 2, seed, True)
+            methods["ODEs, bi-level"] = train_odes(family, spectrum, steps // 2, seed, True)
         with torch.no_grad():
             return {name: f(samples).errors(truth).tolist() for name, f in methods.items()}
 
@@ -153,7 +154,7 @@ def tuned_shrinkage(family: Family, truth: Parameters) -> Recover:
     return recover
 
 
-def train_flows(
+def train_odes(
     family: Family, spectrum: Tensor, steps: int, seed: int, bi_level: bool = False
 ) -> Recover:
     """Train F1 to F3 on the parameters' squared error, or bi-level, which sees only labels."""
@@ -166,10 +167,10 @@ def train_flows(
         meta_lr=1e-3 if bi_level else 3e-3,
         seed=seed,
     )
-    estimator = PaperEngine(DIM, settings, EPISODIC_CONSTANTS)
+    estimator = PaperEstimator(DIM, settings, EPISODIC_CONSTANTS)
 
     def recover(samples: Tensor) -> Parameters:
-        kappa, real, *_ = estimator.estimate(Moments.from_samples(samples, spectrum))
+        real, _, kappa, *_ = estimator(Moments.from_samples(samples, spectrum))
         covariance = real.diagonal.diag_embed() + real.factor.mT @ real.factor
         return Parameters(translate(real.prototype, real.mean, kappa), covariance, kappa**2)
 
@@ -179,7 +180,7 @@ def train_flows(
         if not bi_level:
             # In logarithms, so that no parameter's unit decides its weight.
             return recover(support).errors(truth)[: 3 if family.curved else 2].log().sum()
-        readout, _ = estimator(Moments.from_samples(support, spectrum))
+        readout = fit_readout(estimator(Moments.from_samples(support, spectrum)), settings)
         labels = torch.arange(WAYS).repeat_interleave(_QUERIES).expand(sets, -1)
         return nn.functional.cross_entropy(readout.logits(query.flatten(1, 2)).mT, labels)
 

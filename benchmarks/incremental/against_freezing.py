@@ -18,7 +18,7 @@ from benchmarks.inputs import CIFAR_FEATURES, arguments, cifar_images
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.data import read_features, read_images
 from hdfa_plugins.experiments.fingerprints import fingerprint
 from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings

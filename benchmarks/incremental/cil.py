@@ -58,9 +58,8 @@ def main() -> None:
         f"60% of the classes come first, with all their samples, and the others in {STEPS} steps. "
         "Cells are the final accuracy, and H, the harmonic mean of the accuracies on first and "
         f"later classes, as the mean ± SD of {args.seeds} seeds. Methods that replay keep 20 "
-        "samples a class. The last two columns are for full classes. The training samples of these "
-        "data sets were in the shipped flows' meta-training: [the suite](suite.md) has data that "
-        "they never saw.",
+        "samples a class. The last two columns are for full classes. The pretrained ODEs trained "
+        "on the training samples of the text sets, and on no class of CIFAR-100.",
         *sections,
     )
 

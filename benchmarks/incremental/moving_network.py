@@ -11,7 +11,7 @@ from benchmarks.incremental import moving_run
 from benchmarks.inputs import arguments, cifar_images
 from benchmarks.pages import markdown, spread, write_page
 from benchmarks.parallel import in_parallel
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from benchmarks.finished import once
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, spread, write_page
-from benchmarks.shipped.sources import archived_images
-from hdfa_plugins.core.moments import by_label
+from benchmarks.pretraining.sources import archived_images
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.incremental.recipes import RECIPES, run_incremental
 from hdfa_plugins.experiments.incremental.streams import experience_sizes, make_stream

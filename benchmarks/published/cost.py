@@ -12,8 +12,9 @@ import torch
 from benchmarks.published import runs
 from benchmarks.published.tables import Cell
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.core.meta_training import UNKNOWN
 from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.episodic.learner import UNKNOWN, Batch, EpisodicLearner
+from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.pixels import to_float
 from hdfa_plugins.experiments.results import Result, check_methods

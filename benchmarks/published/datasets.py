@@ -7,7 +7,7 @@ import torch
 from scipy.io import loadmat
 from torch import Tensor
 
-from hdfa_plugins.core.ragged import places_in_class
+from hdfa_plugins.core.batched import places_in_class
 from hdfa_plugins.data import ClassSplit, ImageSet, ZeroShotSet, read_xlsa17
 from hdfa_plugins.data.zero_shot import FEATURES_FILE
 from hdfa_plugins.experiments.fingerprints import fingerprint

@@ -62,7 +62,7 @@ NAMES = {
     "hdfa": "Our default",
     "paper-no-aug": "No augmentation",
     "inf-aug": "Closed form on direct estimates",
-    "5-draws": "Flows with five draws",
+    "5-draws": "Neural ODEs with five draws",
     "gaussian": "Gaussians on the frozen network",
     "ece": "calibration error",
     "auroc": "AUROC",
@@ -142,7 +142,7 @@ _PAPER_RECIPE = {
     "openset": _PRETRAINING,
 }
 _CLASSIFICATION = (
-    "HDFALoss has running statistics and the geodesic loss, and no flows: the paper does not say "
+    "HDFALoss has running statistics and the geodesic loss, and no ODEs: the paper does not say "
     "how they would be trained here, nor give a schedule. The row of HFA is also our default."
 )
 _COST = (

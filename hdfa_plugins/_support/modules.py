@@ -10,16 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._migrations.state_dicts import upgrade
+
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _locks: dict[tuple[int, str], AbstractContextManager[object]] = {}
 _evaluated: dict[int, tuple[int, list[tuple[nn.Module, bool]]]] = {}
 
 
-class GrowingModule(nn.Module):
-    """A module whose tensors grow with the classes, so a fresh one loads a grown `state_dict`."""
+class StoredModule(nn.Module):
+    """A module that loads the state dict of any release, with tensors of any number of classes."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.register_load_state_dict_pre_hook(upgrade)
         self.register_load_state_dict_pre_hook(_take_shapes)
 
 
@@ -33,6 +36,14 @@ def _take_shapes(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_
             setattr(
                 module, name, nn.Parameter(grown, tensor.requires_grad) if is_parameter else grown
             )
+
+
+def parameters_to_buffers(module: nn.Module) -> None:
+    """Turn all of a module's parameters into buffers, in place."""
+    for part in module.modules():
+        for name, parameter in list(part.named_parameters(recurse=False)):
+            delattr(part, name)
+            part.register_buffer(name, parameter.detach())
 
 
 def rows_of(classes: Tensor, ids: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hdfa_plugins._migrations import files
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.atomic import atomic_path
 
@@ -104,6 +105,14 @@ class Format:
             ) from error
 
 
+CLASSIFIER = Format("HDFA classifier", files.CLASSIFIER_STEPS)
+FEW_SHOT_LEARNER = Format("few-shot learner", files.LEARNER_STEPS)
+ZERO_SHOT_LEARNER = Format("zero-shot learner", files.LEARNER_STEPS)
+META_CHECKPOINT = Format("meta-training checkpoint", files.META_CHECKPOINT_STEPS)
+TRAINING_CHECKPOINT = Format("training checkpoint", files.TRAINING_CHECKPOINT_STEPS)
+PREDICTOR = Format("plugin predictor", files.PREDICTOR_STEPS)
+
+
 def _raise_if_memory(error: Exception, path: StrPath) -> None:
     """torch reports a failed allocation as it does a wrong shape."""
     if re.search("allocate memory|out of memory", str(error)):
@@ -119,8 +128,3 @@ def _apart(tensors: Mapping[str, Tensor]) -> Tensors:
         found[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     return found
-
-
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
-    """Those whose names start so, without that start."""
-    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

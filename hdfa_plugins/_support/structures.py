@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
+
 Keys = tuple[Any, ...]
 
 
@@ -28,6 +30,11 @@ def with_leaves(value: Any, new: Mapping[Keys, Any], path: Keys = ()) -> Any:
     for key, part in parts.items():
         copied[key] = part
     return copied
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those whose names start so, without that start."""
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
 def _is_container(value: Any) -> bool:

@@ -10,7 +10,8 @@ from hdfa_plugins._support.modules import refuse_batch_statistics, seeded
 from hdfa_plugins._support.structures import Keys
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._head import find_head, unwrap
-from hdfa_plugins.continual.backbone import Tap
+from hdfa_plugins.continual.backbone import FeatureHook
+from hdfa_plugins.continual.paper_stages import PaperProcedure
 from hdfa_plugins.continual.procedure import Continual
 from hdfa_plugins.continual.samples import Samples, read_all
 from hdfa_plugins.core.settings import Settings
@@ -77,11 +78,15 @@ class Attachment(Continual):
         strategy.make_optimizer()
 
 
-class Tapped:
+class PaperAttachment(Attachment, PaperProcedure):
+    """The same for the paper's three stages."""
+
+
+class BatchFeatures:
     """Made before a forward pass, and read at any time after it."""
 
     def __init__(self, state: Attachment, strategy: Any) -> None:
-        self._state, self._tap = state, Tap(state.network, state.heads)
+        self._state, self._tap = state, FeatureHook(state.network, state.heads)
         self._feed = state.feed.of(strategy)
         self._features: Tensor | None = None
         self._previous: Tensor | None = None

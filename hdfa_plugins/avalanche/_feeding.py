@@ -14,7 +14,7 @@ from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._copying import copied
 from hdfa_plugins.continual.backbone import features_of
 from hdfa_plugins.continual.samples import Samples, same_leaves
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 
 _BORROWED = ("mbatch", "mb_output", "model", "device")
 _EVAL_CALLBACKS = ("before_eval_iteration", "before_eval_forward")

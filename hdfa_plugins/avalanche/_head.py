@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from hdfa_plugins._support.modules import evaluating, seeded
 from hdfa_plugins._support.structures import Keys, leaves, with_leaves
 from hdfa_plugins._support.torch_internals import uncompiled
-from hdfa_plugins.continual.backbone import Tap
+from hdfa_plugins.continual.backbone import FeatureHook
 from hdfa_plugins.core.head import HyperbolicClassifier
 
 _NAME_IT = 'name the submodule that takes the features, as in HDFAPlugin(head="classifier").'
@@ -186,15 +186,15 @@ def _bare_weight(
         weight = network.get_parameter(name)
         if weight.ndim != 2 or logits.shape[1] not in weight.shape:
             continue
-        tap, saved = Tap(network, [name]), weight.data
+        hook, saved = FeatureHook(network, [name]), weight.data
         try:
             weight.data = torch.zeros_like(saved)
             with torch.no_grad():
                 without = leaves(run())[path].float().nan_to_num(0, 0, 0)
-                features = tap.close()
+                features = hook.close()
         finally:
             weight.data = saved
-            tap.close()
+            hook.close()
         spread = (logits - logits[0]).abs().max()
         if features is not None and (without - without[0]).abs().max() <= 1e-3 * spread + 1e-6:
             return name

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins.avalanche._attachment import Attachment, Tapped
+from hdfa_plugins.avalanche._attachment import Attachment, BatchFeatures, PaperAttachment
 from hdfa_plugins.avalanche._feeding import Feeder
 from hdfa_plugins.avalanche._samples import Withholding, fed_samples, own_collation, shared_buffer
 from hdfa_plugins.avalanche._step import Stepper, step_seed
@@ -22,12 +22,12 @@ from hdfa_plugins.avalanche._strategy import (
     EvaluationGuard,
     check_strategy,
 )
-from hdfa_plugins.continual.ensemble import Known
+from hdfa_plugins.continual.ensemble import Ensemble
 from hdfa_plugins.continual.predictor import Predictor
 from hdfa_plugins.continual.procedure import Experience
 from hdfa_plugins.continual.samples import Samples
 from hdfa_plugins.core.head import widened
-from hdfa_plugins.core.settings import Settings, refuse_idle
+from hdfa_plugins.core.settings import Settings, refuse_unused
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000
@@ -67,11 +67,11 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._pending: list[Samples] = []  # of an online stream
         self._seen: set[int] = set()
         self._terms: dict[str, tuple[Tensor, int]] = {}  # their sums since they were published
-        self._tapped: Tapped | None = None
+        self._tapped: BatchFeatures | None = None
         self._guard: EvaluationGuard | None = None
-        self._scorer: tuple[nn.Module, Known] | None = None  # during an evaluation
+        self._scorer: tuple[nn.Module, Ensemble] | None = None  # during an evaluation
         self._iterations, self._epoch_ended = 0, False
-        refuse_idle(self.settings, "plugin", changes)
+        refuse_unused(self.settings, "plugin", changes)
 
     def predictor(self) -> Predictor:
         """A copy of the model with HDFA's classifier, in eval mode: inputs to logits.
@@ -129,7 +129,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         with seeded(self.settings.seed, feeder.device):
             feeder.find_editors(data, self)
             data = feeder.labelled(data, targets)
-        state = self._state = self._state or Attachment(feeder, data, self.settings, self._head)
+        kind = Attachment if self.settings.refit else PaperAttachment
+        state = self._state = self._state or kind(feeder, data, self.settings, self._head)
         state.attach(feeder)
         state.keep_finished()
         if not self._pending:
@@ -251,7 +252,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             raise ValueError("HDFAPlugin has not been trained yet. Call strategy.train first.")
         return state
 
-    def _answering(self) -> tuple[nn.Module, Known]:
+    def _answering(self) -> tuple[nn.Module, Ensemble]:
         """The network and the models that answer now."""
         state, experience = self._state, self._experience
         assert state is not None
@@ -268,7 +269,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             return state.network, state.consolidated(experience._replace(data=data))
         if self._pending:
             return state.network, state.consolidated(Experience(Samples.join(self._pending)))
-        return state.network, Known(state.trainer) if state.training else state.known
+        return state.network, Ensemble(state.trainer) if state.training else state.known
 
     def _withhold(self, strategy: Any) -> None:
         self._withholding = Withholding(strategy, self.settings)
@@ -281,9 +282,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         """Watch the strategy's next forward pass, or none."""
         if self._tapped is not None:
             self._tapped.close()  # A forward pass that raised leaves it open.
-        self._tapped = Tapped(self._state, strategy) if self._state and strategy else None
+        self._tapped = BatchFeatures(self._state, strategy) if self._state and strategy else None
 
-    def _in_hand(self) -> Tapped:
+    def _in_hand(self) -> BatchFeatures:
         if self._tapped is None:
             raise ValueError(
                 "There is no batch in training. Read the features in a plugin's after_forward or "

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, TensorDataset, default_c
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.continual.held_out import stand_ins
+from hdfa_plugins.continual.held_out import held_out_rows
 from hdfa_plugins.continual.samples import Samples, same_leaves
 from hdfa_plugins.core.settings import Settings
 
@@ -33,7 +33,7 @@ class Withholding:
         plain = isinstance(whole, AvalancheDataset) and 0 < len(whole) == len(_original(strategy))
         if fits and plain and settings.refit and (targets := _targets(whole)) is not None:
             with seeded(settings.seed):
-                others = stand_ins(targets, settings.probes)
+                others = held_out_rows(targets, settings.probes)
             # Avalanche's subsets lose a transform that `replace_current_transform_group` gave.
             if others and _alike(whole, whole.subset(range(len(whole)))):
                 self._rows = list(others)

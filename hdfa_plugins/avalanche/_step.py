@@ -16,7 +16,7 @@ from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins._support.torch_internals import step_unless, stored_values
 from hdfa_plugins.avalanche._attachment import Attachment
 from hdfa_plugins.avalanche._feeding import flat, joined
-from hdfa_plugins.continual.backbone import Tap
+from hdfa_plugins.continual.backbone import FeatureHook
 from hdfa_plugins.continual.samples import spread_over
 from hdfa_plugins.continual.targets import IGNORED
 
@@ -225,11 +225,11 @@ class Stepper:
                 soft = one_hot(labels, given.shape[1]).to(given)
                 places = [path for path, leaf in leaves(batch).items() if leaf is strategy.mb_y]
                 strategy.mbatch = with_leaves(batch, dict.fromkeys(places, soft))
-            tap = Tap(state.network, state.heads)
+            hook = FeatureHook(state.network, state.heads)
             try:
                 strategy.mb_output = strategy.forward()
             finally:
-                features = tap.close()
+                features = hook.close()
             strategy.loss = strategy.loss + strategy.criterion()
         assert features is not None
         return batch, features, labels

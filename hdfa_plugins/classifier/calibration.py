@@ -13,7 +13,7 @@ from hdfa_plugins.core.unknown import standard_scores
 
 _MOST_SAMPLES = 10_000
 _WIDEST = math.log(100)  # The temperature stays within this factor of 1.
-_PULL = 1.0  # toward 1, in nats per squared log. Samples that are all right would drive it to 0.
+_RIDGE = 1.0  # toward 1, in nats per squared log. Samples that are all right would drive it to 0.
 
 
 def calibrated(now: Snapshot, features: Any, labels: Any) -> Snapshot:
@@ -24,10 +24,10 @@ def calibrated(now: Snapshot, features: Any, labels: Any) -> Snapshot:
     x, classifier = rows.take(some, statistics.mean.device), now.model.classifier
     ids = statistics.classes.new_tensor(places_of(names, now.names))[places[some]]
 
-    scores = standard_scores(now.judge, now.model.embed(x))
+    scores = standard_scores(now.scorer, now.model.embed(x))
     weights = torch.full_like(scores, len(statistics) / len(scores))
     statistics.scores, statistics.score_classes = torch.stack([scores, weights], 1), ids
-    statistics.drop_probes()
+    statistics.drop_calibration_samples()
 
     readout, columns = classifier.fitted(classifier.readout), classifier.columns_by_id()
     parts = [readout.logits(classifier.inputs(part)) for part in x.split(classifier.chunk())]
@@ -46,6 +46,6 @@ def _best_temperature(logits: Tensor, ids: Tensor, log_priors: Tensor) -> float:
         entropy = nn.functional.cross_entropy(
             logits / math.exp(log) + offset, ids, reduction="none"
         )
-        return float((weights * entropy).sum()) + _PULL * log**2
+        return float((weights * entropy).sum()) + _RIDGE * log**2
 
     return math.exp(minimize_scalar(loss, bounds=(-_WIDEST, _WIDEST), method="bounded").x)

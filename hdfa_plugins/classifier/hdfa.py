@@ -12,16 +12,21 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from hdfa_plugins._migrations import CLASSIFIER
 from hdfa_plugins._support.devices import full_precision
+from hdfa_plugins._support.distributed import alone
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.classifier import priors as prior
+from hdfa_plugins._support.storage import CLASSIFIER
 from hdfa_plugins.classifier.calibration import calibrated
 from hdfa_plugins.classifier.files import Logits, pack, unpack
 from hdfa_plugins.classifier.inputs import (
+    NO_ROWS,
     Arrival,
+    EarlyRows,
     Label,
+    Priors,
     Rows,
+    apply_priors,
+    checked_priors,
     places_of,
     plain_label,
     require_one_type,
@@ -29,7 +34,7 @@ from hdfa_plugins.classifier.inputs import (
 from hdfa_plugins.classifier.snapshot import Snapshot, locally
 from hdfa_plugins.core.model import Model
 from hdfa_plugins.core.sampling import sample
-from hdfa_plugins.core.settings import Settings, refuse_idle
+from hdfa_plugins.core.settings import Settings, refuse_unused
 
 Array = ArrayLike | Tensor
 
@@ -56,12 +61,12 @@ class HDFA:
     """
 
     def __init__(
-        self, settings: Settings | None = None, *, priors: prior.Priors = "equal", **changes: Any
+        self, settings: Settings | None = None, *, priors: Priors = "equal", **changes: Any
     ) -> None:
         self.settings = replace(settings or Settings(), **changes)
-        refuse_idle(self.settings, "classifier", changes)
+        refuse_unused(self.settings, "classifier", changes)
         self.notes: dict[str, Any] = {}
-        self._priors = prior.checked(priors)
+        self._priors = checked_priors(priors)
         self._snapshot: Snapshot | None = None
         self._device: torch.device | None = None
         self._editing = threading.RLock()  # Edits take turns. Answers wait for none.
@@ -79,17 +84,17 @@ class HDFA:
         return now.learned.statistics.count[now.learned.statistics.classes.argsort()].tolist()
 
     @property
-    def priors(self) -> prior.Priors:
+    def priors(self) -> Priors:
         """What every probability and prediction assumes. Setting them takes no refit."""
         return copy.copy(self._priors)
 
     @priors.setter
-    def priors(self, priors: prior.Priors) -> None:
+    def priors(self, priors: Priors) -> None:
         with self._editing, locally():
-            priors = prior.checked(priors)
+            priors = checked_priors(priors)
             if (now := self._snapshot) is not None:
                 now = now.forked()
-                prior.apply(priors, now.learned, now.names)
+                apply_priors(priors, now.learned, now.names)
             self._priors, self._snapshot = priors, now
 
     def fit(self, features: Array, labels: Array, sample_weight: Array | None = None) -> Self:
@@ -98,9 +103,10 @@ class HDFA:
             arrival = Arrival(Rows(features), labels, sample_weight, self._device)
             model = arrival.new_model(self.settings)
             names, _ = arrival.enter(model, (), afresh=False)
-            prior.apply(self._priors, model, names)
+            apply_priors(self._priors, model, names)
             model.refit()
-            self._snapshot = Snapshot(model, names, arrival.rows.columns)
+            early = arrival.early_rows(NO_ROWS, names, self.settings)
+            self._snapshot = Snapshot(model, names, arrival.rows.columns, early=early)
         return self
 
     def add_classes(
@@ -115,9 +121,14 @@ class HDFA:
         with self._editing, locally():
             if (now := self._snapshot) is None:
                 return self.fit(features, labels, sample_weight)
-            model, rows = now.learned.fork(), Rows(features, now.columns)
-            arrival = Arrival(rows, labels, sample_weight, model.statistics.mean.device)
-            return self._edit(model, *arrival.enter(model, now.names, replace), now.columns)
+            rows, settings = Rows(features, now.columns), now.learned.settings
+            arrival = Arrival(rows, labels, sample_weight, now.learned.statistics.mean.device)
+            fits = not replace and rows.width == now.learned.classifier.in_features
+            early = now.early if fits else None
+            model = arrival.new_model(settings, early) if early else now.learned.fork()
+            names, ids = arrival.enter(model, now.names, replace)
+            early = early and arrival.early_rows(early, names, settings)
+            return self._edit(model, names, ids, now.columns, early)
 
     def calibrate(self, features: Array, labels: Array) -> Self:
         """Set the temperature and the threshold on held-out samples, which are not learned."""
@@ -204,7 +215,7 @@ class HDFA:
             self._device, now = torch.empty(0, device=device).device, self._snapshot
             if now is not None and now.learned.statistics.mean.device != self._device:
                 now = now.forked()
-                for model in filter(None, (now.learned, now.stored_judge)):
+                for model in filter(None, (now.learned, now.stored_scorer)):
                     model.to(device)
                 self._snapshot = now
         return self
@@ -216,8 +227,8 @@ class HDFA:
         metadata: dict[str, Any] = {"settings": asdict(now.model.settings), "classes": now.names}
         metadata |= {"notes": self.notes, "columns": now.columns}
         metadata["priors"] = priors if isinstance(priors, str) else list(priors.items())
-        with locally():
-            CLASSIFIER.write(path, pack(now.model, now.judge), metadata)
+        with locally(), alone():
+            CLASSIFIER.write(path, pack(now.model, now.scorer), metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -226,25 +237,30 @@ class HDFA:
             loaded, names = cls(), tuple(metadata["classes"])
             loaded.settings, loaded.notes = Settings(**metadata["settings"]), metadata["notes"]
             priors = metadata["priors"]
-            loaded._priors = prior.checked(priors if isinstance(priors, str) else dict(priors))
+            loaded._priors = checked_priors(priors if isinstance(priors, str) else dict(priors))
             if len(set(map(plain_label, names))) < len(names):
                 raise ValueError("it names a class twice")
-            model, judge = unpack(tensors, loaded.settings, len(names))
-            loaded._snapshot = Snapshot(model, names, metadata["columns"], stored_judge=judge)
+            model, scorer = unpack(tensors, loaded.settings, len(names))
+            loaded._snapshot = Snapshot(model, names, metadata["columns"], stored_scorer=scorer)
         return loaded
 
     def _edit(
-        self, model: Model, names: tuple[Label, ...], ids: list[int], columns: list[str] | None
+        self,
+        model: Model,
+        names: tuple[Label, ...],
+        ids: list[int],
+        columns: list[str] | None,
+        early: EarlyRows | None = None,
     ) -> Self:
         """Swap in a model whose statistics have changed, among them those of the classes `ids`."""
-        prior.apply(self._priors, model, names)
-        # Flows trained on the user's data can diverge, which must show now and change nothing.
+        apply_priors(self._priors, model, names)
+        # ODEs trained on the user's data can diverge, which must show now and change nothing.
         if lazy := model.settings.refit and not model.meta_trained:
-            model.estimator.renew()
+            model.renew_estimator()
             model.classifier.fit.forget()
         else:
             model.refit(None if model.settings.refit else model.statistics.classes.new_tensor(ids))
-        self._snapshot = Snapshot(model, names, columns, stale=lazy)
+        self._snapshot = Snapshot(model, names, columns, stale=lazy, early=early)
         return self
 
     def _sealed(self) -> Snapshot:

@@ -1,10 +1,11 @@
-"""Users' features, labels and weights on their way into a model."""
+"""Users' features, labels, weights and priors on their way into a model."""
 
+import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,19 @@ from scipy.sparse import issparse
 from torch import Tensor
 
 from hdfa_plugins._support.devices import at_once, full_precision
+from hdfa_plugins._support.distributed import alone
 from hdfa_plugins._support.messages import progress, require_room_for_classes, some
-from hdfa_plugins.core.copies import distinct
 from hdfa_plugins.core.learning import absorb
 from hdfa_plugins.core.model import Model
+from hdfa_plugins.core.outliers import (
+    IMPOSSIBLE,
+    REFERENCE_SAMPLES,
+    OutlierThreshold,
+    robust_transform,
+)
+from hdfa_plugins.core.preprocessing import WIDE
 from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.core.summarising import Block
-from hdfa_plugins.core.wild import IMPOSSIBLE, REFERENCE, Fence, robust_embedding
+from hdfa_plugins.core.summaries import Block, distinct
 
 Label = int | str
 
@@ -82,6 +89,35 @@ def label_array(names: Sequence[Any]) -> NDArray[Any]:
         return np.array(names, dtype=np.uint64)
     exact = repr(array.tolist()) == repr(names)
     return array if exact else np.array(names, dtype=object)
+
+
+Priors = Literal["equal", "observed"] | Mapping[Label, float]
+
+
+def checked_priors(priors: Any) -> Priors:
+    if isinstance(priors, str) and priors in ("equal", "observed"):
+        return priors  # type: ignore[return-value]
+    if not hasattr(priors, "items"):
+        raise ValueError(f"priors must be 'equal', 'observed' or {{label: share}}, not {priors!r}.")
+    for name, share in priors.items():
+        if not (isinstance(share, Real) and 0 < float(share) < math.inf):
+            raise ValueError(f"The prior of {name!r} is {share!r}. Give a share above zero.")
+    return {plain_label(name): float(share) for name, share in priors.items()}
+
+
+def apply_priors(priors: Priors, model: Model, names: Sequence[Label]) -> None:
+    """Set the priors in the classifier. Shares need not sum to 1, and may name classes yet to come."""
+    statistics = model.statistics
+    if isinstance(priors, str):
+        shares = statistics.weight[statistics.classes.argsort()][: 0 if priors == "equal" else None]
+    elif lacking := [name for name in names if name not in priors]:
+        raise ValueError(
+            f"The priors lack the class {lacking[0]!r}. Set `priors` to a share for every class, "
+            "or to 'equal' or 'observed'."
+        )
+    else:
+        shares = statistics.weight.new_tensor([priors[name] for name in names])
+    model.classifier.log_priors = (shares / shares.sum()).log()
 
 
 BLOCK = 4096  # rows
@@ -166,13 +202,29 @@ def _column_order(given: list[str] | None, wanted: Sequence[str] | None) -> list
     )
 
 
+class EarlyRows(NamedTuple):
+    """All the rows that a classifier of a table has had, while they are few.
+
+    A few rows choose the asinh transform badly, and statistics cannot be moved to another one. So
+    until there are more rows than the setting `probes`, each call learns all of them afresh. They
+    are dropped along with the calibration samples.
+    """
+
+    features: Tensor
+    ids: Tensor
+    weights: Tensor
+
+
+NO_ROWS = EarlyRows(*(torch.zeros(0, dtype=t, device="cpu") for t in (None, torch.long, None)))
+
+
 class Arrival:
-    """`groups` has the rows of each label. A row of weight zero is as if it were not given."""
+    """One call's samples. `groups` has the rows of each label, but for those of weight zero."""
 
     def __init__(self, rows: Rows, labels: Any, weights: Any, device: torch.device | None) -> None:
-        self.rows, self._device = rows, device or rows.device
+        self.rows, self._device, self.warns = rows, device or rows.device, True
         names, self._places = index_labels(labels, len(self.rows))
-        self._weights = None if weights is None else _checked(weights, len(self.rows))
+        self._weights = None if weights is None else _checked_weights(weights, len(self.rows))
         self._used = (
             np.arange(len(self.rows)) if self._weights is None else np.flatnonzero(self._weights)
         )
@@ -180,13 +232,34 @@ class Arrival:
         groups = np.split(order, np.bincount(self._places[order], minlength=len(names)).cumsum())
         self.groups = {name: rows for name, rows in zip(names, groups, strict=False) if len(rows)}
 
-    def new_model(self, settings: Settings) -> Model:
-        """One without classes, whose embedding suits these samples."""
+    def new_model(self, settings: Settings, early: EarlyRows = NO_ROWS) -> Model:
+        """A model that has learned only the `early` rows, with a transform that suits these too."""
         model = Model.of_width(self.rows.width, settings).to(self._device)
-        may_bend = model.estimator.space.keeps_lengths
-        model.classifier.embedding, usual = robust_embedding(*self._reference, may_bend)
-        model.settle(usual, keep_frame=True)
+        x, labels = self._reference
+        if len(early.ids):
+            earlier = Arrival(Rows(early.features), early.ids, early.weights, self._device)
+            x = torch.cat([x, earlier._reference[0]])
+            labels = torch.cat([labels, -1 - earlier._reference[1]])
+        transform, inliers = robust_transform(x, labels, nonlinear=not model.estimator.in_ball)
+        model.classifier.transform = transform
+        model.settle(inliers)
+        if len(early.ids):
+            earlier.warns = False  # They have been named once.
+            earlier.enter(model, range(len(earlier.groups)), afresh=False)
         return model
+
+    def early_rows(
+        self, early: EarlyRows, names: Sequence[Label], settings: Settings
+    ) -> EarlyRows | None:
+        """The `early` rows and these, or None if the model is not to be learned afresh again."""
+        few = len(early.ids) + len(self._used) <= settings.probes
+        if not (few and self.rows.width < WIDE and settings.refit and not settings.meta_steps):
+            return None
+        rows, sizes = np.concatenate([*self.groups.values()]), [*map(len, self.groups.values())]
+        ids = np.repeat(places_of(self.groups, names), sizes)
+        weights = np.ones(len(rows)) if self._weights is None else self._weights[rows]
+        new = self.rows.take(rows, torch.device("cpu")), *map(torch.from_numpy, (ids, weights))
+        return EarlyRows(*map(torch.cat, zip(early, new, strict=True)))
 
     def enter(
         self, model: Model, known: Sequence[Label], afresh: bool
@@ -200,34 +273,39 @@ class Arrival:
         with full_precision(statistics.mean.device):
             if afresh:
                 statistics.remove(statistics.classes.new_tensor(ids))
-            absorb(model, len(ids), self._blocks(model, ids))
+            if model.awaits_meta_training:
+                with alone():  # Under torchrun, each process's classifier is its own.
+                    absorb(model, len(ids), self._blocks(model, ids))
+            else:
+                model.learn(self._blocks(model, ids), len(ids))
         return tuple(names), ids
 
     @cached_property
     def _reference(self) -> tuple[Tensor, Tensor]:
         """Some different samples, and their classes."""
-        rows = self._used[:: 1 + len(self._used) // REFERENCE]
+        rows = self._used[:: 1 + len(self._used) // REFERENCE_SAMPLES]
         x = self.rows.take(rows, self._device)
         places = distinct(x, np.zeros(len(x), int))[0]
         return x[places], torch.from_numpy(self._places[rows[places]]).to(x.device)
 
     def _blocks(self, model: Model, ids: list[int]) -> Iterator[Block]:
-        embedding, space = model.classifier.embedding, model.estimator.space
+        """The samples, embedded, without their outliers."""
+        transform = model.classifier.transform
         # Statistics of bounded features say nothing of lengths.
-        known = model.statistics if space.keeps_lengths else model.statistics.empty()
-        fence = Fence.of(embedding.prepare(self._reference[0]), embedding, known)
+        known = model.statistics.empty() if model.estimator.in_ball else model.statistics
+        threshold = OutlierThreshold.of(transform.prepare(self._reference[0]), transform, known)
         means = dict(zip(known.classes.tolist(), known.mean, strict=True)) if len(known) else {}
-        wild, odd = list[int](), list[int]()
+        left_out, lone = list[int](), list[int]()
         batches = list(self._batches(ids))
         for batch in progress(batches, "Reading", show=len(self.rows) >= LONG):
             sizes, taken = [len(rows) for _, rows in batch], np.concatenate([r for _, r in batch])
-            prepared = embedding.prepare(self.rows.take(taken, self._device))
-            outside = np.split(fence.beyond(prepared).cpu().numpy(), np.cumsum(sizes))
-            pieces = prepared.split(sizes), space.from_prepared(embedding, prepared).split(sizes)
+            prepared = transform.prepare(self.rows.take(taken, self._device))
+            outside = np.split(threshold.distances(prepared).cpu().numpy(), np.cumsum(sizes))
+            pieces = prepared.split(sizes), model.embed_prepared(prepared).split(sizes)
             for (k, rows), far, x, embedded in zip(batch, outside, *pieces, strict=False):
                 if far.max() > 1:
-                    kept = ~fence.wild(x, means.get(k)).cpu().numpy()
-                    wild += rows[~kept].tolist()
+                    kept = ~threshold.outliers(x, means.get(k)).cpu().numpy()
+                    left_out += rows[~kept].tolist()
                     rows, far, embedded = rows[kept], far[kept], embedded[kept]
                 if 0 < len(rows) <= 2 and far.max() > 1:
                     if far.max() > IMPOSSIBLE:
@@ -235,24 +313,25 @@ class Arrival:
                             f"The sample in row {rows[0]} is extreme beside all others, and its "
                             "class has no usual one. Look for a fill value or another unit there."
                         )
-                    odd += rows.tolist()
+                    lone += rows.tolist()
                 if len(rows):
                     given = None if self._weights is None else torch.from_numpy(self._weights[rows])
                     yield Block(k, embedded, given)
-        _warn(wild, "Left out, as extreme outliers")
-        _warn(odd, "Learned, although they are extreme outliers and their class has no other")
+        if self.warns:
+            _warn(left_out, "Left out, as extreme outliers")
+            _warn(lone, "Learned, although they are extreme outliers and their class has no other")
 
     def _batches(self, ids: list[int]) -> Iterator[list[tuple[int, NDArray[np.intp]]]]:
         """Class ids with some of their rows, as many as are read together."""
         most = at_once(self._device, self.rows.width)
-        batch, held = list[tuple[int, NDArray[np.intp]]](), 0
+        batch, total = list[tuple[int, NDArray[np.intp]]](), 0
         for k, group in zip(ids, self.groups.values(), strict=True):
             for start in range(0, len(group), BLOCK):
-                if held >= most:
+                if total >= most:
                     yield batch
-                    batch, held = [], 0
+                    batch, total = [], 0
                 batch.append((k, rows := group[start : start + BLOCK]))
-                held += len(rows)
+                total += len(rows)
         yield batch
 
 
@@ -263,8 +342,8 @@ def _warn(rows: list[int], what: str) -> None:
         warnings.warn(f"{what}: {named} (counted from 0). {remedy}", stacklevel=2)
 
 
-def _checked(weights: Any, count: int) -> NDArray[np.float64]:
-    weights = np.array(weights.detach().cpu() if isinstance(weights, Tensor) else weights, float)
+def _checked_weights(weights: Any, count: int) -> NDArray[np.float64]:
+    weights = np.array(weights.tolist() if isinstance(weights, Tensor) else weights, float)
     weights = np.full(count, weights) if weights.ndim == 0 else weights
     if weights.shape != (count,):
         raise ValueError(

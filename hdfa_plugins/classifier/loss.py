@@ -8,21 +8,22 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import full_precision
 from hdfa_plugins._support.modules import check_finite
-from hdfa_plugins.core.distributions import Classes, wrap
+from hdfa_plugins.core.distributions import ClassNormals, wrap
 from hdfa_plugins.core.head import HyperbolicClassifier
 from hdfa_plugins.core.losses import augmentation_loss
-from hdfa_plugins.core.moments import centred
+from hdfa_plugins.core.statistics import centred
 
-_KEPT = 32
+_KEPT = 32  # features of each class, for its covariance
 _MOST_SYNTHETIC = 200  # classes, whose 19,900 pairs each need a logit
-_PATIENCE = 100
+_PATIENCE = 100  # steps, after which weights that are still zero get a warning
 
 
 class HDFALoss(nn.Module):
     """Stands in for a network's last linear layer and its cross-entropy.
 
     Each feature x of class y counts as infinitely many samples x ⊕ exp₀(v), with v ~ N(0, strength
-    · Σ_y), through the geodesic closed form. Σ_y is the covariance of the class's wrapped normal,
+    · Σ_y), through the geodesic closed form, as ISDA does in flat space (Wang et al., 2019).
+    Σ_y is the covariance of the class's wrapped normal,
     from 32 features spread evenly over all that it has had. (With the latest 32, the penalty grows
     as fast as the features separate, and the network underfits.) With `synthetic`, each pair of
     classes has a class of its own, which is never predicted. Its samples are the midpoints of its
@@ -95,7 +96,7 @@ class HDFALoss(nn.Module):
             if self._synthetic:
                 pairs = torch.tril_indices(len(weights), len(weights), -1, device=weights.device)
                 weights = torch.cat([weights, weights[pairs].mean(0)])
-            losses = [self._augmented(head.embedding(features), labels, weights)]
+            losses = [self._augmented(head.transform(features), labels, weights)]
             if self._synthetic:
                 losses.append(self._midpoints(features, labels, weights))
             return torch.cat(losses).mean()
@@ -117,13 +118,13 @@ class HDFALoss(nn.Module):
         grid = labels.new_zeros(int(counts.max()), len(present))  # Gaps repeat sample 0, unused.
         grid[layer, column] = torch.arange(len(x), device=x.device)
         absent = labels.new_ones(len(weights)).index_fill(0, present, 0)
-        classes = self._spread(present)._replace(prototype=x[grid])
+        classes = self._normals(present)._replace(prototype=x[grid])
         loss = augmentation_loss("geodesic", classes, head.kappa, head.geometry[1])
         return loss(weights[absent.argsort(stable=True)])[layer, column]
 
     @torch.no_grad()
     def _remember(self, x: Tensor, labels: Tensor, place: Tensor) -> None:
-        """Reservoir sampling. A sample is number `place` of its class in the batch.
+        """Reservoir sampling (Vitter, 1985). A sample is number `place` of its class in the batch.
 
         Number n of all takes slot ⌊u (n + 1)⌋, if there is one, with u uniform. The count so far
         seeds u, so that a resumed run draws the same and the user's random state is left alone.
@@ -138,7 +139,7 @@ class HDFALoss(nn.Module):
         self.recent.flatten(0, 1)[last >= 0] = x[last[last >= 0]]
         self.seen += labels.bincount(minlength=len(self.seen))
 
-    def _spread(self, ids: Tensor) -> Classes:
+    def _normals(self, ids: Tensor) -> ClassNormals:
         """The classes' wrapped normals, with μ = 0 and Σ times the strength."""
         filled = torch.arange(_KEPT, device=ids.device) < self.seen[ids, None]
         count, mean, deviations = centred(self.recent[ids], filled)
@@ -150,7 +151,7 @@ class HDFALoss(nn.Module):
         """The loss of each sample's midpoint with the one before it, where their classes differ."""
         low, high = torch.stack([labels, labels.roll(1)]).aminmax(dim=0)
         pair = len(self.seen) + high * (high - 1) // 2 + low
-        x = self.classifier.embedding((features + features.roll(1, 0)) / 2)
+        x = self.classifier.transform((features + features.roll(1, 0)) / 2)
         logits, differ = self.classifier.distance_logits(x, weights), low < high
         return nn.functional.cross_entropy(logits[differ], pair[differ], reduction="none")
 

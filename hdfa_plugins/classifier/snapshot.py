@@ -11,19 +11,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hdfa_plugins._support.distributed import alone
 from hdfa_plugins._support.messages import progress
 from hdfa_plugins._support.modules import outside_inference
-from hdfa_plugins.classifier.inputs import LONG, Label, Rows, label_array
-from hdfa_plugins.core.classes import ClassStatistics
+from hdfa_plugins.classifier.inputs import LONG, EarlyRows, Label, Rows, label_array
 from hdfa_plugins.core.model import Model
-from hdfa_plugins.core.unknown import Detector, judge_of, scored
+from hdfa_plugins.core.statistics import ClassStatistics
+from hdfa_plugins.core.unknown import Detector, scored, scorer_of
 
 
 @contextmanager
 def locally() -> Iterator[None]:
-    """Work that is the same in any process group and any gradient mode."""
-    with alone(), outside_inference(), torch.no_grad():
+    """Work that is the same in any gradient mode."""
+    with outside_inference(), torch.no_grad():
         yield
 
 
@@ -35,7 +34,8 @@ class Snapshot:
     names: tuple[Label, ...]  # of the classes, by id
     columns: list[str] | None  # of the features, if they came with names
     stale: bool = False
-    stored_judge: Model | None = None  # where it is not to be derived
+    stored_scorer: Model | None = None  # where it is not to be derived
+    early: EarlyRows | None = None
 
     @cached_property
     def model(self) -> Model:
@@ -51,15 +51,15 @@ class Snapshot:
         return label_array(self.names)
 
     @cached_property
-    def judge(self) -> Model:
+    def scorer(self) -> Model:
         """The model that gives the unknown score."""
         with locally():
-            return self.stored_judge or judge_of(self.model)
+            return self.stored_scorer or scorer_of(self.model)
 
     @cached_property
     def detector(self) -> Detector:
         with locally():
-            return Detector.of(self.model, self.judge).calibrate(self.model.statistics)
+            return Detector.of(self.model, self.scorer).calibrate(self.model.statistics)
 
     def settled(self) -> Self:
         """The same, but holding its fit if that has been made, so that a copy has it too."""
@@ -68,8 +68,8 @@ class Snapshot:
     def forked(self) -> Self:
         """A copy that its maker may still change, before sharing it. It takes no refit."""
         now = self.settled()
-        judge = None if now.stored_judge in (None, now.learned) else now.judge.fork()
-        return replace(now, learned=now.learned.fork(), stored_judge=judge)
+        scorer = None if now.stored_scorer in (None, now.learned) else now.scorer.fork()
+        return replace(now, learned=now.learned.fork(), stored_scorer=scorer)
 
     def answer(self, features: Any, read: Callable[[Tensor], Tensor]) -> NDArray[Any]:
         """What `read` makes of each sample's logits."""
@@ -86,20 +86,20 @@ class Snapshot:
         return self.sealed().detector.threshold(self.model.classifier, false_rejection)
 
     def sealed(self) -> Self:
-        """The same answers, but the probes have set the threshold and are gone."""
-        return self._sealed if len(self.learned.statistics.probes) else self
+        """The same answers, but the calibration samples have set the threshold and are gone."""
+        return self._sealed if len(self.learned.statistics.calibration) else self
 
     def with_statistics(self, statistics: ClassStatistics) -> Self:
-        """A copy whose fit stands, for statistics that differ only in their probes and scores."""
+        """A copy whose fit stands, for statistics that differ only in their calibration."""
         model = self.model.fork()
-        judge = model if self.judge is self.model else self.judge.fork()
-        model.statistics = judge.statistics = statistics
-        return replace(self, learned=model, stale=False, stored_judge=judge)
+        scorer = model if self.scorer is self.model else self.scorer.fork()
+        model.statistics = scorer.statistics = statistics
+        return replace(self, learned=model, stale=False, stored_scorer=scorer, early=None)
 
     @cached_property
     def _sealed(self) -> Self:
         with locally():
-            return self.with_statistics(scored(self.judge))
+            return self.with_statistics(scored(self.scorer))
 
     @cached_property
     def _logits(self) -> Callable[[Tensor], Tensor]:

@@ -111,12 +111,12 @@ def predict(
         source = ImageSet.unlabelled(list_images(data))
         found = stored.features_for(model, classifier, source, target)
     features, names = stored.table_of(found), model.classes
-    best, chances = stored.most_probable(model, features, top_k)
+    best, probabilities = stored.most_probable(model, features, top_k)
     columns = {"input": stored.input_names(source, np.arange(len(best)))}
     for k in range(best.shape[1]):
         suffix = f"_{k + 1}" if k else ""
         columns[f"class{suffix}"] = [names[column] for column in best[:, k]]
-        columns[f"probability{suffix}"] = chances[:, k].tolist()
+        columns[f"probability{suffix}"] = probabilities[:, k].tolist()
     if threshold is not None:
         scores = model.unknown_score(features)
         columns |= {"unknown": (scores > threshold).tolist(), "unknown_score": scores.tolist()}

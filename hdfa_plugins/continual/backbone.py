@@ -17,7 +17,7 @@ from hdfa_plugins._support.structures import leaves
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "cdist"}
 
 
-class Tap:
+class FeatureHook:
     """Records the input of the named heads until `close`, and leaves no hook after it."""
 
     def __init__(self, network: nn.Module, heads: Sequence[str]) -> None:
@@ -27,10 +27,10 @@ class Tap:
             if isinstance(part := head_of(network, head), Tensor):
                 self._hooks.enter_context(_Products(part, self._record))
             else:
-                hook = part.register_forward_pre_hook(self._entering, with_kwargs=True)
-                self._hooks.enter_context(hook)
+                handle = part.register_forward_pre_hook(self._entering, with_kwargs=True)
+                self._hooks.enter_context(handle)
 
-    # Kept out of compiled graphs, which would otherwise go on writing to the first tap.
+    # Kept out of compiled graphs, which would otherwise go on writing to the first hook.
     @torch.compiler.disable
     def _entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = (*args, *kwargs.values())[0]
@@ -71,7 +71,7 @@ class _Reached(Exception):
     """Ends a forward pass at the head, which has nothing to add and may not be able to run."""
 
 
-class _StoppingTap(Tap):
+class _StoppingHook(FeatureHook):
     def _record(self, features: Tensor) -> None:
         super()._record(features)
         raise _Reached
@@ -85,12 +85,12 @@ def head_of(network: nn.Module, name: str) -> nn.Module | Tensor:
 def features_of(network: nn.Module, heads: Sequence[str], run: Callable[[], Any]) -> Tensor:
     """`run` the network as far as its head, and return what that was given."""
     # An export cannot follow a pass that is broken off.
-    tap = (Tap if torch.compiler.is_exporting() else _StoppingTap)(network, heads)
+    hook = (FeatureHook if torch.compiler.is_exporting() else _StoppingHook)(network, heads)
     try:
         with suppress(_Reached):
             run()
     finally:
-        features = tap.close()
+        features = hook.close()
     if features is None:
         raise ValueError(
             f"The model ran without calling its head {heads[0]!r}. Name another with head=."
@@ -98,7 +98,7 @@ def features_of(network: nn.Module, heads: Sequence[str], run: Callable[[], Any]
     return features
 
 
-def body_parameters(network: nn.Module, heads: Sequence[str]) -> Iterator[Tensor]:
+def backbone_parameters(network: nn.Module, heads: Sequence[str]) -> Iterator[Tensor]:
     parts = [head_of(network, head) for head in heads]
     # A bare weight's bias, and any like it, belong to the head too.
     owners = [
@@ -115,15 +115,15 @@ def body_parameters(network: nn.Module, heads: Sequence[str]) -> Iterator[Tensor
 
 def features_can_move(network: nn.Module, heads: Sequence[str]) -> bool:
     """Whether training may change the features, while the `frozen_norms` are held."""
-    return any(p.requires_grad for p in body_parameters(network, heads))
+    return any(p.requires_grad for p in backbone_parameters(network, heads))
 
 
 def frozen_norms(network: nn.Module, heads: Sequence[str]) -> Iterator[nn.Module]:
-    """The layers with running statistics that come before any parameter of the body that trains.
+    """The layers with running statistics that come before any backbone parameter that trains.
 
     Later ones are left to move: a rate that suits them can wreck the network once they stand still.
     """
-    training = {id(p) for p in body_parameters(network, heads) if p.requires_grad}
+    training = {id(p) for p in backbone_parameters(network, heads) if p.requires_grad}
     for module in network.modules():
         if training & set(map(id, module.parameters(recurse=False))):
             return
@@ -142,8 +142,8 @@ def frozen_copy(network: nn.Module) -> nn.Module:
 
 
 def same_features(first: nn.Module, second: nn.Module, heads: Sequence[str]) -> bool:
-    """Whether two copies of a network have the same body."""
-    a, b = ([*body_parameters(own, heads), *_running(own)] for own in (first, second))
+    """Whether two copies of a network have the same backbone."""
+    a, b = ([*backbone_parameters(own, heads), *_running(own)] for own in (first, second))
     return len(a) == len(b) and all(map(torch.equal, a, b))
 
 

@@ -1,4 +1,8 @@
-"""All that the finished experiences have taught, as one or two models that answer together."""
+"""All that the finished experiences have taught, as one or two models that answer together.
+
+A network that is frozen after the first experience is a strong baseline (Panos et al., "First
+Session Adaptation", ICCV 2023), so the plugin keeps one beside the network that goes on training.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,19 +12,21 @@ from torch.nn.functional import cross_entropy
 
 from hdfa_plugins.core.model import Model
 
+# All were chosen on validation classes and held-out training images.
 _PRESENT_SHARE = 0.67  # of the answer, while nothing speaks against the present network
-_FEW_WITNESSES, _FAR_MISS = 16.0, 1.8
+_FEW_CLASSES = 16.0  # Trust halves where (the classes that showed the drift − 1)³ is this.
+_LARGE_ERROR = 1.8  # Trust falls by e where `error_of_means` is this, and quickly beyond.
 _NATS = 4.0  # of held-out loss that the present network is behind, for each e-fold cut of its share
 _MOST_LEAD = 2 * _NATS  # so that an early lead cannot hide later harm
-_EVEN_TEMPERATURE = 0.75  # of two networks with equal shares. Chosen on validation classes.
+_EVEN_TEMPERATURE = 0.75  # of two networks with equal shares
 
 
 class Drift(NamedTuple):
-    """How the old classes were carried from one network to the next."""
+    """How well the old classes could follow the features from one network to the next."""
 
-    witnesses: int  # the classes whose samples showed the move
+    classes: int  # whose samples showed the move
     unseen: float  # the share of old classes that were not among them
-    miss: float  # as `miss_of_means` gives it
+    error: float  # as `error_of_means` gives it
 
 
 class Anchor(NamedTuple):
@@ -28,9 +34,9 @@ class Anchor(NamedTuple):
 
     network: nn.Module
     model: Model
-    trust: float = 1.0  # in the statistics that were carried to the present network
+    trust: float = 1.0  # in the statistics that were moved to the present network
     lead: float = 0.0  # of that network over this one on held-out samples, in nats
-    carried: bool = False  # whether the present network's old classes have no exemplars
+    without_exemplars: bool = False  # whether the present network's old classes have no exemplars
 
     @property
     def share(self) -> float:
@@ -43,28 +49,29 @@ class Anchor(NamedTuple):
 
         It is no surer, though, and classes that were widened by a drift's error make it less so.
         """
-        return _EVEN_TEMPERATURE ** (4 * self.share * (1 - self.share)) if self.carried else 1.0
+        evenness = 4 * self.share * (1 - self.share)
+        return _EVEN_TEMPERATURE**evenness if self.without_exemplars else 1.0
 
     def after_drift(self, drift: Drift) -> "Anchor":
-        """Trust falls where classes were carried by samples of other classes alone.
+        """Trust falls where classes were moved by samples of other classes alone.
 
         One class says nothing of how the network moved where the others lie, and a few say little.
         """
-        others = (drift.witnesses - 1) ** 3
-        sound = others / (others + _FEW_WITNESSES) * math.exp(-((drift.miss / _FAR_MISS) ** 4))
+        others = (drift.classes - 1) ** 3
+        sound = others / (others + _FEW_CLASSES) * math.exp(-((drift.error / _LARGE_ERROR) ** 4))
         return self._replace(trust=self.trust * (1 - drift.unseen * (1 - sound)))
 
-    def after_contest(self, present: Tensor, own: Tensor, labels: Tensor) -> "Anchor":
+    def after_validation(self, present: Tensor, first: Tensor, labels: Tensor) -> "Anchor":
         """Both networks' scores for held-out samples, which count among those samples' classes.
 
         Beside the old classes, the network that has just learned these would always seem better.
         """
         ids, places = labels.unique(return_inverse=True)
-        theirs, ours = (cross_entropy(x[:, ids], places, reduction="sum") for x in (present, own))
+        theirs, ours = (cross_entropy(x[:, ids], places, reduction="sum") for x in (present, first))
         return self._replace(lead=min(self.lead + float(ours - theirs), _MOST_LEAD))
 
 
-class Known(NamedTuple):
+class Ensemble(NamedTuple):
     model: Model  # of the present network's features
     anchor: Anchor | None = None
 
@@ -78,11 +85,11 @@ class Known(NamedTuple):
 
     def scores(self, features: list[Tensor]) -> Tensor:
         """From each of the `networks`' features."""
-        own = self.model.classifier.scores(features[0])
+        present = self.model.classifier.scores(features[0])
         if self.anchor is None:
-            return own
+            return present
         first = self.anchor.model.classifier.scores(features[1])
-        return together(own, first, self.anchor.share, self.anchor.temperature)
+        return together(present, first, self.anchor.share, self.anchor.temperature)
 
 
 def together(

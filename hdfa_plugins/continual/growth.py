@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hdfa_plugins._support.storage import under
+from hdfa_plugins._support.structures import under
 
 Attributes = dict[str, dict[str, Any]]  # by the name of their submodule
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

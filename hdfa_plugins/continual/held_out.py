@@ -4,21 +4,21 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor, nn
 
-from hdfa_plugins.continual.consolidation import read_usual
-from hdfa_plugins.continual.ensemble import Known
+from hdfa_plugins.continual.consolidation import read_inliers
+from hdfa_plugins.continual.ensemble import Ensemble
 from hdfa_plugins.continual.samples import Feed, Samples
 from hdfa_plugins.core.model import Model
-from hdfa_plugins.core.moments import by_label
-from hdfa_plugins.core.probes import put_probes
-from hdfa_plugins.core.summarising import Block
+from hdfa_plugins.core.statistics import by_label
+from hdfa_plugins.core.summaries import Block
+from hdfa_plugins.core.unknown import set_calibration_samples
 
 _AT_MOST = 10  # one sample in so many, of a class
-# `probes` is shared out as if among so many of the one or the other.
+# The setting `probes` is shared out as if among so many of the one or the other.
 _EXPERIENCES, _CLASSES = 4, 100
 _HOTTEST = 100.0
 
 
-def stand_ins(labels: Tensor, probes: int) -> dict[int, int]:
+def held_out_rows(labels: Tensor, probes: int) -> dict[int, int]:
     """The rows to hold out, and for each another of its class, to be trained on in its place."""
     groups, found = by_label(labels), dict[int, int]()
     most = max(probes // _CLASSES, probes // _EXPERIENCES // len(groups))
@@ -29,30 +29,29 @@ def stand_ins(labels: Tensor, probes: int) -> dict[int, int]:
 
 
 @torch.no_grad()
-def check_and_learn(known: Known, feed: Feed, network: nn.Module, held: Samples) -> Known:
-    """Weigh and temper the fitted models by the samples, which then join them, as their probes."""
+def check_and_learn(known: Ensemble, feed: Feed, network: nn.Module, held: Samples) -> Ensemble:
+    """Weigh and temper the fitted models by the samples, and then let the models learn those."""
     networks, (model, anchor) = known.networks(network), known
-    both, labels = read_usual(feed, networks, held, range(len(held)))
+    both, labels = read_inliers(feed, networks, held, range(len(held)))
     features, earlier = list(both.chunk(len(networks), 1)), model.classifier.temperature
     for part in known.models:
         part.classifier.temperature = torch.ones_like(earlier)
     if anchor is not None:
         scores = model.classifier.scores(features[0]), anchor.model.classifier.scores(features[1])
-        known = Known(model, anchor.after_contest(*scores, labels))
+        known = Ensemble(model, anchor.after_validation(*scores, labels))
     # The samples speak for their own classes.
     share = _share_of(model, labels)
-    temperature = (
-        earlier ** (1 - share) * _modest_temperature(known.scores(features), labels) ** share
-    )
+    measured = _modest_temperature(known.scores(features), labels)
+    temperature = earlier ** (1 - share) * measured**share
     for part, x in zip(known.models, features, strict=True):
         part.classifier.temperature, x = temperature.clone(), part.embed(x)
         part.statistics.add(Block(k, x[rows]) for k, rows in by_label(labels).items())
         if part is model:  # The first network has not trained on this experience at all.
-            put_probes(part.statistics, labels, x)
+            set_calibration_samples(part.statistics, labels, x)
     return known
 
 
-def dilute_temperature(known: Known, labels: Tensor) -> None:
+def dilute_temperature(known: Ensemble, labels: Tensor) -> None:
     """Classes that arrive without held-out samples count for a temperature of 1."""
     for part in known.models:
         part.classifier.temperature = part.classifier.temperature ** (1 - _share_of(part, labels))

@@ -1,25 +1,86 @@
-"""The paper's way to train a network: its classifier keeps the weights that training gives it."""
+"""The paper's three stages, in which the classifier keeps the weights that training gives it.
+
+`Settings(refit=False)` chooses them. The first stage trains on the base classes, the second
+meta-trains the ODEs (see `core.learning`), and the third trains on each later experience.
+"""
 
 import torch
 from torch import Tensor, nn
 
+from hdfa_plugins._support import distributed
 from hdfa_plugins._support.devices import full_precision
 from hdfa_plugins._support.modules import rows_of
+from hdfa_plugins.continual.consolidation import follow_drift
+from hdfa_plugins.continual.ensemble import Drift
+from hdfa_plugins.continual.procedure import Continual
 from hdfa_plugins.continual.rehearsal import Rehearsal
-from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.continual.samples import Feed, Samples, read_all, spread_over
+from hdfa_plugins.core.distributions import ClassNormals
+from hdfa_plugins.core.estimators.paper import nearest_pairs
 from hdfa_plugins.core.inner_loop import on_sphere
 from hdfa_plugins.core.model import Model
-from hdfa_plugins.core.moments import by_label, shuffled_places, within_classes
-from hdfa_plugins.core.synthesis import nearest_pairs
+from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.core.statistics import by_label, shuffled_places, within_classes
 from hdfa_plugins.geometry.distances import distance_at
 
 # A network that trains sharpens the logits by itself, and learns less from ones that start sharp.
-SCALE_WHILE_MOVING = 0.4
-_LEARNING_RATE, _MOMENTUM = 0.012, 0.9
+_SCALE_WHILE_MOVING = 0.4
+# The classifier's own SGD. These and the next two were chosen on held-out training samples.
+_LEARNING_RATE = 0.012
+_MOMENTUM = 0.9
 # An old class's weight in the loss, against a new one's. Its exemplars are replayed as well.
 _OLD_AGAINST_NEW = 0.5
 _DISTILLATION_UNIT = 0.1  # so that one `distillation_weight` suits both ways of training
 _RIDGE = 0.01  # of the mean squared norm; centred class means are never independent
+_MOST_EXEMPLARS = 100  # a class, on average, that are read from a strategy's buffer
+
+
+class PaperProcedure(Continual):
+    """Trained weights depend on the feature transform, so it stays as training left it."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        network: nn.Module,
+        heads: tuple[str, ...],
+        example: Tensor,
+        settings: Settings,
+    ) -> None:
+        super().__init__(feed, network, heads, example, settings)
+        if self.moves and self.settings.scale == settings.scale:  # unless the user's layer set it
+            self.classifier.geometry[1] *= _SCALE_WHILE_MOVING
+
+    def start_classes(self, data: Samples, ids: list[int]) -> None:
+        if not ids:
+            return
+        assert data.labels is not None
+        groups = by_label(data.labels)
+        rows = torch.cat([groups[k][:_MOST_EXEMPLARS] for k in ids]).tolist()
+        with self._repeatable():
+            start_weights(self.trainer, *read_all(self.feed, [self.network], data, rows))
+        distributed.broadcast(self.classifier.state_dict().values())
+
+    def rehearsal(self, arriving: int) -> Rehearsal:
+        with self._repeatable():
+            rows = spread_over(len(self.exemplars), _MOST_EXEMPLARS * len(self.trainer.statistics))
+            found = read_all(self.feed, [self.network], self.exemplars, rows) if rows else None
+        return PaperRehearsal(self.trainer, self.owned, found, arriving)
+
+    def _warm_start(self, data: Samples) -> None:
+        """The old weights stay, and `start_classes` has set the new ones."""
+
+    def _settle(self, model: Model, features: Tensor, is_trainer: bool) -> None:
+        model.settle(features)
+
+    def _follow(self, model: Model, before: Tensor, after: Tensor, labels: Tensor) -> Drift:
+        return follow_drift(model, before, after, labels, recentre=False)
+
+    def _refit(self, model: Model, untrained: Tensor) -> None:
+        model.refit(only=untrained)
+
+    @property
+    def _keeps_first(self) -> bool:
+        return False
 
 
 @torch.no_grad()
@@ -31,8 +92,8 @@ def start_weights(model: Model, features: Tensor, labels: Tensor) -> None:
     """
     head, ids = model.classifier, labels.unique()
     if not head.settled:
-        head.embedding.observe(features, memory=0)
-    means, _ = within_classes(head.embedding(features), labels)
+        head.transform.observe(features, memory=0)
+    means, _ = within_classes(head.transform(features), labels)
     if not len(model.statistics):
         left, sizes, right = torch.linalg.svd(means, full_matrices=False)
         means = left * sizes * (sizes**2 + _RIDGE * sizes.square().mean() + 1e-12).rsqrt() @ right
@@ -62,7 +123,7 @@ class PaperRehearsal(Rehearsal):
         features, labels = exemplars
         if torch.isin(known, labels).all():
             with full_precision(features.device):
-                x, rows = model.place(model.embed(features)) @ self._basis, by_label(labels)
+                x, rows = model.standardise(model.embed(features)) @ self._basis, by_label(labels)
             groups = [x[rows[label]] for label in known.tolist()]
             self._pool = nn.utils.rnn.pad_sequence(groups, batch_first=True)
             self._counts = known.new_tensor([[len(group)] for group in groups])
@@ -86,20 +147,21 @@ class PaperRehearsal(Rehearsal):
         """Only the network's gradient is weighted down: SGD would slow the weights too."""
         if not self.owned:
             return features
-        return super().take(features).detach().lerp(features, self.gentleness().to(features))
+        return super().take(features).detach().lerp(features, self.gradient_scale().to(features))
 
     def weights(self) -> dict[str, Tensor | float]:
         settings = self.model.settings
         return {
             "cross_entropy": 1.0,
             "augmentation": settings.augmentation_weight * self.balance,
-            "distillation": settings.distillation_weight * (1 if self.owned else self.gentleness()),
+            "distillation": settings.distillation_weight
+            * (1 if self.owned else self.gradient_scale()),
         }
 
-    def _rehearsed(self, remembered: Classes) -> Classes:
-        """The flows may reshape the classes, but not widen them on average.
+    def _rehearsed(self, remembered: ClassNormals) -> ClassNormals:
+        """The ODEs may reshape the classes, but not widen them on average.
 
-        Wider ones speed up the inner loop that trained the flows. Here they would crowd out the
+        Wider ones speed up the inner loop that trained the ODEs. Here they would crowd out the
         new classes' real samples.
         """
         classes = remembered if self._pool is None else self._from_exemplars(self._pool)
@@ -109,17 +171,17 @@ class PaperRehearsal(Rehearsal):
         )
 
     @torch.no_grad()
-    def _from_exemplars(self, pool: Tensor) -> Classes:
+    def _from_exemplars(self, pool: Tensor) -> ClassNormals:
         shots = self.model.settings.rehearse_from
         places = shuffled_places(self._counts, pool.shape[1])[:, :shots]
         with full_precision(places.device):
             drawn = pool.take_along_dim(places[..., None], 1)
-            moments = self._moments.from_own(drawn, places < self._counts)
-            return self.model.estimator.estimate(moments, self._pairs).all_classes()
+            moments = self._moments.with_samples(drawn, places < self._counts)
+            return self.model.estimator(moments, self._pairs).all_classes()
 
     def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
-        """The mean squared geodesic distance. Unsquared, its pull never eases near the target."""
-        embed = self.classifier.embedding
+        """The mean squared geodesic distance. Unsquared, it is as steep near the target."""
+        embed = self.classifier.transform
         with full_precision(features.device):
             gaps = distance_at(embed(features), embed(previous), self.classifier.kappa)
         return _DISTILLATION_UNIT * gaps.square().mean()

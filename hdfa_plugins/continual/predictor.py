@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._migrations import PREDICTOR
-from hdfa_plugins._support.modules import GrowingModule, takes_as_keywords
-from hdfa_plugins._support.storage import under
+from hdfa_plugins._support.modules import StoredModule, takes_as_keywords
+from hdfa_plugins._support.storage import PREDICTOR
+from hdfa_plugins._support.structures import under
 from hdfa_plugins.continual.backbone import features_of, head_of
-from hdfa_plugins.continual.ensemble import Known, together
+from hdfa_plugins.continual.ensemble import Ensemble, together
 from hdfa_plugins.continual.growth import changed_attributes, restore_attributes, shrunk
 from hdfa_plugins.core.head import HyperbolicClassifier
-from hdfa_plugins.core.unknown import Detector, judge_of, scored
+from hdfa_plugins.core.unknown import Detector, scored, scorer_of
 
 
 class Predictor(nn.Module):
@@ -60,18 +60,22 @@ class Predictor(nn.Module):
         self.eval()
 
     @classmethod
-    def _of(cls, heads: Sequence[str], network: nn.Module, known: Known) -> "Predictor":
+    def _of(cls, heads: Sequence[str], network: nn.Module, known: Ensemble) -> "Predictor":
         (model, anchor), new = known, cls(nn.Identity(), "")
         new.network, new.classifier = copy.deepcopy((network, model.classifier))
         new.heads, new._width = tuple(heads), _width(model.classifier.classes)
         if anchor is not None:
             new.first, new.anchor = copy.deepcopy((anchor.network, anchor.model.classifier))
             new.share = new.classifier.geometry.new_tensor(anchor.share)
-            new.temperature = new.share.new_tensor(anchor.temperature) if anchor.carried else None
+            new.temperature = (
+                new.share.new_tensor(anchor.temperature) if anchor.without_exemplars else None
+            )
         # The first network's statistics are exact, so its threshold does not go stale.
         reader, new.detector = known.models[-1], Detector(model.classifier.in_features)
         if len(reader.classifier.fit.rows):
-            new.detector = Detector.of(reader, judge := judge_of(reader)).calibrate(scored(judge))
+            new.detector = Detector.of(reader, scorer := scorer_of(reader)).calibrate(
+                scored(scorer)
+            )
         new.detector.to(new.classifier.geometry)
         return new.eval()
 
@@ -150,11 +154,11 @@ def _width(classes: Tensor) -> int:
 
 def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """A state dict may come from before or after the network moved."""
-    earlier, held = under(f"{prefix}first.", state), module.first
-    fits = held is not None and held.state_dict().keys() >= {
+    earlier, given = under(f"{prefix}first.", state), module.first
+    fits = given is not None and given.state_dict().keys() >= {
         k for k in earlier if not _in_head(module, k)
     }
-    source = held if held is not None and fits else module.network
+    source = given if given is not None and fits else module.network
     module.first = shrunk(source, earlier, module.heads) if earlier else None
     for name in ("network", "first") if earlier else ("network",):
         _keep_own_head(module, getattr(module, name), state, f"{prefix}{name}.")
@@ -182,7 +186,7 @@ def _keep_own_head(
     module: Predictor, network: nn.Module, state: dict[str, Tensor], prefix: str
 ) -> None:
     """The network runs only as far as its head, so a stored head of another size is not needed."""
-    if any(isinstance(head_of(network, head), GrowingModule) for head in module.heads):
+    if any(isinstance(head_of(network, head), StoredModule) for head in module.heads):
         return
     own, stored = network.state_dict(), under(prefix, state)
     for key in (key for key in own | stored if _in_head(module, key)):

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
 from hdfa_plugins._support.modules import NotFinite
-from hdfa_plugins.continual.backbone import body_parameters, frozen_copy
+from hdfa_plugins.continual.backbone import backbone_parameters, frozen_copy
 from hdfa_plugins.continual.samples import Feed, Samples, read_all
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 
 _SAMPLES, _CLASSES = 256, 16  # the most that each network is judged on
 _CONTROLS = 2  # copies with shuffled weights, since one of them may be unlucky
@@ -51,7 +51,7 @@ def classifies_well(
 def _shuffled(network: nn.Module, heads: Sequence[str]) -> Iterator[nn.Module]:
     control = frozen_copy(network)
     for _ in range(_CONTROLS):
-        for weight in (p for p in body_parameters(control, heads) if p.ndim > 1):
+        for weight in (p for p in backbone_parameters(control, heads) if p.ndim > 1):
             order = torch.randperm(weight.numel(), device=weight.device)
             weight.data = weight.flatten()[order].view(weight.shape)
         yield control

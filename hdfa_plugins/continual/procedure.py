@@ -21,10 +21,9 @@ from hdfa_plugins.continual.backbone import (
     head_of,
     same_features,
 )
-from hdfa_plugins.continual.consolidation import follow_drift, gather, settle
-from hdfa_plugins.continual.ensemble import Anchor, Known
+from hdfa_plugins.continual.consolidation import drift_samples, first_features, follow_drift, gather
+from hdfa_plugins.continual.ensemble import Anchor, Drift, Ensemble
 from hdfa_plugins.continual.held_out import check_and_learn, dilute_temperature
-from hdfa_plugins.continual.paper_stages import SCALE_WHILE_MOVING, PaperRehearsal, start_weights
 from hdfa_plugins.continual.pretrained import classifies_well
 from hdfa_plugins.continual.rehearsal import Rehearsal
 from hdfa_plugins.continual.samples import (
@@ -32,18 +31,15 @@ from hdfa_plugins.continual.samples import (
     Feed,
     OwnExemplars,
     Samples,
-    read_all,
     spread_over,
 )
 from hdfa_plugins.core.head import HyperbolicClassifier
 from hdfa_plugins.core.model import Model
-from hdfa_plugins.core.moments import by_label
 from hdfa_plugins.core.sampling import sample
 from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.core.unknown import judge_of, scored
+from hdfa_plugins.core.unknown import scored, scorer_of
 
-_WARM_START_SAMPLES = 1024
-_MOST_EXEMPLARS = 100  # a class, on average, that are read from a strategy's buffer
+_WARM_START_SAMPLES = 1024  # of an experience, to which its first weights are fitted
 
 
 class Experience(NamedTuple):
@@ -56,7 +52,9 @@ class Experience(NamedTuple):
 
 
 class Continual:
-    """The classes, the exemplars, and two earlier copies of the network.
+    """Our default procedure: all weights are refitted to the classes after each experience.
+
+    It keeps the classes, the exemplars, and two earlier copies of the network.
 
     `trainer` reads the present network's features, and its weights train with the network. `first`
     is the network as it came, if that classifies well, or else after the first experience. Once
@@ -78,15 +76,12 @@ class Continual:
             dtype = torch.promote_types(example.dtype, torch.float32)
             layer = HyperbolicClassifier(example.shape[1]).to(feed.device, dtype).eval()
         self.settings = _agree(layer, settings)
-        if not settings.refit and self.settings.scale == settings.scale:
-            layer.geometry[1] *= SCALE_WHILE_MOVING if self.moves else 1
         self.trainer, self.exemplars = Model(layer, self.settings), NO_SAMPLES
-        self.trainer.estimator.own_features = self.moves
         self.own: OwnExemplars | None = None  # where the strategy has no buffer that serves
         self.anchor: Anchor | None = None
         self.previous: nn.Module | None = None
         self.first = frozen_copy(network) if self._keeps_first and self.moves else None
-        self.finished: Known | None = None  # what was known as the experience in hand began
+        self.finished: Ensemble | None = None  # what was known as the experience in hand began
         self._to_review: tuple[dict[str, Any], Experience] | None = None
 
     @property
@@ -94,8 +89,8 @@ class Continual:
         return self.trainer.classifier
 
     @property
-    def known(self) -> Known:
-        return Known(self.trainer, self.anchor)
+    def known(self) -> Ensemble:
+        return Ensemble(self.trainer, self.anchor)
 
     @property
     def training(self) -> bool:
@@ -122,7 +117,7 @@ class Continual:
 
     def keep_finished(self) -> None:
         """Set aside what the finished experiences have taught, before a new one changes it."""
-        self.finished = self.finished or Known(self.trainer.fork(), self.anchor)
+        self.finished = self.finished or Ensemble(self.trainer.fork(), self.anchor)
 
     def begin(self, data: Samples | None, remembered: Samples | None) -> None:
         """Start an experience. The densities go, as they know nothing of its classes.
@@ -132,36 +127,15 @@ class Continual:
         if remembered is None:
             self.own = self.own or OwnExemplars(self.settings.exemplars)
         self.exemplars = self.own.samples if self.own else remembered or NO_SAMPLES
-        classifier = self.classifier
-        if data is not None and self.previous is not None and self.settings.refit:
-            # Weights that start out fitted spare the backbone the first steps' large gradients.
-            fitted = self.trainer.fork()
-            with self._repeatable():
-                some = data.subset(spread_over(len(data), _WARM_START_SAMPLES))
-                gather(fitted, self.feed, self.network, some)
-                fitted.refit()
-            classifier.embedding.load_state_dict(fitted.classifier.embedding.state_dict())
-            classifier.geometry = fitted.classifier.geometry
-            classifier.weight.data = fitted.classifier.weight.data
-        classifier.fit.forget()
+        if data is not None and self.previous is not None:
+            self._warm_start(data)
+        self.classifier.fit.forget()
 
     def start_classes(self, data: Samples, ids: list[int]) -> None:
-        """Where training's weights are kept, give the classes `ids`, which are new, their first."""
-        if ids and not self.settings.refit:
-            assert data.labels is not None
-            groups = by_label(data.labels)
-            rows = torch.cat([groups[k][:_MOST_EXEMPLARS] for k in ids]).tolist()
-            with self._repeatable():
-                start_weights(self.trainer, *read_all(self.feed, [self.network], data, rows))
-            distributed.broadcast(self.classifier.state_dict().values())
+        """Give the new classes `ids` their first weights. Here, `begin` does that for all."""
 
     def rehearsal(self, arriving: int) -> Rehearsal:
-        if self.settings.refit:
-            return Rehearsal(self.trainer, self.owned, arriving)
-        with self._repeatable():
-            rows = spread_over(len(self.exemplars), _MOST_EXEMPLARS * len(self.trainer.statistics))
-            found = read_all(self.feed, [self.network], self.exemplars, rows) if rows else None
-        return PaperRehearsal(self.trainer, self.owned, found, arriving)
+        return Rehearsal(self.trainer, self.owned, arriving)
 
     def finish(self, experience: Experience) -> None:
         """Take in the experience's data. If that fails, nothing here has changed."""
@@ -188,7 +162,7 @@ class Continual:
 
     def consolidated(
         self, experience: Experience, own: OwnExemplars | None = None, final: bool = False
-    ) -> Known:
+    ) -> Ensemble:
         """A copy that has taken in the data, of which `own` keeps some; `final` may meta-train."""
         (data, held_out, trained, relabelled), feed, network = experience, self.feed, self.network
         fitted = data.subset(sorted(set(range(len(data))) - set(held_out))) if held_out else data
@@ -199,14 +173,18 @@ class Continual:
         no_exemplars = self.own is not None and not self.settings.exemplars
         with self._repeatable():
             if self.previous is not None and self._has_left(self.previous):
-                drift = follow_drift(model, feed, self.previous, network, self.exemplars, data)
+                sources = self.exemplars, data, len(model.statistics)
+                drift = self._follow(model, *drift_samples(feed, self.previous, network, *sources))
                 anchor = anchor and anchor.after_drift(drift)
-            anchor = anchor and anchor._replace(model=anchor.model.fork(), carried=no_exemplars)
-            known = Known(model, anchor)
+            anchor = anchor and anchor._replace(
+                model=anchor.model.fork(), without_exemplars=no_exemplars
+            )
+            known = Ensemble(model, anchor)
             for part, reader in zip(known.models, known.networks(network), strict=True):
-                settle(part, feed, reader, data, part is model and self.moves)
+                if not part.classifier.settled:
+                    self._settle(part, first_features(feed, reader, data), part is model)
                 gather(part, feed, reader, fitted, own if part is model else None, meta=final)
-                part.refit(None if self.settings.refit else untrained)
+                self._refit(part, untrained)
             if held_out:
                 known = check_and_learn(known, feed, network, data.subset(held_out))
                 for part in known.models:
@@ -226,6 +204,30 @@ class Continual:
     def remember_network(self) -> None:
         self._remember(self._copy_of_network())
 
+    def _warm_start(self, data: Samples) -> None:
+        """Weights that start out fitted spare the backbone the first steps' large gradients."""
+        classifier, fitted = self.classifier, self.trainer.fork()
+        with self._repeatable():
+            some = data.subset(spread_over(len(data), _WARM_START_SAMPLES))
+            gather(fitted, self.feed, self.network, some)
+            fitted.refit()
+        classifier.transform.load_state_dict(fitted.classifier.transform.state_dict())
+        classifier.geometry = fitted.classifier.geometry
+        classifier.weight.data = fitted.classifier.weight.data
+
+    def _settle(self, model: Model, features: Tensor, is_trainer: bool) -> None:
+        """Fit the model's transform to its first features, for good."""
+        nonlinear, soft = not model.estimator.in_ball, is_trainer and self.moves
+        model.classifier.transform.fit(features, None, nonlinear, soft)
+        model.settle(features)
+
+    def _follow(self, model: Model, before: Tensor, after: Tensor, labels: Tensor) -> Drift:
+        return follow_drift(model, before, after, labels)
+
+    def _refit(self, model: Model, untrained: Tensor) -> None:
+        """`untrained` are the ids whose weights no training step has set."""
+        model.refit()
+
     def _copy_of_network(self) -> nn.Module | None:
         return frozen_copy(self.network) if self.first is not None or self.moves else None
 
@@ -241,7 +243,6 @@ class Continual:
         anchor = Anchor(self.first, self.trainer.fork())
         if len(self.trainer.statistics):
             return anchor
-        anchor.model.estimator.own_features = False  # As it came, it has fitted no class of these.
         with self._repeatable():
             worth = classifies_well(self.feed, self.first, self.heads, data, self.network)
         return anchor if distributed.gather(worth)[0] else None
@@ -252,7 +253,7 @@ class Continual:
     @property
     def _keeps_first(self) -> bool:
         """A layer of the user's network answers by itself."""
-        return self.settings.keep_first and self.settings.refit and self.owned
+        return self.settings.keep_first and self.owned
 
     @contextmanager
     def _repeatable(self) -> Iterator[None]:
@@ -260,10 +261,10 @@ class Continual:
             yield
 
 
-def _forget_samples(known: Known) -> None:
-    """Probes are samples too. Those of the model that sets the threshold leave their scores."""
-    known.models[-1].statistics = scored(judge_of(known.models[-1]))
-    known.model.statistics.drop_probes()
+def _forget_samples(known: Ensemble) -> None:
+    """Drop the calibration samples. Those of the model that sets the threshold leave scores."""
+    known.models[-1].statistics = scored(scorer_of(known.models[-1]))
+    known.model.statistics.drop_calibration_samples()
 
 
 def _agree(layer: HyperbolicClassifier, settings: Settings) -> Settings:

@@ -1,4 +1,9 @@
-"""The losses of one training step, while a network learns new classes."""
+"""The losses of one training step, while a network learns new classes.
+
+Old classes are rehearsed through their distributions, as in IL2A (Zhu et al., "Class-Incremental
+Learning via Dual Augmentation", NeurIPS 2021). The numbers here were chosen on held-out training
+images.
+"""
 
 from collections.abc import Sequence
 
@@ -8,18 +13,21 @@ from torch import Tensor, nn
 from hdfa_plugins._support.devices import full_precision
 from hdfa_plugins._support.modules import rows_of
 from hdfa_plugins.continual.targets import Targets
-from hdfa_plugins.core.distributions import Classes
-from hdfa_plugins.core.losses import LOSSES
+from hdfa_plugins.core.distributions import ClassNormals
+from hdfa_plugins.core.inner_loop import fit_weights, repeatable
+from hdfa_plugins.core.losses import LOSSES, augmentation_loss
 from hdfa_plugins.core.model import Model
 from hdfa_plugins.geometry.distances import distance_at
 
 # The refit after the experience uses every class at full rank; a single step need not.
 _RANK = 16
 _CLASSES = 48
-_LEARNING_RATE = 3e-3
+_LEARNING_RATE = 3e-3  # of Adam, for the weights that the user's optimiser lacks
 # Distillation through a map is the stiffer, the more old classes there are for each that arrives.
 # It is loose only where a first network guards what that loses.
-_STIFFNESS, _LOOSEST, _STIFFEST = 0.12, 0.3, 2.0
+_STIFFNESS = 0.12
+_LOOSEST = 0.3
+_STIFFEST = 2.0
 _SPREAD = 8.0  # About that of a batch-normalised network's features.
 
 
@@ -37,14 +45,14 @@ class Rehearsal:
         self.model, self.classifier, self.owned = model, model.classifier, owned
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self.targets = Targets(self.classifier)
-        self._classes: Classes | None = None
+        self._classes: ClassNormals | None = None
         stiffness = _STIFFNESS * len(model.statistics) / max(1, arriving)
         loosest = _LOOSEST if owned and model.settings.keep_first else 1.0
         self._stiffness = min(_STIFFEST, max(loosest, stiffness))
         self.projector: Tensor | None = None
         if not len(model.statistics):
             return
-        if self.may_drift and model.estimator.space.keeps_lengths:
+        if self.may_drift and not model.estimator.in_ball:
             width = self.classifier.in_features
             self.projector = nn.Parameter(self.synthetic.new_zeros(width, width))
         if model.settings.augment:
@@ -71,22 +79,22 @@ class Rehearsal:
 
     @torch.no_grad()
     def _estimate(self) -> None:
-        estimator, moments = self.model.estimator, self.model.moments()
+        settings, moments = self.model.settings, self.model.moments()
         assert moments.basis is not None
-        estimate = estimator.estimate(moments)
+        distributions = self.model.estimator(moments)
         self._moments, self._basis = moments, moments.basis
-        self._classes = estimate.all_classes().with_rank(_RANK)
-        if estimate.synthetic is not None:
-            with estimator.repeatable(moments.mean.device):
-                weights = estimator.fit(estimate)[len(moments.mean) :] @ moments.basis.mT
-            self.synthetic = nn.Parameter(self.classifier.from_tangent(weights))
+        self._classes = distributions.all_classes().with_rank(_RANK)
+        if distributions.synthetic is not None:
+            with repeatable(settings, moments.mean.device):
+                weights = fit_weights(distributions, settings)[len(moments.mean) :]
+            self.synthetic = nn.Parameter(self.classifier.from_tangent(weights @ moments.basis.mT))
 
-    def gentleness(self) -> Tensor:
+    def gradient_scale(self) -> Tensor:
         """A weight for all terms, at most 1, that suits them to a rate chosen for a linear head.
 
-        The embedding divides by the features' spread, so a small spread magnifies the gradient.
+        The transform divides by the features' spread, so a small spread magnifies the gradient.
         """
-        return (self.classifier.embedding.spread() / _SPREAD).clamp(1e-4, 1)
+        return (self.classifier.transform.spread() / _SPREAD).clamp(1e-4, 1)
 
     def take(self, features: Tensor) -> Tensor:
         """A step's features, as its terms are to read them."""
@@ -96,7 +104,7 @@ class Rehearsal:
 
     def weights(self) -> dict[str, Tensor | float]:
         """Of the terms, by their names."""
-        settings, share = self.model.settings, self.gentleness() if self.owned else 1.0
+        settings, share = self.model.settings, self.gradient_scale() if self.owned else 1.0
         return {
             "cross_entropy": share,
             "augmentation": share * settings.augmentation_weight,
@@ -108,7 +116,7 @@ class Rehearsal:
         head = self.classifier
         with full_precision(features.device):
             weights = head.to_tangent(torch.cat([head.weight, self.synthetic, self.targets.weight]))
-            logits = head.distance_logits(head.embedding(features), weights)
+            logits = head.distance_logits(head.transform(features), weights)
             parts = map(self.targets.losses, logits.split(list(map(len, labels))), labels)
             losses, counted = map(torch.cat, zip(*parts, strict=True))
         return losses.sum() / counted.sum().clamp_min(1)
@@ -130,20 +138,22 @@ class Rehearsal:
         classes = classes.select(order[:_CLASSES])
         with full_precision(weights.device):
             scale = head.geometry[1] * LOSSES[settings.loss].steepness
-            loss = self.model.estimator.objective(classes, head.kappa, scale)
+            options = {"hard_negatives": settings.rivals, "draws": settings.draws}
+            loss = augmentation_loss(settings.loss, classes, head.kappa, scale, **options)
             return loss(head.to_tangent(torch.cat([weights[order], others])) @ self._basis).mean()
 
-    def _rehearsed(self, remembered: Classes) -> Classes:
+    def _rehearsed(self, remembered: ClassNormals) -> ClassNormals:
         return remembered
 
     def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
         """How far the features are from the previous network's, of the same inputs.
 
-        Where the statistics can be carried along and the weights refitted, the features may move
-        freely, so long as a learned linear map still recovers the previous ones. Otherwise this is
-        the mean geodesic distance.
+        Where the statistics can follow the drift and the weights are refitted, the features may
+        move freely, so long as a learned linear map still recovers the previous ones (Fini et al.,
+        "Self-Supervised Models are Continual Learners", CVPR 2022). Otherwise this is the mean
+        geodesic distance.
         """
-        embed = self.classifier.embedding
+        embed = self.classifier.transform
         with full_precision(features.device):
             x, target = embed(features), embed(previous)
             if self.projector is None:

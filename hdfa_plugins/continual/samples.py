@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 
 from hdfa_plugins._support.structures import leaves
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,10 @@ class OwnExemplars:
 
 
 def herd(features: Tensor, count: int) -> list[int]:
-    """Rows of (N, d) features, greedily chosen so that their running mean follows the class's."""
+    """Rows of (N, d) features, greedily chosen so that their running mean follows the class's.
+
+    This is herding, as in iCaRL (Rebuffi et al., 2017).
+    """
     centred = features - features.mean(0)
     cost, total = centred.square().sum(1), torch.zeros_like(centred[0])
     chosen: list[int] = []

@@ -1,14 +1,22 @@
-"""Wrapped normals: one as a torch distribution, and a set of classes as the core holds them."""
+"""The distributions that stage 3 gives, and stage 4's readout, which makes logits of them.
+
+In the ball, a class is a wrapped normal (Nagano et al., "A Wrapped Normal Distribution on
+Hyperbolic Space for Gradient-Based Learning", ICML 2019).
+"""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, constraints
 
+from hdfa_plugins._support.structures import leaves
+from hdfa_plugins.core.preprocessing import bound
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add
-from hdfa_plugins.geometry.hyperboloid import lift, root, stretch, translate
+from hdfa_plugins.geometry.hyperboloid import gram_distance, lift, root, stretch, translate
 from hdfa_plugins.geometry.numerics import (
     Curvature,
     dot,
@@ -17,6 +25,11 @@ from hdfa_plugins.geometry.numerics import (
     log_sinhc,
     square_sum,
 )
+from hdfa_plugins.geometry.pairwise import distances_to
+
+DENSITIES: dict[str, type["Density"]] = {}  # by the name that each is stored under
+UNLIKELY = 16.0  # A log-probability below minus this counts for nothing.
+_LEAST_LOG_PROBABILITY = -500.0
 
 
 class WrappedNormal(Distribution):
@@ -81,7 +94,7 @@ class WrappedNormal(Distribution):
         return self.tangent.log_prob(v) - n * math.log(2) - (n - 1) * log_sinhc(tau2)
 
 
-class Classes(NamedTuple):
+class ClassNormals(NamedTuple):
     """Wrapped normals of C classes, on the principal axes of their shared covariance.
 
     On those axes the shared part is diagonal, so `diagonal` holds it along with the class's own:
@@ -97,7 +110,7 @@ class Classes(NamedTuple):
         """The diagonal of Σ."""
         return self.diagonal + square_sum(self.factor, -2).squeeze(-2)
 
-    def with_rank(self, rank: int) -> "Classes":
+    def with_rank(self, rank: int) -> "ClassNormals":
         """Pad the factor with zeros, or fold its trailing rows into the diagonal."""
         missing = rank - self.factor.shape[-2]
         if missing >= 0:
@@ -106,14 +119,14 @@ class Classes(NamedTuple):
         folded = self.diagonal + square_sum(self.factor[..., rank:, :], -2).squeeze(-2)
         return self._replace(diagonal=folded, factor=self.factor[..., :rank, :])
 
-    def select(self, index: Tensor) -> "Classes":
+    def select(self, index: Tensor) -> "ClassNormals":
         axis = self.prototype.ndim - 2
-        return Classes(*(part.index_select(axis, index) for part in self))
+        return ClassNormals(*(part.index_select(axis, index) for part in self))
 
-    def join(self, other: "Classes") -> "Classes":
+    def join(self, other: "ClassNormals") -> "ClassNormals":
         rank, axis = max(self.factor.shape[-2], other.factor.shape[-2]), self.prototype.ndim - 2
         parts = zip(self.with_rank(rank), other.with_rank(rank), strict=True)
-        return Classes(*(torch.cat(pair, axis) for pair in parts))
+        return ClassNormals(*(torch.cat(pair, axis) for pair in parts))
 
     def sample(self, draws: int, kappa: Tensor) -> Tensor:
         """Tangent vectors at the origin, (..., C, draws, d), differentiable in the parameters."""
@@ -124,7 +137,7 @@ class Classes(NamedTuple):
         return translate(self.prototype.unsqueeze(-2), v, kappa.unsqueeze(-1))
 
 
-def wrap(mean: Tensor, diagonal: Tensor, factor: Tensor, kappa: Tensor) -> Classes:
+def wrap(mean: Tensor, diagonal: Tensor, factor: Tensor, kappa: Tensor) -> ClassNormals:
     """The wrapped normals of features x whose moments at the origin are given.
 
     The prototype is the mean feature, and (μ, Σ) are the moments of v = log₀(−p ⊕ x). With ‖x‖
@@ -140,4 +153,117 @@ def wrap(mean: Tensor, diagonal: Tensor, factor: Tensor, kappa: Tensor) -> Class
     axis, scale = p.space.unsqueeze(-2), (back * gain).unsqueeze(-1)
     along = inner(factor, axis) * (scale * bend.unsqueeze(-1))
     scaled = (factor * scale).addcmul_(along, axis)
-    return Classes(mean, back * offset, diagonal * scale[..., 0] ** 2, scaled)
+    return ClassNormals(mean, back * offset, diagonal * scale[..., 0] ** 2, scaled)
+
+
+@dataclass(frozen=True)
+class Density:
+    """The real classes' densities, as tensors that can be stored. Queries meet them in `logits`.
+
+    `class Mine(Density, name="mine")` lets a classifier store one under that name.
+    """
+
+    name: ClassVar[str]
+    in_ball: ClassVar[bool] = True  # whether its queries are bounded features, or only standardised
+    derived: ClassVar[tuple[str, ...]] = ()  # the large arrays that a file leaves to `derive`
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name, DENSITIES[name] = name, cls
+
+    def logits(self, x: Tensor, distances: Tensor, readout: "Readout") -> Tensor:
+        """From queries (..., N, d) on the principal axes, and their distances to the weights."""
+        raise NotImplementedError
+
+    def for_weights(self, weights: Tensor) -> "Density":
+        """The density that goes with the real classes' fitted weights (..., C, d)."""
+        return self
+
+    def arrays(self) -> dict[str, Tensor]:
+        """The tensors by name. A field's own fields are named as in `subclusters_mean`."""
+        return {"_".join(keys): t for keys, t in leaves(self).items() if t is not None}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Tensor]) -> Self:
+        return cls(**arrays)
+
+    @classmethod
+    def derive(cls, stored: dict[str, Tensor], moments: Any) -> dict[str, Tensor]:
+        """The `derived` arrays from the others, by linear algebra that no release may change."""
+        return {}
+
+    @staticmethod
+    def shorten_tail(log_probabilities: Tensor) -> Tensor:
+        """Keep log-probabilities within what any loss can take."""
+        return log_probabilities.clamp_min(_LEAST_LOG_PROBABILITY)
+
+
+class InnerLoopParameters(NamedTuple):
+    """The learned hyperparameters with which weights are fitted to the distributions."""
+
+    scale: Tensor  # of the logits, in the augmentation loss
+    step_size: Tensor
+    damping: Tensor  # of the preconditioner, in mean eigenvalues
+    start_gain: Tensor  # the starting weights' length, as a share of the class means'
+    readout_scale: Tensor  # of the logits, in the distance readout
+
+
+class ClassDistributions(NamedTuple):
+    """What an estimator makes of the classes' moments."""
+
+    real: ClassNormals
+    synthetic: ClassNormals | None  # unseen classes, between pairs of real ones
+    kappa: Tensor  # (..., 1, 1): √|curvature|
+    penalty: Tensor  # (...): the hierarchy regulariser of the synthetic classes
+    spectrum: Tensor  # the shared covariance's variances, in the ball
+    gain: Tensor | float  # (..., C, 1): the scale of a class in the ball, against its moments'
+    inner_loop: InnerLoopParameters
+    density: Density | None = None
+    in_ball: bool = True  # whether queries are bounded features, or only standardised
+    # The multiple of each class's covariance that `real` holds for the loss, as ISDA's λ.
+    strength: Tensor | float = 1.0
+
+    def all_classes(self) -> ClassNormals:
+        return self.real if self.synthetic is None else self.real.join(self.synthetic)
+
+
+class Readout(NamedTuple):
+    """logit = −scale · d(x, w), as in the paper, or what a `density` makes of those distances."""
+
+    weights: Tensor  # (..., C + P, d): of the real classes, then of the synthetic ones
+    real: int  # C
+    kappa: Tensor  # (..., 1, 1)
+    scale: Tensor
+    density: Any = None  # a Density
+    basis: Tensor | None = None  # (d, d): the density's axes, where they are not the weights'
+    in_ball: bool = True  # whether queries are bounded features, or only standardised
+
+    def logits(self, x: Tensor) -> Tensor:
+        """(..., N, d) -> (..., N, C), over the real classes."""
+        return self.all_logits(x)[..., : self.real]
+
+    def all_logits(self, x: Tensor) -> Tensor:
+        """The real classes' logits, followed by those of any synthetic classes that are scored."""
+        if self.density is None:
+            return -self.scale * self.distances(x)
+        return self.density.logits(self._rotated(x), self.distances(x), self)
+
+    def logits_and_unknown(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits (..., N, C), and a score (..., N) that is higher for no known class."""
+        return self.density.logits_and_unknown(self._rotated(x), self.distances(x))
+
+    def fixed(self) -> Callable[[Tensor], Tensor]:
+        """`logits` of (N, d) queries, for weights that will not change and need no gradient."""
+        if self.density is None or not self.weights.is_cpu:  # A GPU's kernel takes one launch.
+            return self.logits
+        distances = distances_to(self.weights, self.kappa)
+        return lambda x: self.density.logits(self._rotated(x), distances(self._bounded(x)), self)
+
+    def distances(self, x: Tensor) -> Tensor:
+        """From the queries to all weights, (..., N, C + P)."""
+        return gram_distance(self._bounded(x), self.weights, self.kappa)
+
+    def _bounded(self, x: Tensor) -> Tensor:
+        return x if self.in_ball else bound(x)
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        return x if self.basis is None else x @ self.basis

@@ -1,33 +1,88 @@
-"""The classifier layer, with both readouts."""
+"""The classifier as a layer of a network, and the fitted state that it answers from."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._migrations.tensors import classifier_hook
 from hdfa_plugins._support.devices import full_precision
-from hdfa_plugins._support.modules import GrowingModule, check_finite, rows_of
+from hdfa_plugins._support.modules import StoredModule, check_finite, rows_of
+from hdfa_plugins._support.structures import under
 from hdfa_plugins._support.torch_internals import on_host
-from hdfa_plugins.core.embedding import Embedding
-from hdfa_plugins.core.engine import UNLIKELY, Engine
-from hdfa_plugins.core.held import HeldFit
-from hdfa_plugins.core.readout import Readout
+from hdfa_plugins.core.distributions import DENSITIES, UNLIKELY, Density, Readout
+from hdfa_plugins.core.preprocessing import FeatureTransform
 from hdfa_plugins.core.settings import ReadoutName, Settings
 
-_RUNNING_SAMPLES = 2048
-_CHUNK_ELEMENTS = 2**22
+_RUNNING_SAMPLES = 2048  # The centre follows about so many of the latest training features.
+_CHUNK_NUMBERS = 2**22  # that the products of one chunk of queries may hold
 
 
-class HyperbolicClassifier(GrowingModule):
+class FittedState(StoredModule):
+    """What a fit leaves beside the weights. The density's arrays are a submodule of its name."""
+
+    rows: Tensor  # of the classifier, for the fitted classes; empty before a fit
+    basis: Tensor  # (d, d): the density's axes
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("basis", torch.zeros(0))
+        self.kind: type[Density] = Density  # The base class stands for no density.
+        self.register_load_state_dict_pre_hook(_make_room_for_density)
+
+    def density(self) -> Any:
+        if self.kind is Density:
+            return None
+        arrays = self.get_submodule(self.kind.name).named_buffers(remove_duplicate=False)
+        return self.kind.from_arrays(dict(arrays))
+
+    def set(self, rows: Tensor, basis: Tensor, density: Density | None) -> None:
+        self.forget()
+        self.rows = rows
+        if density is not None:
+            self.basis = basis.contiguous()
+            self._set_density(type(density), density.arrays())
+
+    def forget(self) -> None:
+        self.rows, self.basis = self.rows.new_zeros(0), self.basis.new_zeros(0)
+        self._set_density(Density, {})
+
+    def _set_density(self, kind: type[Density], arrays: dict[str, Tensor]) -> None:
+        if self.kind is not Density:
+            delattr(self, self.kind.name)
+        self.kind = kind
+        if arrays:
+            self.add_module(kind.name, holder := nn.Module())
+            for name, tensor in arrays.items():
+                # Laid out as a saved file's tensors are, so that a loaded copy rounds alike.
+                holder.register_buffer(name, tensor.detach().contiguous())
+
+
+def _make_room_for_density(
+    fit: FittedState, state: dict[str, Tensor], prefix: str, *_: Any
+) -> None:
+    """A state dict may hold any kind of density, or none."""
+    if f"{prefix}rows" not in state:
+        return
+    fit._set_density(Density, {})
+    for name, kind in DENSITIES.items():
+        if stored := under(f"{prefix}{name}.", state):
+            like = {True: fit.basis, False: fit.rows}
+            room = {n: like[t.is_floating_point()].new_empty(t.shape) for n, t in stored.items()}
+            kind.from_arrays(room)  # It refuses a density that lacks a field.
+            fit._set_density(kind, room)
+
+
+class HyperbolicClassifier(StoredModule):
     """A last layer that scores (N, in_features) features by softmax(−scale · d(x, w)).
 
     Column k of the output is class id k. Features are centred and their radius is bounded, by
     statistics that follow the training batches as a batch norm's do.
 
     Once HDFA has fitted the layer, eval mode uses `readout`: "distance" is the paper's, and
-    "likelihood" adds each class's log-density to that logit.
+    "likelihood" scores by each class's log-density and that distance together.
 
     Args:
         in_features: The width of the features.
@@ -60,9 +115,8 @@ class HyperbolicClassifier(GrowingModule):
         super().__init__()
         Settings(curvature=curvature, scale=scale, readout=readout)
         self.in_features, self.readout = in_features, readout
-        self.embedding = Embedding(in_features)
-        self.fit = HeldFit()
-        self.register_load_state_dict_pre_hook(classifier_hook)
+        self.transform = FeatureTransform(in_features)
+        self.fit = FittedState()
         self.register_buffer("classes", torch.arange(num_classes))
         self.register_buffer("geometry", torch.tensor([-curvature, scale]))
         self.register_buffer("temperature", torch.tensor(1.0))
@@ -102,7 +156,7 @@ class HyperbolicClassifier(GrowingModule):
         return self.scores(features, use_fit=not self.training)
 
     def scores(self, features: Tensor, use_fit: bool = True, width: int = 0) -> Tensor:
-        """The output in eval mode; without `use_fit`, by the weights as they are.
+        """The output in eval mode. Without `use_fit`, it is by the distances to the weights alone.
 
         An export cannot read the number of columns from `classes`, so it needs their `width`.
         """
@@ -114,18 +168,18 @@ class HyperbolicClassifier(GrowingModule):
                 flat = features.reshape(-1, features.shape[-1])
                 parts = [readout.logits(self.inputs(part)) for part in self.chunks(flat)]
                 logits = torch.cat(parts).view(*features.shape[:-1], len(ids))
-                logits = self.log_chances(logits)
+                logits = self.log_probabilities(logits)
             else:
                 weights, ids = self.to_tangent(self.weight), self.classes
-                logits = self.distance_logits(self.embedding(features), weights)
+                logits = self.distance_logits(self.transform(features), weights)
         return widened(logits, ids, width or int(on_host(self.classes).max()) + 1)
 
-    def log_chances(self, logits: Tensor) -> Tensor:
-        """Log-probabilities, whose order is kept but whose tail is short enough for any loss."""
+    def log_probabilities(self, logits: Tensor) -> Tensor:
+        """Apply the temperature and the priors, and shorten the tail to suit any loss."""
         logits = logits / self.temperature
         if len(self.log_priors):
             logits = logits + self.log_priors[self.classes[self.fit.rows]]
-        return (self.fit.engine or Engine).shorten_tail(logits.log_softmax(-1))
+        return self.fit.kind.shorten_tail(logits.log_softmax(-1))
 
     def by_class(self) -> Callable[[Tensor], Tensor]:
         """(N, d) features to log-probabilities of the fitted classes, in order of their ids.
@@ -140,10 +194,10 @@ class HyperbolicClassifier(GrowingModule):
     def read(
         self, readout: Callable[[Tensor], Tensor], columns: Tensor, features: Tensor
     ) -> Tensor:
-        """Those `columns` of a fitted readout's log-probabilities."""
+        """The log-probabilities of features by a fitted readout, in the order `columns`."""
         with full_precision(features.device):
             logits = readout(self.inputs(features))
-        return self.log_chances(logits).index_select(-1, columns)
+        return self.log_probabilities(logits).index_select(-1, columns)
 
     def fitted(self, name: str) -> Readout:
         """The readout of that name, over the fitted classes in the order of `fit.rows`."""
@@ -154,17 +208,19 @@ class HyperbolicClassifier(GrowingModule):
                 "Fit it with readout='likelihood', which serves both."
             )
         readout = self._by_distance(weights)
-        return readout._replace(density=density, basis=self.fit.basis, space=self.fit.space)
+        in_ball = self.fit.kind.in_ball
+        return readout._replace(density=density, basis=self.fit.basis, in_ball=in_ball)
 
     def inputs(self, features: Tensor) -> Tensor:
         """Features as the fitted readout takes them."""
-        space, embedding = self.fit.space, self.embedding
-        return space.place(embedding, space.embed(embedding, features))
+        if self.fit.kind.in_ball:
+            return self.transform(features)
+        return self.transform.standardise_query(self.transform.prepare(features))
 
     def chunk(self) -> int:
         """How many queries to score at once. Each meets about every vector that is held."""
         vectors = sum(t.numel() for t in self.fit.buffers()) // self.in_features
-        return max(16, _CHUNK_ELEMENTS // (vectors + 16 * len(self.classes) + self.in_features))
+        return max(16, _CHUNK_NUMBERS // (vectors + 16 * len(self.classes) + self.in_features))
 
     def chunks(self, features: Tensor) -> Sequence[Tensor]:
         """An exported program takes any number of rows, so it cannot count pieces of them."""
@@ -179,21 +235,24 @@ class HyperbolicClassifier(GrowingModule):
             return
         if features.is_cpu:  # Elsewhere this would wait. `observe` passes over such a batch.
             check_finite(features, "The features", "Check the inputs, or lower the learning rate.")
-        self.embedding.observe(features.reshape(-1, features.shape[-1]), _RUNNING_SAMPLES)
+        self.transform.observe(features.reshape(-1, features.shape[-1]), _RUNNING_SAMPLES)
 
     @property
     def kappa(self) -> Tensor:
         return self.geometry[0].sqrt()
 
     def to_tangent(self, weight: Tensor) -> Tensor:
-        """Weights are stored so that logits answer a gradient step alike at any scale."""
+        """Stored weights as tangent vectors.
+
+        They are stored magnified, so that logits answer a gradient step alike at any scale.
+        """
         return weight * (4 / self.geometry[1]).clamp_max(1)
 
     def from_tangent(self, tangent: Tensor) -> Tensor:
         return tangent * (self.geometry[1] / 4).clamp_min(1)
 
     def distance_logits(self, x: Tensor, weights: Tensor) -> Tensor:
-        """The logits of embedded features against any tangent weights, for training."""
+        """The logits of transformed features against any tangent weights, for training."""
         logits = self._by_distance(weights).logits(x.reshape(-1, x.shape[-1]))
         # Measuring from the origin's distance leaves the softmax as it is, and the logits near 0.
         from_origin = 2 * self.geometry[1] * x.norm(dim=-1, keepdim=True)

@@ -1,4 +1,7 @@
-"""The outer loop: gradient steps through the inner steps, stopped early on held-out classes."""
+"""The outer loop: gradient steps through the inner steps, stopped early on held-out classes.
+
+This is the paper's Algorithm 1, a bi-level optimisation as in MAML (Finn et al., 2017).
+"""
 
 import copy
 import math
@@ -6,21 +9,24 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._migrations import META_CHECKPOINT
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins._support.messages import progress
+from hdfa_plugins._support.storage import META_CHECKPOINT
+from hdfa_plugins._support.structures import under
 from hdfa_plugins.core.settings import Settings
 
 UNKNOWN = -1  # The label of a query that is of no known class.
-_CHECKS = 12
-_PATIENCE = 4
-# The few calibrated numbers must be able to change severalfold; the flows' weights must not.
-_KNOB_TRAVEL = 2.0
+_CHECKS = 12  # validations in a run
+_PATIENCE = 4  # validations without a gain, after which the run stops
+# The hyperparameters' logarithms can move by this much in a run. They must be able to change
+# severalfold, where the ODEs' weights must not.
+_HYPERPARAMETER_TRAVEL = 2.0
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,
     "sgd": partial(torch.optim.SGD, momentum=0.9),
@@ -68,16 +74,18 @@ def meta_train(
 
     A killed run goes on from its last check in `checkpoint`, which a finished run removes.
     """
-    steps, history = settings.meta_steps, History()
+    steps, history, tuned = settings.meta_steps, History(), backbone if backbone_lr else None
+    trained = nn.ModuleList([learner] if tuned is None else [learner, tuned])
+    # Loading can exchange a module's parts, so it comes before their parameters are listed.
+    saved = _load(checkpoint, trained) if checkpoint and checkpoint.exists() else None
     named = [(name, p) for name, p in learner.named_parameters() if p.requires_grad]
+    hyperparameter_lr = _HYPERPARAMETER_TRAVEL / max(steps, 40)
     groups: list[tuple[Iterable[nn.Parameter], float]] = [
-        ([p for name, p in named if "knobs." not in name], settings.meta_lr),
-        ([p for name, p in named if "knobs." in name], _KNOB_TRAVEL / max(steps, 40)),
+        ([p for name, p in named if "hyperparameters." not in name], settings.meta_lr),
+        ([p for name, p in named if "hyperparameters." in name], hyperparameter_lr),
     ]
-    trained = nn.ModuleList([learner])
-    if backbone is not None and backbone_lr:
-        groups.append(([p for p in backbone.parameters() if p.requires_grad], backbone_lr))
-        trained.append(backbone)
+    if tuned is not None:
+        groups.append(([p for p in tuned.parameters() if p.requires_grad], backbone_lr))
     parameters = [p for group, _ in groups for p in group]
     if not parameters or not steps:
         return history
@@ -99,8 +107,9 @@ def meta_train(
             best = copy.deepcopy(trained.state_dict())
 
     try:
-        if checkpoint and checkpoint.exists():
-            best, history = _resume(checkpoint, trained, optimizer, next_inputs)
+        if saved:
+            best, history = saved.best, saved.history
+            _resume(saved, optimizer, next_inputs)
         else:
             check(0)
         remaining = range(len(history.losses) + 1, steps + 1)
@@ -140,30 +149,36 @@ def _save(
     META_CHECKPOINT.write(path, tensors, {"losses": history.losses, "scores": history.scores})
 
 
-def _resume(
-    path: Path,
-    trained: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    next_inputs: Callable[[], object] | None,
-) -> tuple[dict[str, Tensor], History]:
-    """The best state so far and the history. The inputs of the steps that are done are skipped."""
-    with META_CHECKPOINT.read(path) as (tensors, saved):
-        parts: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in tensors.items():
-            part, key = name.split("/")
-            parts.setdefault(part, {})[key] = tensor
+class _Saved(NamedTuple):
+    best: dict[str, Tensor]  # the state that has validated best
+    moments: dict[int, dict[str, Tensor]]  # the optimiser's, by the parameter's number
+    generators: dict[str, Tensor]  # by the type of device
+    history: History
+
+
+def _load(path: Path, trained: nn.Module) -> _Saved:
+    """Give `trained` its state at the checkpoint, and return the rest of that."""
+    with META_CHECKPOINT.read(path) as (tensors, metadata):
+        parts = {name: under(f"{name}/", tensors) for name in {k.split("/")[0] for k in tensors}}
         trained.load_state_dict(parts["now"])
-        moments = {int(part): state for part, state in parts.items() if part.isdigit()}
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        history = History(saved["losses"], {int(k): v for k, v in saved["scores"].items()})
-        best, generator = parts["best"], parts["generator"]["cpu"]
-    for _ in history.losses:
+        scores = {int(step): score for step, score in metadata["scores"].items()}
+        moments = {int(name): state for name, state in parts.items() if name.isdigit()}
+        history = History(metadata["losses"], scores)
+        return _Saved(parts["best"], moments, parts["generator"], history)
+
+
+def _resume(
+    saved: _Saved, optimizer: torch.optim.Optimizer, next_inputs: Callable[[], object] | None
+) -> None:
+    """Restore the optimiser and the generators, and skip the inputs of the steps that are done."""
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved.moments})
+    for _ in saved.history.losses:
         if next_inputs:
             next_inputs()
-    torch.set_rng_state(generator)
-    if (device := _device(optimizer)).type in parts["generator"].keys() - {"cpu"}:
-        torch.get_device_module(device).set_rng_state(parts["generator"][device.type], device)
-    return best, history
+    generators = saved.generators
+    torch.set_rng_state(generators["cpu"])
+    if (device := _device(optimizer)).type in generators.keys() - {"cpu"}:
+        torch.get_device_module(device).set_rng_state(generators[device.type], device)
 
 
 def _device(optimizer: torch.optim.Optimizer) -> torch.device:
@@ -183,7 +198,7 @@ def _update(
     if not nn.utils.clip_grad_norm_(parameters, 5.0).isfinite():
         raise FloatingPointError(
             f"Meta-training diverged at step {step}: the loss is {loss.item():g} and its gradient "
-            "is not finite. The flows keep their last good state. Lower `meta_lr`, and check the "
+            "is not finite. The ODEs keep their last good state. Lower `meta_lr`, and check the "
             "features for NaN."
         )
     optimizer.step()

@@ -1,26 +1,28 @@
-"""The model of classes that keep arriving."""
+"""The four stages, joined into one model of classes that keep arriving."""
 
 import copy
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import full_precision
-from hdfa_plugins._support.modules import rows_of
-from hdfa_plugins.core.classes import ClassStatistics
-from hdfa_plugins.core.engines import make_engine
+from hdfa_plugins._support.modules import StoredModule, rows_of
+from hdfa_plugins.core.estimators import ESTIMATORS, PretrainedEstimator
 from hdfa_plugins.core.head import HyperbolicClassifier
+from hdfa_plugins.core.inner_loop import fit_weights, repeatable
 from hdfa_plugins.core.meta_training import History
-from hdfa_plugins.core.moments import Moments
-from hdfa_plugins.core.readout import arrays_of
+from hdfa_plugins.core.preprocessing import bound
 from hdfa_plugins.core.settings import INCREMENTAL_CONSTANTS, Settings
+from hdfa_plugins.core.statistics import ClassStatistics, Moments
+from hdfa_plugins.core.summaries import Block
 
 
-class Model(nn.Module):
-    """Embedding, class statistics, estimator and readout: all that `HDFA` or the plugin knows.
+class Model(StoredModule):
+    """All that `HDFA` or the plugin knows: `learn` gathers statistics, and `refit` does the rest.
 
-    The embedding and the readout live in `classifier`, so that a layer of the user's own network
-    can be that part, and predict by itself.
+    The feature transform, the weights and the density live in `classifier`, so that a layer of the
+    user's own network can be that part, and predict by itself.
     """
 
     meta_trained: Tensor
@@ -30,47 +32,97 @@ class Model(nn.Module):
         self.settings, self.history, self.classifier = settings, History(), classifier
         dim, like = classifier.in_features, classifier.geometry
         self.statistics = ClassStatistics(dim, settings.rank, settings.probes).to(like)
-        self.estimator = make_engine(dim, settings, INCREMENTAL_CONSTANTS).to(like)
+        estimator = ESTIMATORS[settings.estimator](dim, settings, INCREMENTAL_CONSTANTS)
+        self.estimator = estimator.to(like)
         self.register_buffer("meta_trained", torch.tensor(False, device=like.device))
 
     @classmethod
     def of_width(cls, dim: int, settings: Settings, like: Tensor | None = None) -> "Model":
-        """One with a classifier of its own, on the device and in the dtype of `like`."""
+        """A model with a classifier of its own, on the device and in the dtype of `like`."""
         classifier = HyperbolicClassifier(dim, readout=settings.readout)
         return cls(classifier if like is None else classifier.to(like), settings).eval()
+
+    @property
+    def awaits_meta_training(self) -> bool:
+        return self.settings.meta_steps > 0 and not self.meta_trained
 
     def fork(self) -> "Model":
         """A copy that shares the large tensors, which are replaced but never changed in place."""
         parts = (self.statistics, self.classifier.fit)
         return copy.deepcopy(self, {id(t): t for part in parts for t in part.buffers()})
 
-    def settle(self, features: Tensor, *, trains: bool = False, keep_frame: bool = False) -> None:
-        """Fix the embedding, from a sample of the first data.
-
-        `trains` says that gradients will pass through it. `keep_frame` leaves its transform as it
-        is, and only centres: trained weights that will not be refitted depend on it.
-        """
-        embedding = self.classifier.embedding
-        if not keep_frame:
-            embedding.fix(features, None, may_bend=self.estimator.space.keeps_lengths, soft=trains)
-        embedding.observe(features, memory=0)
+    def settle(self, features: Tensor) -> None:
+        """Centre the transform on some of the first features, and stop it following batches."""
+        self.classifier.transform.observe(features, memory=0)
         self.classifier.settled.fill_(True)
 
     def embed(self, features: Tensor) -> Tensor:
-        """Features as the statistics take them."""
-        return self.estimator.space.embed(self.classifier.embedding, features)
+        """A backbone's features, as the statistics take them."""
+        return self.embed_prepared(self.classifier.transform.prepare(features))
 
-    def place(self, embedded: Tensor) -> Tensor:
-        """From there to the space of `moments`, but for their basis."""
-        return self.estimator.space.place(self.classifier.embedding, embedded)
+    def embed_prepared(self, prepared: Tensor) -> Tensor:
+        """The rest of `embed`, for features that have had the transform's first step."""
+        transform = self.classifier.transform
+        return bound(transform.standardise(prepared)) if self.estimator.in_ball else prepared
 
-    def moments(self, statistics: ClassStatistics | None = None) -> Moments:
+    def standardise(self, embedded: Tensor) -> Tensor:
+        """Map embedded features into the space of `moments`, without rotating onto its axes."""
+        transform = self.classifier.transform
+        return embedded if self.estimator.in_ball else transform.standardise_query(embedded)
+
+    def learn(self, blocks: Iterable[Block], classes: int) -> None:
+        """Add blocks of embedded features, of that many classes, to the statistics."""
+        first_rows = slice(self.settings.estimate_from or None)
+        self.statistics.add((block.select(first_rows) for block in blocks), classes)
+
+    def restandardise(self, statistics: ClassStatistics) -> None:
+        """Let the centre and the scales follow the classes, unless statistics depend on them."""
+        if not self.estimator.in_ball:
+            self.classifier.transform.fit_to_classes(statistics.by_column())
+
+    def moments(
+        self, statistics: ClassStatistics | None = None, basis: Tensor | None = None
+    ) -> Moments:
+        """Of these statistics or the model's, on the axes `basis` or on the principal ones."""
         statistics = self.statistics if statistics is None else statistics
-        return self.estimator.space.moments(self.classifier.embedding, statistics)
+        if self.estimator.in_ball:
+            return statistics.moments(basis=basis)
+        transform = self.classifier.transform
+        moments = statistics.moments(transform.centre, transform.scaling(), basis)
+        assert moments.basis is not None
+        origin = transform.standardise(transform.zero())[None]
+        return moments._replace(origin=origin @ moments.basis)
 
-    def reframe(self, statistics: ClassStatistics | None = None) -> None:
-        statistics = self.statistics if statistics is None else statistics
-        self.estimator.space.reframe(self.classifier.embedding, statistics)
+    @torch.no_grad()
+    def refit(self, only: Tensor | None = None) -> None:
+        """Estimate every class, and fit its weight. Given ids, `only` their weights change."""
+        classifier, ids = self.classifier, self.statistics.classes
+        with repeatable(self.settings, ids.device), full_precision(ids.device):
+            if only is None:
+                self.restandardise(self.statistics)
+            moments = self.moments()
+            basis, distributions = moments.basis, self.estimator(moments)
+            assert basis is not None
+            _require_finite(distributions.kappa, *distributions.real[:3])
+
+            classifier.add_classes(ids.tolist())
+            rows = rows_of(classifier.classes, ids)
+            chosen = slice(None) if only is None else torch.isin(ids, only).nonzero()[:, 0]
+            if len(ids[chosen]):
+                weights = fit_weights(distributions, self.settings)[: len(ids)] @ basis.mT
+                _require_finite(weights)
+                fitted_scale = distributions.inner_loop.readout_scale
+                scale = fitted_scale if only is None else classifier.geometry[1]
+                classifier.set_weights(ids[chosen], weights[chosen], scale)
+            curvature = distributions.kappa.square().clamp(1e-8, 10).flatten()
+            classifier.geometry = torch.cat([curvature, classifier.geometry[1:]])
+
+            if density := distributions.density:
+                # The classifier's weights are the ones that count: `only` may have kept some.
+                weights = classifier.to_tangent(classifier.weight[rows]) @ basis
+                density = density.for_weights(weights)
+                _require_finite(*density.arrays().values())
+        classifier.fit.set(rows, basis, density)
 
     def remove(self, ids: list[int]) -> None:
         """Forget the classes of these sorted ids, and number the others without gaps."""
@@ -79,57 +131,25 @@ class Model(nn.Module):
         statistics.remove(gone)
         kept = ~torch.isin(classifier.classes, gone)
         classifier.weight = nn.Parameter(classifier.weight.detach()[kept])
-        own = classifier.classes[kept]
-        classifier.classes = own - torch.searchsorted(gone, own)
-        for name in ("classes", "probe_classes", "score_classes"):
-            own = getattr(statistics, name)
-            setattr(statistics, name, own - torch.searchsorted(gone, own))
+        classifier.classes = _renumbered(classifier.classes[kept], gone)
+        for name in ("classes", "calibration_classes", "score_classes"):
+            setattr(statistics, name, _renumbered(getattr(statistics, name), gone))
         classifier.fit.forget()
 
-    @torch.no_grad()
-    def refit(self, only: Tensor | None = None) -> None:
-        """Estimate every class and fit its weight. Given ids, `only` their weights change."""
-        classifier, ids = self.classifier, self.statistics.classes
-        chosen = slice(None) if only is None else torch.isin(ids, only).nonzero()[:, 0]
-        with self.estimator.repeatable(ids.device), full_precision(ids.device):
-            if only is None:
-                self.reframe()
-            moments = self.moments()
-            assert moments.basis is not None
-            estimate = self.estimator.estimate(moments)
-            _require_finite(estimate.kappa, *estimate.real[:3])
-            classifier.add_classes(ids.tolist())
-            if len(ids[chosen]):
-                weights = self.estimator.fit(estimate)[: len(ids)] @ moments.basis.mT
-                _require_finite(weights)
-                fitted_scale = estimate.knobs["readout_scale"]
-                scale = fitted_scale if only is None else classifier.geometry[1]
-                classifier.set_weights(ids[chosen], weights[chosen], scale)
-            curvature = estimate.kappa.square().clamp(1e-8, 10).flatten()
-            classifier.geometry = torch.cat([curvature, classifier.geometry[1:]])
-            notes = estimate.notes
-            del estimate  # It is as large as the statistics.
-            self.read_out(moments, notes)
+    def renew_estimator(self) -> None:
+        """Take this release's pretrained ODEs, in place of those that a file brought."""
+        if isinstance(old := self.estimator, PretrainedEstimator):
+            new = ESTIMATORS[self.settings.estimator](old.dim, old.settings, old.constants)
+            self.estimator = new.to(self.classifier.geometry)
 
-    @torch.no_grad()
-    def read_out(self, moments: Moments | None = None, notes: object = None) -> None:
-        """Give the classifier the engine's density, for its weights as they are."""
-        classifier, ids = self.classifier, self.statistics.classes
-        rows = rows_of(classifier.classes, ids)
-        with full_precision(ids.device):
-            moments = moments or self.moments()
-            assert moments.basis is not None
-            notes = notes or self.estimator.estimate(moments).notes
-            weights = classifier.to_tangent(classifier.weight[rows]) @ moments.basis
-            density = self.estimator.density(moments, weights, notes)
-            density = self.estimator.with_unknown(density, weights, notes)
-        _require_finite(*(arrays_of(density).values() if density else ()))
-        classifier.fit.hold(rows, moments.basis, self.estimator.name, density)
+
+def _renumbered(ids: Tensor, gone: Tensor) -> Tensor:
+    return ids - torch.searchsorted(gone, ids)
 
 
 def _require_finite(*tensors: Tensor) -> None:
-    if tensors and not torch.stack([t.sum().float() for t in tensors]).isfinite().all():
+    if not torch.stack([t.sum().float() for t in tensors]).isfinite().all():
         raise FloatingPointError(
-            "A flow diverged: the estimated distributions are not finite. The classifier keeps "
-            "its last state. Lower `meta_lr`, or pass flows=False."
+            "A neural ODE diverged: the estimated distributions are not finite. The classifier "
+            "keeps its last state. Lower `meta_lr`, or pass flows=False."
         )

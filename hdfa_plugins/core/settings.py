@@ -18,23 +18,26 @@ T = TypeVar("T")
 TaskName = Literal["classifier", "plugin", "episodes"]
 
 
-class Owner(NamedTuple):
+class Scope(NamedTuple):
+    """Where a setting can act. Each field's type names its scopes, so an unused one is refused."""
+
     where: str  # completes "It acts only …"
     acts: Callable[[Any, TaskName], object]  # given the settings
 
 
-Plugin = Annotated[T, Owner("in HDFAPlugin", lambda s, task: task == "plugin")]
-Incremental = Annotated[T, Owner("in HDFA and HDFAPlugin", lambda s, task: task != "episodes")]
-Episodes = Annotated[T, Owner("in the episodic learners", lambda s, task: task == "episodes")]
-Augmented = Annotated[T, Owner("with augment=True", lambda s, task: s.augment)]
-Sampled = Annotated[T, Owner("with loss='sampled'", lambda s, task: s.loss == "sampled")]
-Synthetic = Annotated[T, Owner("with pairs above 0", lambda s, task: s.augment and s.pairs)]
-Meta = Annotated[T, Owner("with meta_steps above 0", lambda s, task: s.meta_steps)]
-Refitted = Annotated[T, Owner("with refit=True", lambda s, task: s.refit)]
-Staged = Annotated[T, Owner("with refit=False", lambda s, task: not s.refit)]
+Plugin = Annotated[T, Scope("in HDFAPlugin", lambda s, task: task == "plugin")]
+Incremental = Annotated[T, Scope("in HDFA and HDFAPlugin", lambda s, task: task != "episodes")]
+Episodes = Annotated[T, Scope("in the episodic learners", lambda s, task: task == "episodes")]
+Augmented = Annotated[T, Scope("with augment=True", lambda s, task: s.augment)]
+Sampled = Annotated[T, Scope("with loss='sampled'", lambda s, task: s.loss == "sampled")]
+Synthetic = Annotated[T, Scope("with pairs above 0", lambda s, task: s.augment and s.pairs)]
+Meta = Annotated[T, Scope("with meta_steps above 0", lambda s, task: s.meta_steps)]
+Refitted = Annotated[T, Scope("with refit=True", lambda s, task: s.refit)]
+Staged = Annotated[T, Scope("with refit=False", lambda s, task: not s.refit)]
 
 
-# Chosen on the validation classes of CIFAR-FS and FC100.
+# Each preset says where it departs from the defaults of `Settings`. This one was chosen on the
+# validation classes of CIFAR-FS and FC100.
 EPISODIC: dict[str, Any] = {
     "whiten": True,
     "scale": 8.0,
@@ -104,12 +107,12 @@ PAPER_ZERO_SHOT: dict[str, Any] = PAPER_FEW_SHOT | {
 OF_EPISODES = EPISODIC, EPISODIC | ZERO_SHOT, PAPER_FEW_SHOT, PAPER_OPEN_SET, PAPER_ZERO_SHOT
 
 
-class Constants(NamedTuple):
-    """Where a task starts the knobs that `Settings` has no field for."""
+class TaskConstants(NamedTuple):
+    """Where a task starts the hyperparameters that `Settings` has no field for."""
 
     damping: float  # of the inner loop's preconditioner, in mean eigenvalues
     first_scale: float  # The starting weights are shortened to give logits of at most this scale.
-    # Of the densities that the paper's engine can add to its distances:
+    # Of the likelihood readout for the paper's estimator:
     evidence: float  # their weight in the logit
     ridge: float  # in mean eigenvalues
     log_det_weight: float
@@ -117,11 +120,11 @@ class Constants(NamedTuple):
 
 
 # Chosen on held-out training data of CIFAR-100.
-INCREMENTAL_CONSTANTS = Constants(
+INCREMENTAL_CONSTANTS = TaskConstants(
     damping=0.3, evidence=0.22, ridge=0.12, log_det_weight=0.1, first_scale=10.0, allowance=2.0
 )
 # Chosen with EPISODIC.
-EPISODIC_CONSTANTS = Constants(
+EPISODIC_CONSTANTS = TaskConstants(
     damping=1.0, evidence=0.04, ridge=4.0, log_det_weight=0.5, first_scale=math.inf
 )
 
@@ -216,25 +219,23 @@ class Settings:
         return cls(**PAPER_ZERO_SHOT | changes)
 
 
-KINDS = get_type_hints(Settings)  # without their owners
-# The values of each field that has a list of them. A new engine or loss adds its name.
+KINDS = get_type_hints(Settings)  # without their scopes
+# The values of each field that has a list of them. A new estimator or loss adds its name.
 CHOICES = {n: dict.fromkeys(get_args(k)) for n, k in KINDS.items() if get_origin(k) is Literal}
 
 
-def idle(settings: Settings, task: TaskName) -> dict[str, str]:
+def unused_fields(settings: Settings, task: TaskName) -> dict[str, str]:
     """The fields that cannot act in this task beside the other fields, and where each could."""
-    owners = (
-        (f.name, own) for f in fields(Settings) for own in getattr(f.type, "__metadata__", ())
-    )
-    return {name: owner.where for name, owner in owners if not owner.acts(settings, task)}
+    scopes = ((f.name, s) for f in fields(Settings) for s in getattr(f.type, "__metadata__", ()))
+    return {name: scope.where for name, scope in scopes if not scope.acts(settings, task)}
 
 
-def refuse_idle(settings: Settings, task: TaskName, keywords: Collection[str] = ()) -> None:
-    """Refuse an idle field that is among the `keywords`, or departs from the nearest preset."""
+def refuse_unused(settings: Settings, task: TaskName, keywords: Collection[str] = ()) -> None:
+    """Refuse an unused field that is among the `keywords`, or departs from the nearest preset."""
     usual = [{}, PAPER, *(OF_EPISODES if task == "episodes" else ())]
     values, defaults = vars(settings).items(), vars(Settings())
     changed = min((dict(values - (defaults | preset).items()) for preset in usual), key=len)
-    for name, where in idle(settings, task).items():
+    for name, where in unused_fields(settings, task).items():
         if name in keywords or changed.get(name, defaults[name]) != defaults[name]:
             raise ValueError(
                 f"There is no use for the setting {name} here: it acts only {where}. Leave it out."

@@ -1,4 +1,9 @@
-"""Regressing class means on attributes, and scoring the result."""
+"""Regressing class means on attributes, and scoring the result.
+
+The regression follows Changpinyo et al., "Predicting Visual Exemplars of Unseen Classes for
+Zero-Shot Learning", ICCV 2017. The penalty on seen classes is calibrated stacking (Chao et al.,
+ECCV 2016).
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import full_precision, identity_like, in_float64, like
-from hdfa_plugins._support.modules import GrowingModule
+from hdfa_plugins._support.modules import StoredModule
 from hdfa_plugins.episodic.base_classes import NO_WHITENING, SHRINKAGES, BaseMetric, ascend
 
+# The grids from which validation classes choose.
 RIDGES = (0.3, 0.003, 0.03, 0.1, 1.0, 3.0)
 POWERS = (1.0, 0.5)
-_PENALTIES = 200
+_PENALTIES = 200  # that are tried
 
 
 class Samples(NamedTuple):
@@ -83,7 +89,7 @@ def regress(
     return like(kernel[count:] @ inverse, seen), like(inverse / inverse.diagonal()[:, None], seen)
 
 
-class AttributeRegression(GrowingModule):
+class AttributeRegression(StoredModule):
     """Regresses class means on attributes, and scores a feature by its cosine to each mean."""
 
     attributes: Tensor
@@ -108,14 +114,14 @@ class AttributeRegression(GrowingModule):
     def fit_most(self, seen: Samples) -> Samples:
         """Fit four in five of each class's samples, and return the others."""
         order, counts = seen.rows.argsort(stable=True), seen.rows.bincount()
-        held = (order.argsort() - (counts.cumsum(0) - counts)[seen.rows]) % 5 == 1
-        if not held.any():
+        left_out = (order.argsort() - (counts.cumsum(0) - counts)[seen.rows]) % 5 == 1
+        if not left_out.any():
             raise ValueError(
                 "Every training class has one sample, which leaves none to choose the seen-class "
                 "penalty on. Add samples."
             )
-        self.fit(seen._replace(features=seen.features[~held], rows=seen.rows[~held]))
-        return seen._replace(features=seen.features[held], rows=seen.rows[held])
+        self.fit(seen._replace(features=seen.features[~left_out], rows=seen.rows[~left_out]))
+        return seen._replace(features=seen.features[left_out], rows=seen.rows[left_out])
 
     def forward(self, features: Tensor, unseen: Tensor) -> Tensor:
         """Logits (N, C + U) of the seen classes, penalised, and those with attributes `unseen`."""

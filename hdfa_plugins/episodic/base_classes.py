@@ -7,21 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from hdfa_plugins._migrations.tensors import absent_hook
 from hdfa_plugins._support.devices import identity_like
-from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.core.embedding import Embedding, bound
-from hdfa_plugins.core.moments import centred, principal_axes, within_classes
+from hdfa_plugins._support.modules import StoredModule
+from hdfa_plugins.core.preprocessing import FeatureTransform, bound
+from hdfa_plugins.core.statistics import centred, principal_axes, within_classes
 from hdfa_plugins.geometry.numerics import cholesky, exact_inner
 
 SHRINKAGES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0)
 NO_WHITENING = 1e6
-_MAX_AXES = 128
+_MAX_AXES = 128  # of the base classes' means that are boosted, which bounds an episode's cost
 _BOOST_FLOOR = 0.25  # τ, in mean eigenvalues of B
 
 
 def ascend(merit: Callable[..., float], *grids: Sequence[float]) -> tuple[float, ...]:
-    """Maximise `merit` over one grid at a time, from their first values, until none gains."""
+    """Coordinate ascent of `merit` over the grids, from their first values, until none gains."""
     merit, best, before = cache(merit), tuple(grid[0] for grid in grids), None
     while best != before:
         before = best
@@ -31,13 +30,14 @@ def ascend(merit: Callable[..., float], *grids: Sequence[float]) -> tuple[float,
     return best
 
 
-class BaseMetric(GrowingModule):
+class BaseMetric(StoredModule):
     """Damps directions in which base classes spread, and boosts those in which their means differ.
 
         z = (S + shrinkage · mean eigenvalue · I)^−½ x,     z ← z + boost · B (B + τ)⁻¹ z
 
     S is the within-class covariance and B the second moment of the class means. With boost = 0
-    this is plain whitening. Output is on the principal axes of S, with radius about 1.
+    this is plain whitening, a Mahalanobis metric as in Simple CNAPS (Bateni et al., 2020). Output
+    is on the principal axes of S, with radius about 1.
     """
 
     basis: Tensor
@@ -51,7 +51,7 @@ class BaseMetric(GrowingModule):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.embedding = Embedding(dim)
+        self.transform = FeatureTransform(dim)
         self.register_buffer("basis", torch.eye(dim))
         self.register_buffer("variances", torch.full((dim,), 0.5 / dim))
         self.register_buffer("class_means", torch.zeros(0, dim))
@@ -64,10 +64,10 @@ class BaseMetric(GrowingModule):
     @torch.no_grad()
     def fit(self, features: Tensor, rows: Tensor) -> None:
         """Measure base features (N, d), whose classes `rows` (N,) count from 0 without gaps."""
-        self.embedding.observe(features, memory=0)
-        means, spread = within_classes(self.embedding(features), rows)
+        self.transform.observe(features, memory=0)
+        means, spread = within_classes(self.transform(features), rows)
         variances, basis = principal_axes(spread.mT @ spread / max(1, len(rows) - len(means)))
-        # An axis's sign is arbitrary. Keeping it lets trained flows survive a refit.
+        # An axis's sign is arbitrary. Keeping it lets trained ODEs survive a refit.
         # Contiguous, as a loaded one is, so that both round alike.
         self.basis = (basis * torch.where((basis * self.basis).sum(0) < 0, -1, 1)).contiguous()
         self.variances, self.class_means = variances, means @ self.basis
@@ -90,9 +90,9 @@ class BaseMetric(GrowingModule):
 
     def rotate(self, features: Tensor) -> Tensor:
         """The part of `forward` that the shrinkage and the boost do not change."""
-        return self.embedding(features) @ self.basis
+        return self.transform(features) @ self.basis
 
-    def landmarks(self, kept: Tensor | None = None) -> Tensor:
+    def base_directions(self, kept: Tensor | None = None) -> Tensor:
         """The base classes' means in the output space, at radius 1."""
         return nn.functional.normalize(self.stretch(self.class_means, kept), dim=-1)
 
@@ -102,18 +102,16 @@ class BaseMetric(GrowingModule):
     def boosted(self, z: Tensor, kept: Tensor | None = None, share: Tensor | float = 1.0) -> Tensor:
         """Whitened features (..., N, d) with that `share` of the boost, at a radius of about 1."""
         if not self.axes.shape[1]:
-            return bound(z, 1.0)
+            return bound(z)
         along = z @ self.axes @ self.emphasis(kept) * (share * self.boost)
-        return bound((along @ self.axes.mT).add_(z), 1.0)
+        return bound((along @ self.axes.mT).add_(z))
 
     def emphasis(self, kept: Tensor | None = None) -> Tensor:
         """B (B + τ)⁻¹, on the `axes`."""
         means, rank = (self.class_means * self.gain) @ self.axes, self.axes.shape[1]
         moment = exact_inner(means.mT if kept is None else means.mT * kept.unsqueeze(-2), means.mT)
-        tau, identity = (
-            _BOOST_FLOOR * means.square().sum() / rank + 1e-12,
-            identity_like(rank, means),
-        )
+        tau = _BOOST_FLOOR * means.square().sum() / rank + 1e-12
+        identity = identity_like(rank, means)
         # It is I − τ (B + τ)⁻¹. A batched LU would go to MAGMA, which waits for the host.
         root = cholesky(moment + tau * identity)
         inverse = torch.linalg.solve_triangular(root, identity.expand_as(root), upper=False)
@@ -123,12 +121,14 @@ class BaseMetric(GrowingModule):
 _SHARPNESS = 7.0  # from cosines to the logits that weigh the base classes
 
 
-class Pull(nn.Module):
-    """Turns a class's mean, and moves its samples along. Its length and their spread stay.
+class PrototypeCalibration(StoredModule):
+    """Rotates a class's mean, and moves its samples along. Its length and their spread stay.
 
         direction ← direction + weight / samples · Σ softmax(7 · cosines) · base class's direction
 
-    Much of a few samples' mean is chance, and what it shares with base classes is less so.
+    Much of a few samples' mean is noise, and what it shares with base classes is less so. This
+    follows TEEN (Wang et al., "Few-Shot Class-Incremental Learning via Training-Free Prototype
+    Calibration", NeurIPS 2023).
     """
 
     weight: Tensor
@@ -136,24 +136,25 @@ class Pull(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("weight", torch.zeros(()))
-        self.register_load_state_dict_pre_hook(absent_hook)
 
     def forward(
-        self, mean: Tensor, count: Tensor, landmarks: Tensor, kept: Tensor | None = None
+        self, mean: Tensor, count: Tensor, base_directions: Tensor, kept: Tensor | None = None
     ) -> Tensor:
-        """(..., ways, d) means of `count` samples, toward the `kept` unit (..., K, d) landmarks."""
+        """Turn means (..., ways, d) of `count` samples toward `kept` unit vectors (..., K, d)."""
         direction = normalize(mean, dim=-1)
-        shares = (_SHARPNESS * direction @ landmarks.mT).exp()
+        shares = (_SHARPNESS * direction @ base_directions.mT).exp()
         shares = normalize(shares if kept is None else shares * kept.unsqueeze(-2), 1, -1)
-        turned = normalize(direction + self.weight / count * shares @ landmarks, dim=-1)
+        turned = normalize(direction + self.weight / count * shares @ base_directions, dim=-1)
         return mean + mean.norm(dim=-1, keepdim=True) * (turned - direction)
 
 
 _RIDGE = 0.5  # mean variances. New classes spread more widely than those a backbone trained on.
 
 
-class ClassPrior(GrowingModule):
-    """On `axes`, samples vary by 1 about their class's mean, and means by `between` about 0.
+class ClassPrior(StoredModule):
+    """The base classes as a prior for new ones: probabilistic LDA (Ioffe, 2006).
+
+    On `axes`, samples vary by 1 about their class's mean, and means by `between` about 0.
 
     Given n samples of mean m, another sample of that class is then normal, with mean k m and
     variance 1 + k / n, where k = between / (between + 1 / n). There are no axes before `fit`.
@@ -184,8 +185,8 @@ class ClassPrior(GrowingModule):
         means, spread = within_classes((features - self.centre) / unit, rows)
         variances, basis = principal_axes(spread.mT @ spread / max(1, len(rows) - len(means)))
         whiten = basis * (variances + _RIDGE * variances.mean()).rsqrt()
-        _, values, turn = torch.linalg.svd(means @ whiten, full_matrices=False)
-        self.axes, self.between = whiten @ turn.mT / unit, values**2 / len(means)
+        _, values, rotation = torch.linalg.svd(means @ whiten, full_matrices=False)
+        self.axes, self.between = whiten @ rotation.mT / unit, values**2 / len(means)
 
     def expect(self, support: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each class's next sample's mean and precision, from (..., ways, shots, d) features."""
@@ -195,9 +196,12 @@ class ClassPrior(GrowingModule):
 
     def logits(self, query: Tensor, mean: Tensor, precision: Tensor) -> Tensor:
         """Log-densities (..., Q, ways), less a constant for each query."""
-        z, pull = self._placed(query), mean * precision
-        own = (precision.log() - mean * pull).sum(-1).unsqueeze(-2)
-        return z @ pull.mT + (own - z**2 @ (precision - precision.mean(-2, keepdim=True)).mT) / 2
+        z, weighted = self._placed(query), mean * precision
+        constant = (precision.log() - mean * weighted).sum(-1).unsqueeze(-2)
+        return (
+            z @ weighted.mT
+            + (constant - z**2 @ (precision - precision.mean(-2, keepdim=True)).mT) / 2
+        )
 
     def _placed(self, features: Tensor) -> Tensor:
         return (features.to(self.centre.dtype) - self.centre) @ self.axes

@@ -6,19 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hdfa_plugins._migrations.tensors import absent_hook
-from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.core.moments import centred
+from hdfa_plugins._support.modules import StoredModule
+from hdfa_plugins.core.statistics import centred
 from hdfa_plugins.episodic.base_classes import BaseMetric
 from hdfa_plugins.geometry.numerics import dot
 
 # All were chosen on validation classes, and on other data sets' training samples.
 # A support's alignment, as a share of the usual one, that gets no trust and that gets full trust.
-_NO_TRUST, _FULL_TRUST = 0.3, 0.6
+_NO_TRUST = 0.3
+_FULL_TRUST = 0.6
 _LEAST_ALIGNMENT = 0.06  # If the usual one is below this, it is too noisy to judge by.
 # In five ways, an offset may exceed the usual one by this much, or by so many of its standard
 # deviations if that is more. Trust is gone at twice that.
-_OFFSET, _DEVIATIONS = 0.06, 2.5
+_OFFSET = 0.06
+_DEVIATIONS = 2.5
 
 
 class Domain(NamedTuple):
@@ -26,7 +27,7 @@ class Domain(NamedTuple):
     centre: Tensor  # (..., 1, d): to take off whitened features
 
 
-class DomainShift(GrowingModule):
+class DomainShift(StoredModule):
     """Compares two measures of a support set with their means over the validation episodes.
 
     The *alignment* is how much more than by chance its classes differ along the directions in which
@@ -40,7 +41,6 @@ class DomainShift(GrowingModule):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("usual", torch.zeros(0))
-        self.register_load_state_dict_pre_hook(absent_hook)
 
     def fit(self, metric: BaseMetric, supports: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         """From batches of validation supports, each with its mask."""

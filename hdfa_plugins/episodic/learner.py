@@ -8,30 +8,31 @@ import torch
 from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import full_precision
-from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.core.engines import make_engine
-from hdfa_plugins.core.estimator import Estimate
+from hdfa_plugins._support.modules import StoredModule
+from hdfa_plugins.core.distributions import ClassDistributions, Readout
+from hdfa_plugins.core.estimators import ESTIMATORS, PretrainedEstimator
+from hdfa_plugins.core.inner_loop import fit_readout
 from hdfa_plugins.core.meta_training import UNKNOWN, outer_loss
-from hdfa_plugins.core.moments import Moments, centred
-from hdfa_plugins.core.readout import Readout
 from hdfa_plugins.core.settings import EPISODIC_CONSTANTS, Settings
+from hdfa_plugins.core.statistics import Moments, centred
 from hdfa_plugins.episodic.base_classes import (
     NO_WHITENING,
     SHRINKAGES,
     BaseMetric,
     ClassPrior,
-    Pull,
+    PrototypeCalibration,
     ascend,
 )
 from hdfa_plugins.episodic.domain import Domain, DomainShift
-from hdfa_plugins.episodic.rejection import Rejector, auroc, cues_of, ranking_loss
+from hdfa_plugins.episodic.rejection import Rejector, auroc, ood_features, ranking_loss
 from hdfa_plugins.episodic.support import NearDuplicates, SupportFrame
 from hdfa_plugins.episodic.transduction import transduce
 
+# The grid of the metric's boost, from which validation episodes choose.
 BOOSTS = (0.0, 0.25, 0.5, 1.0, 1.5, 2.5)
 # Validation classes are few, so a small gain on them says nothing about other classes.
 _MARGIN = 0.005
-_PULL = 0.5
+_CALIBRATION_WEIGHT = 0.5  # of prototype calibration, chosen on validation classes
 
 
 class Batch(NamedTuple):
@@ -53,7 +54,7 @@ class Fitted(NamedTuple):
     """All that is needed of a support set to score queries."""
 
     readout: Readout
-    estimate: Estimate
+    distributions: ClassDistributions
     frame: SupportFrame | None = None  # in place of the metric, where that is not used
     expected: tuple[Tensor, Tensor] | None = None  # by the prior, where that is used
     placed: tuple[Tensor, Tensor | None] | None = None  # the support and its mask, if transductive
@@ -63,7 +64,7 @@ class Fitted(NamedTuple):
 Method = Callable[[Tensor, Tensor, Tensor | None], Scores]  # of a support, queries and a mask
 
 
-class EpisodicLearner(GrowingModule):
+class EpisodicLearner(StoredModule):
     """Base metric, estimator and unknown score.
 
     A query's result depends on no other query, unless the settings are transductive. Its unknown
@@ -74,11 +75,12 @@ class EpisodicLearner(GrowingModule):
     def __init__(self, dim: int, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
-        self.metric, self.pull, self.shift = BaseMetric(dim), Pull(), DomainShift()
+        self.metric, self.shift = BaseMetric(dim), DomainShift()
+        self.prototype_calibration = PrototypeCalibration()
         self.duplicates = NearDuplicates()
-        self.estimator = make_engine(dim, settings, EPISODIC_CONSTANTS)
+        self.estimator = ESTIMATORS[settings.estimator](dim, settings, EPISODIC_CONSTANTS)
         self.rejector = Rejector(self.reads_unknown)
-        self.prior = ClassPrior(dim) if self.estimator.space.keeps_lengths else None
+        self.prior = None if self.estimator.in_ball else ClassPrior(dim)
 
     @property
     def uses_prior(self) -> bool:
@@ -87,11 +89,17 @@ class EpisodicLearner(GrowingModule):
 
     @property
     def reads_unknown(self) -> bool:
-        """Whether the readout has an unknown score of its own, which is then one of the cues."""
-        return self.estimator.scores_unknown and self.settings.readout == "likelihood"
+        """Whether the readout has an unknown score of its own, which the rejector then reads."""
+        pretrained = isinstance(self.estimator, PretrainedEstimator)
+        return pretrained and self.settings.readout == "likelihood"
 
     def forward(self, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Scores:
         return self.score(self.fit(support, mask), query)
+
+    def shots(self, support: Tensor, mask: Tensor | None) -> Tensor:
+        """(..., ways): how many samples each class of a support counts for."""
+        with full_precision(support.device):
+            return centred(*self.duplicates(support, mask))[0][..., 0]
 
     def fit(
         self,
@@ -101,31 +109,6 @@ class EpisodicLearner(GrowingModule):
         trace: list[Tensor] | None = None,
     ) -> Fitted:
         """Fit (..., ways, shots, d) features; `mask` (..., ways, shots) is False at padding."""
-        return self.with_unknown(self.fit_logits(support, mask, kept, trace))
-
-    def shots(self, support: Tensor, mask: Tensor | None) -> Tensor:
-        """(..., ways): how many samples each class of a support counts for."""
-        with full_precision(support.device):
-            return centred(*self.duplicates(support, mask))[0][..., 0]
-
-    def with_unknown(self, fitted: Fitted) -> Fitted:
-        """Complete what `fit_logits` gave."""
-        readout, notes = fitted.readout, fitted.estimate.notes
-        if not self.reads_unknown:
-            return fitted
-        with full_precision(readout.weights.device):
-            weights = readout.weights[..., : readout.real, :]
-            density = self.estimator.with_unknown(readout.density, weights, notes)
-        return fitted._replace(readout=readout._replace(density=density))
-
-    def fit_logits(
-        self,
-        support: Tensor,
-        mask: Tensor | None = None,
-        kept: Tensor | None = None,
-        trace: list[Tensor] | None = None,
-    ) -> Fitted:
-        """As much of `fit` as `logits` needs."""
         with full_precision(support.device):
             support, mask = self.duplicates(support, mask)
             domain = self.shift(self.metric, support, mask)
@@ -133,24 +116,25 @@ class EpisodicLearner(GrowingModule):
                 support = support.to(self.metric.gain.dtype)
                 frame, moments = SupportFrame.of(support, mask, may_normalise=not self.uses_prior)
                 expected = self.prior.expect(support, mask) if self.uses_prior else None
-                fitted = Fitted(*self.estimator(moments, trace))
-                fitted = fitted._replace(frame=frame, expected=expected, domain=domain)
             else:
                 samples = self._by_metric(support.flatten(-3, -2), kept, domain).view(support.shape)
                 moments = Moments.from_samples(samples, self.metric.spectrum, mask)
-                mean = self.pull(moments.mean, moments.count, self.metric.landmarks(kept), kept)
+                directions = self.metric.base_directions(kept)
+                mean = self.prototype_calibration(moments.mean, moments.count, directions, kept)
                 mean = mean if domain is None else moments.mean.lerp(mean, domain.trust)
-                readout, estimate = self.estimator(moments._replace(mean=mean), trace)
-                fitted = Fitted(readout, estimate, domain=domain)
+                frame, expected, moments = None, None, moments._replace(mean=mean)
+            distributions = self.estimator(moments)
+            readout = fit_readout(distributions, self.settings, trace)
+            fitted = Fitted(readout, distributions, frame, expected, domain=domain)
             if not self.settings.transductive:
                 return fitted
             placed = self._place(fitted, support.flatten(-3, -2), kept).view(support.shape)
             return fitted._replace(placed=(placed, mask))
 
     def score(self, fitted: Fitted, query: Tensor) -> Scores:
-        logits, cues = self._read(fitted, query)
+        logits, ood = self._read(fitted, query)
         with full_precision(query.device):
-            return Scores(self._together(fitted, logits, query), self.rejector(cues))
+            return Scores(self._together(fitted, logits, query), self.rejector(ood))
 
     def logits(self, fitted: Fitted, query: Tensor) -> Tensor:
         """Those of `score`, without the work of the unknown score."""
@@ -165,19 +149,21 @@ class EpisodicLearner(GrowingModule):
     def loss(self, batch: Batch) -> Tensor:
         """Cross-entropy over real and synthetic classes + β R + a ranking loss for unknowns."""
         fitted = self.fit(batch.support, batch.mask, batch.kept)
-        logits, cues = self._read(fitted, batch.query, batch.kept)
-        ranking = ranking_loss(self.rejector(cues), batch.labels == UNKNOWN)
-        return outer_loss(logits, batch.labels, fitted.estimate.penalty, self.settings) + ranking
+        logits, ood = self._read(fitted, batch.query, batch.kept)
+        ranking = ranking_loss(self.rejector(ood), batch.labels == UNKNOWN)
+        return (
+            outer_loss(logits, batch.labels, fitted.distributions.penalty, self.settings) + ranking
+        )
 
     def validate(self, batches: Sequence[Batch]) -> float:
         return merit(self.alone, map(_thinned, batches))
 
     @torch.no_grad()
     def choose_metric(self, batches: Sequence[Batch], boost: bool) -> None:
-        """Without `boost`, the base classes' means neither stretch the space nor pull."""
+        """Without `boost`, the base classes' means neither stretch the space nor calibrate."""
         if self.settings.whiten:
             choose_metric(self.metric, batches, BOOSTS if boost else [0.0])
-            self.pull.weight.fill_(_PULL * boost)
+            self.prototype_calibration.weight.fill_(_CALIBRATION_WEIGHT * boost)
             if boost:
                 self.shift.fit(self.metric, ((batch.support, batch.mask) for batch in batches))
         else:
@@ -197,9 +183,9 @@ class EpisodicLearner(GrowingModule):
 
     @torch.no_grad()
     def calibrate_rejection(self, batches: Sequence[Batch], false_rejection: float = 0.05) -> None:
-        """Weigh the unknown score's cues and set its threshold, on validation episodes."""
-        cues = [self._read(self.fit(b.support, b.mask), b.query)[1] for b in batches]
-        self.rejector.fit(cues, [b.labels == UNKNOWN for b in batches], false_rejection)
+        """Weigh the OOD features and set its threshold, on validation episodes."""
+        ood = [self._read(self.fit(b.support, b.mask), b.query)[1] for b in batches]
+        self.rejector.fit(ood, [b.labels == UNKNOWN for b in batches], false_rejection)
 
     def calibrate_shapes(self, features: Tensor, rows: Tensor, false_rejection: float) -> None:
         """Find the threshold for any ways and shots, from (N, d) validation features."""
@@ -207,7 +193,7 @@ class EpisodicLearner(GrowingModule):
         def score(support: Tensor, mask: Tensor, query: Tensor) -> Tensor:
             return self.alone(support, query, mask).unknown
 
-        self.rejector.law.fit(score, features, rows, false_rejection)
+        self.rejector.thresholds.fit(score, features, rows, false_rejection)
 
     def _place(self, fitted: Fitted, features: Tensor, kept: Tensor | None = None) -> Tensor:
         if fitted.frame is not None:
@@ -240,22 +226,22 @@ class EpisodicLearner(GrowingModule):
     def _read(
         self, fitted: Fitted, query: Tensor, kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Logits over real and synthetic classes, and the cues of the unknown score."""
-        readout, means = fitted.readout, fitted.estimate.real.prototype
+        """Logits over real and synthetic classes, and the OOD features."""
+        readout, means = fitted.readout, fitted.distributions.real.prototype
         with full_precision(query.device):
             plain, query = query, self._place(fitted, query, kept)
             if self.reads_unknown:
                 distances = readout.distances(query)
-                logits, unknown = readout.density.logits_and_unknown(query, distances, readout)
+                logits, unknown = readout.density.logits_and_unknown(query, distances)
                 closeness = -distances[..., : readout.real]
             else:
                 logits, unknown = readout.all_logits(query), None
                 closeness = logits[..., : readout.real] / readout.scale
             logits = self._with_prior(fitted, logits, plain)
-            landmarks = self.metric.landmarks(kept)
+            directions = self.metric.base_directions(kept)
             if fitted.frame is not None:
-                landmarks, kept = landmarks[..., :0, :], None
-            return logits, cues_of(closeness, query, means, landmarks, kept, unknown)
+                directions, kept = directions[..., :0, :], None
+            return logits, ood_features(closeness, query, means, directions, kept, unknown)
 
 
 def nearest_mean(

@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from hdfa_plugins._migrations.tensors import absent_hook
-from hdfa_plugins._support.modules import GrowingModule
-from hdfa_plugins.core.embedding import suits_root
-from hdfa_plugins.core.moments import Moments, centred
+from hdfa_plugins._support.modules import StoredModule
+from hdfa_plugins.core.preprocessing import suits_tukey
+from hdfa_plugins.core.statistics import Moments, centred
 from hdfa_plugins.geometry.numerics import exact_inner, promote
 
 # The share of pairs of different samples of a class that may pass for near copies, in up to five
 # shots. It halves each time that a sample's classmates double. Chosen on CIFAR-100 training images.
-_MISTAKEN, _CLASSMATES = 0.04, 4
+_MISTAKEN = 0.04
+_CLASSMATES = 4
 _HALVINGS = 7  # Beyond the 257 shots that these cover, copies do no harm.
 _ROUNDING = 1e-4  # the least radius, which rounding leaves between exact copies
 
 
-class NearDuplicates(GrowingModule):
+class NearDuplicates(StoredModule):
     """Replaces samples of a class that lie unusually close together by their mean.
 
     They would otherwise pass for many samples of a class that hardly varies, whose queries are then
@@ -32,7 +32,6 @@ class NearDuplicates(GrowingModule):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("radii", torch.zeros(0))
-        self.register_load_state_dict_pre_hook(absent_hook)
 
     @torch.no_grad()
     def fit(self, features: Tensor, rows: Tensor) -> None:
@@ -83,15 +82,15 @@ class SupportFrame(NamedTuple):
     ) -> tuple["SupportFrame", Moments]:
         """The frame of (..., ways, shots, d) features, and their moments in it."""
         (support,) = promote(support)
-        unit_length = suits_root(support) & may_normalise
+        unit_length = suits_tukey(support) & may_normalise
         x = _normalised(support, unit_length)
         real = torch.ones_like(x[..., :1]) if mask is None else mask[..., None].to(x)
         size = (x.abs().mean(-1, True) * real).sum((-3, -2)) / real.sum((-3, -2))
         size = size.unsqueeze(-1).clamp_min(1e-30)
         count, mean, factor, residual, *_ = Moments.from_samples(x / size[..., None], size, mask)
-        centre, freedom = mean.mean(-2, keepdim=True), count - 1
-        within = (factor.square().sum((-2, -1)).unsqueeze(-1) * freedom).sum(-2, keepdim=True)
-        within = within / freedom.sum(-2, keepdim=True).clamp_min(1)
+        centre, dof = mean.mean(-2, keepdim=True), count - 1
+        within = (factor.square().sum((-2, -1)).unsqueeze(-1) * dof).sum(-2, keepdim=True)
+        within = within / dof.sum(-2, keepdim=True).clamp_min(1)
         between = (mean - centre).square().sum(-1, keepdim=True).mean(-2, keepdim=True)
         gain = (within + between + 1e-8).rsqrt()
         # A support set is too small to show the shared covariance's axes, so it is taken as round.

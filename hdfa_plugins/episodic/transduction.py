@@ -1,4 +1,8 @@
-"""Letting an episode's queries inform each other."""
+"""Letting an episode's queries inform each other.
+
+Soft k-means is from Ren et al., "Meta-Learning for Semi-Supervised Few-Shot Classification", ICLR
+2018, and the smoothing from Rodríguez et al., "Embedding Propagation", ECCV 2020.
+"""
 
 import torch
 from torch import Tensor
@@ -9,22 +13,24 @@ from hdfa_plugins._support.messages import require_memory
 
 # Chosen on the validation classes of CIFAR-FS, FC100 and Banking77, with even, skewed and unknown
 # queries. Nothing assumes that the classes have equal numbers of queries.
-_NEIGHBOURS, _STEPS, _SHARPNESS = 5, 5, 10.0
+_NEIGHBOURS = 5  # toward which each sample is drawn
+_STEPS = 5  # of soft k-means
+_SHARPNESS = 10.0  # from cosines to logits
 
 
 def transduce(logits: Tensor, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Tensor:
     """Refine the `logits` (..., Q, ways) that each query got alone, by soft k-means.
 
     `support` (..., ways, shots, d) and `query` (..., Q, d) are centred features, and `mask` is
-    False at padding. A query counts toward a class by its chance of being of that class, and by its
+    False at padding. A query counts toward a class by its probability of that class, and by its
     cosine to it, so that queries of no known class count little.
     """
     ways, shots = support.shape[-3:-1]
     real = torch.ones_like(support[..., 0]) if mask is None else mask.to(support)
     points = normalize(torch.cat([(support * real[..., None]).flatten(-3, -2), query], -2), dim=-1)
-    own, query = _smoothed(points).tensor_split([ways * shots], -2)
-    anchors = own.unflatten(-2, (ways, shots)).sum(-2)
-    alone, say = logits.log_softmax(-1), real.sum(-1, True).mean(-2, True).sqrt()
+    smoothed, query = _smoothed(points).tensor_split([ways * shots], -2)
+    anchors = smoothed.unflatten(-2, (ways, shots)).sum(-2)
+    alone, trust = logits.log_softmax(-1), real.sum(-1, True).mean(-2, True).sqrt()
     weights = torch.zeros_like(alone)
     for _ in range(_STEPS):
         sums = anchors + weights.mT @ query
@@ -32,11 +38,11 @@ def transduce(logits: Tensor, support: Tensor, query: Tensor, mask: Tensor | Non
         dots = query @ sums.mT
         norm2 = sums.square().sum(-1).unsqueeze(-2) - 2 * weights * dots + weights**2
         cosines = (dots - weights) * norm2.clamp_min(1e-12).rsqrt()
-        logits = _SHARPNESS * cosines + say * alone
-        chances = logits.softmax(-1)
-        fit = (chances * cosines).sum(-1, True).clamp_min(1e-6)
-        weights = chances * fit / fit.amax(-2, True)
-    return logits / (1 + say)
+        logits = _SHARPNESS * cosines + trust * alone
+        probabilities = logits.softmax(-1)
+        fit = (probabilities * cosines).sum(-1, True).clamp_min(1e-6)
+        weights = probabilities * fit / fit.amax(-2, True)
+    return logits / (1 + trust)
 
 
 def _smoothed(points: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def _featured(methods: dict[str, np.ndarray]) -> str:
 _CAPTIONS = {
     "accuracy": "Accuracy on all classes seen so far, after each experience.",
     "inner-loss": "The loss that fits the classifier, before each step. Synthetic classes add "
-    "rivals to it, so its level does not rank the methods.",
+    "negatives to it, so its level does not rank the methods.",
     "roc": "Rejection of unknown queries. The areas pool all episodes, whereas the table's AUROC "
     "is a mean over episodes.",
     "scores": "The unknown score of known and of unknown queries.",

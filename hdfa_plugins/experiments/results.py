@@ -22,7 +22,6 @@ _PACKAGES = {
     "numpy",
     "avalanche-lib",
     "learn2learn",
-    "torchdiffeq",
     "timm",
 }
 

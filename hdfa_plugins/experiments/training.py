@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._migrations import TRAINING_CHECKPOINT
 from hdfa_plugins._support.messages import progress
 from hdfa_plugins._support.modules import evaluating, seeded
-from hdfa_plugins._support.storage import under
+from hdfa_plugins._support.storage import TRAINING_CHECKPOINT
+from hdfa_plugins._support.structures import under
 from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
 from hdfa_plugins.experiments.pixels import augment, to_float
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from hdfa_plugins.core.settings import Settings, TaskName, idle, refuse_idle
+from hdfa_plugins.core.settings import Settings, TaskName, refuse_unused, unused_fields
 from hdfa_plugins.episodic.zero_shot import zero_shot_settings
 
 # Each task's default, and the paper's method for it.
@@ -33,16 +33,18 @@ class Variant(NamedTuple):
             short = vars(Settings.paper_few_shot())
             schedule = {name: value for name, value in short.items() if name.startswith("meta_")}
         preset = partial(_PRESETS[task][self.of_paper], **{"seed": seed, **schedule})
-        idled = idle(preset(**{**(changes or {}), **self.changes}), _owner(task))
+        idled = unused_fields(preset(**{**(changes or {}), **self.changes}), _owner(task))
         return preset(**{n: v for n, v in (changes or {}).items() if n not in idled} | self.changes)
 
 
 def check_changes(task: str, methods: Iterable[str], changes: Mapping[str, Any]) -> None:
     """Refuse a change that none of the `methods` would read."""
     chosen = [VARIANTS[name].settings(task, 0, changes) for name in methods if name in VARIANTS]
-    unread = [n for n in changes if all(n in idle(settings, _owner(task)) for settings in chosen)]
+    unread = [
+        n for n in changes if all(n in unused_fields(settings, _owner(task)) for settings in chosen)
+    ]
     for settings in chosen:
-        refuse_idle(settings, _owner(task), unread)
+        refuse_unused(settings, _owner(task), unread)
 
 
 def _owner(task: str) -> TaskName:

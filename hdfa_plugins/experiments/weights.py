@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from hdfa_plugins._support.messages import some
-from hdfa_plugins._support.storage import Tensors, under
-from hdfa_plugins._support.structures import leaves
+from hdfa_plugins._support.storage import Tensors
+from hdfa_plugins._support.structures import leaves, under
 from hdfa_plugins.data.checks import reading
 from hdfa_plugins.experiments.backbones import Backbone, make_backbone
 

@@ -61,13 +61,13 @@ def distances_to(w: Tensor, kappa: Tensor) -> Callable[[Tensor], Tensor]:
     All that depends on w alone is done here, which halves the time for a single vector.
     """
     b, gain, excess = (t.mT for t in _radial(4 * kappa**2 * dot(w, w), kappa))
-    time, pulled, step = 1 + 2 * b, w.mT * (gain * math.sqrt(2)), 1 / kappa
+    time, scaled_w, step = 1 + 2 * b, w.mT * (gain * math.sqrt(2)), 1 / kappa
 
     def distances(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(1e-15)
         # In float32, sinh would round a row by its place in the batch.
         a = (norm * kappa).double().sinh_().square_().to(x.dtype)
-        h = (x * (a.addcmul(a, a).sqrt_() / norm)) @ pulled
+        h = (x * (a.addcmul(a, a).sqrt_() / norm)) @ scaled_w
         h = b.addcmul(a, time).sub_(h).clamp_min_(FLOOR)
         return excess.addcmul(h.addcmul(h, h).sqrt_().add_(h).mul_(2).log1p_(), step)
 
@@ -123,19 +123,19 @@ def _backward(
     closed = ((z / z.tanh()).masked_fill_(far, 0) - 1) / (2 * q)
     log_gain_slope = torch.where(q < 0.1, series, closed)
 
-    pull = torch.div(gradient, root, out=torch.empty_like(root))
+    d_product = torch.div(gradient, root, out=torch.empty_like(root))
     time_x, time_w = _sides(1 + 2 * a, x)
-    da = [(time_w @ pull.mT).mT, (time_x.mT @ pull).mT]
+    da = [(time_w @ d_product.mT).mT, (time_x.mT @ d_product).mT]
     gain_x, gain_w = _sides(gain, x)
-    pull.mul_(gain_x / -kappa).mul_(gain_w)
+    d_product.mul_(gain_x / -kappa).mul_(gain_w)
 
     learned = distances is not None
     found = [
-        pull @ w if x.requires_grad or learned else None,
-        pull.mT @ x if w.requires_grad or learned else None,
+        d_product @ w if x.requires_grad or learned else None,
+        d_product.mT @ x if w.requires_grad or learned else None,
         None,
     ]
-    del pull  # Its memory serves the products below.
+    del d_product  # Its memory serves the products below.
 
     dkappa = 0 if distances is None else -(gradient * distances).sum((-2, -1), keepdim=True)
     rows = [slice(None, x.shape[-2]), slice(x.shape[-2], None)]

@@ -20,7 +20,7 @@ from hdfa_plugins._support.modules import (
     refuse_batch_statistics,
     training,
 )
-from hdfa_plugins.core.ragged import places_by_class
+from hdfa_plugins.core.batched import places_by_class
 from hdfa_plugins.episodic.learner import Batch
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._outputs import Reader, in_chunks

@@ -9,8 +9,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hdfa_plugins.core.meta_training import UNKNOWN
 from hdfa_plugins.episodic.attributes import ZeroShotScores
-from hdfa_plugins.episodic.learner import UNKNOWN, Batch, Method, measure
+from hdfa_plugins.episodic.learner import Batch, Method, measure
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._tasks import FewShotTasks
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from hdfa_plugins._migrations import FEW_SHOT_LEARNER
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.messages import check_counts, check_rate
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.storage import FEW_SHOT_LEARNER
+from hdfa_plugins.core.inner_loop import repeatable
 from hdfa_plugins.episodic.fitting import fit_episodic, train_backbone
 from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.episodic.thresholds import SAMPLES
@@ -72,7 +73,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
         set no threshold. `boost=False` keeps the metric to plain whitening.
 
         `backbone_lr` above 0 first trains the backbone in place, for at most `steps` steps, which
-        are 48 if left out. With `meta_steps`, it trains beside the flows instead. `train_mode` runs
+        are 48 if left out. With `meta_steps`, it trains beside the ODEs instead. `train_mode` runs
         its batch normalisation and dropout as in training, which a new backbone needs.
         """
         require(train, FewShotTasks, "train")
@@ -129,7 +130,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
             self._core.calibrate_shapes(features, rows, false_rejection)
             follow_first_rank(self._core)
         shape = [validation.ways, validation.shots]
-        # No support has the shape [0, 0], so after episodes of varying shapes the law serves all.
+        # No support has the shape [0, 0], so after episodes of varying shapes the model serves all.
         self._notes["calibrated_for"] = shape if all(isinstance(n, int) for n in shape) else [0, 0]
         return self
 
@@ -151,7 +152,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
         core = self._core
         classes, padded, mask = by_class(self._encoder(support), labels)
         threshold = self._threshold(*core.shots(padded, mask).tolist())
-        with core.estimator.repeatable(padded.device):
+        with repeatable(core.settings, padded.device):
             logits, unknown = core.score(core.fit(padded, mask), self._encoder(query))
         best = classes[logits.argmax(-1).cpu().numpy()]
         return Prediction(best, classes, logits, unknown, unknown > threshold)
@@ -174,8 +175,8 @@ class FewShotLearner(Learner[EpisodicLearner]):
         """For a support whose classes have these `shots`."""
         rejector, calibrated = self._core.rejector, self._notes.get("calibrated_for")
         if calibrated and list(shots) != [calibrated[1]] * calibrated[0]:
-            if len(rejector.law.levels):
-                return rejector.law.threshold(torch.tensor(shots, device="cpu"))
+            if len(rejector.thresholds.levels):
+                return rejector.thresholds.threshold(torch.tensor(shots, device="cpu"))
             warnings.warn(
                 f"Rejection was calibrated for {calibrated[0]} ways and {calibrated[1]} shots by "
                 "an earlier release, so its rate does not hold for this support. Call calibrate.",

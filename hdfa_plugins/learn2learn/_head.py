@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._migrations.tensors import head_changes
+from hdfa_plugins._migrations.state_dicts import head_settings
 from hdfa_plugins._support.cuda_graphs import replayed
-from hdfa_plugins._support.modules import outside_inference
+from hdfa_plugins._support.modules import outside_inference, parameters_to_buffers
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.classifier.inputs import index_labels, label_array
-from hdfa_plugins.core.moments import centred
-from hdfa_plugins.core.settings import Settings, refuse_idle
+from hdfa_plugins.core.inner_loop import replays
+from hdfa_plugins.core.settings import Settings, refuse_unused
+from hdfa_plugins.core.statistics import centred
 from hdfa_plugins.episodic.learner import EpisodicLearner, Fitted
 from hdfa_plugins.learn2learn._encoder import pad_by_class
 
@@ -55,7 +56,7 @@ class HDFAHead(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = replace(settings or Settings.episodic(), **changes)
-        refuse_idle(self.settings, "episodes", changes)
+        refuse_unused(self.settings, "episodes", changes)
         if self.settings.meta_steps:
             raise ValueError(
                 "A head cannot meta-train, so it takes no meta_steps. Set it to 0, or fit a "
@@ -100,7 +101,7 @@ class HDFAHead(nn.Module):
         self.classes, padded, mask = (_by_episode if self._batched else by_class)(support, labels)
         # Assigned, never updated in place: clone_module's copies share what they start with.
         self._support = padded, mask
-        self._fitted = None if self.core.estimator.replays else self.core.fit_logits(padded, mask)
+        self._fitted = None if replays(self.core.settings) else self.core.fit(padded, mask)
         self.prototypes = centred(padded, mask)[1]
         return self.prototypes
 
@@ -111,7 +112,7 @@ class HDFAHead(nn.Module):
 
         def logits(support: Any, query: Tensor) -> Tensor:
             with outside_inference():
-                return core.logits(core.fit_logits(*support), query)
+                return core.logits(core.fit(*support), query)
 
         name = "head", core.settings
         return replayed(name, logits, self._support, query, reads=core.buffers())
@@ -121,7 +122,7 @@ class HDFAHead(nn.Module):
         core = self._placed()
         assert self._support is not None
         with outside_inference():
-            fitted = core.with_unknown(self._fitted or core.fit_logits(*self._support))
+            fitted = self._fitted or core.fit(*self._support)
         return core.score(fitted, self._features(query)).unknown
 
     def _placed(self) -> EpisodicLearner:
@@ -164,10 +165,10 @@ def _each(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _take_core(head: HDFAHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A head takes the engine of the state dict that it is given."""
+    """A head takes the estimator of the state dict that it is given."""
     if (gain := state.get(f"{prefix}core.metric.gain")) is None:
         return
-    changes = head_changes(state, prefix, head.settings)
+    changes = head_settings(state, prefix, head.settings)
     deciding = changes.keys() & {"estimator", "inner_steps"}
     if head.core and all(getattr(head.settings, name) == changes[name] for name in deciding):
         return
@@ -179,11 +180,7 @@ def _take_core(head: HDFAHead, state: dict[str, Tensor], prefix: str, *_: Any) -
 
 def frozen(core: EpisodicLearner) -> EpisodicLearner:
     """A copy whose parameters are buffers. MAML fails on frozen parameters, and on unused ones."""
-    core = copy.deepcopy(core)
-    for module in core.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            delattr(module, name)
-            module.register_buffer(name, parameter.detach())
+    parameters_to_buffers(core := copy.deepcopy(core))
     return core
 
 

@@ -12,9 +12,10 @@ from torch import nn
 
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.modules import outside_inference, seeded
-from hdfa_plugins._support.storage import Format, under
+from hdfa_plugins._support.storage import Format
+from hdfa_plugins._support.structures import under
 from hdfa_plugins.core.meta_training import History
-from hdfa_plugins.core.settings import FINE_TUNING_STEPS, Settings, refuse_idle
+from hdfa_plugins.core.settings import FINE_TUNING_STEPS, Settings, refuse_unused
 from hdfa_plugins.episodic.fitting import Training
 from hdfa_plugins.learn2learn._encoder import Encoder
 
@@ -40,7 +41,7 @@ class Learner(Generic[Core]):
         """Without a `backbone`, samples are features. `workers` processes load the episodes."""
         self.settings, self._keywords = replace(settings or self._defaults(), **changes), changes
         # `fit` checks again, when it is known whether a backbone makes it meta-train.
-        refuse_idle(replace(self.settings, meta_steps=1), "episodes", changes)
+        refuse_unused(replace(self.settings, meta_steps=1), "episodes", changes)
         if self.settings.transductive and not self._transduces:
             raise ValueError("transductive acts only in few-shot and open-set tasks. Leave it out.")
         self.history = History()
@@ -97,12 +98,12 @@ class Learner(Generic[Core]):
         return self._trained
 
     def _plan(self, backbone_lr: float, steps: int | None = None) -> Settings:
-        """The settings of a fit. The shipped flows need no steps, but a backbone does."""
+        """The settings of a fit. The pretrained ODEs need no steps, but a backbone does."""
         settings = self.settings
         if backbone_lr > 0 and not settings.meta_steps:
             settings = replace(settings, meta_steps=steps or FINE_TUNING_STEPS)
         if self._trained is None:  # A loaded learner has an earlier release's presets.
-            refuse_idle(settings, "episodes", self._keywords)
+            refuse_unused(settings, "episodes", self._keywords)
         return settings
 
     @contextmanager

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from hdfa_plugins._support.messages import check_counts
 from hdfa_plugins.classifier.inputs import label_array
-from hdfa_plugins.episodic.learner import UNKNOWN
+from hdfa_plugins.core.meta_training import UNKNOWN
 from hdfa_plugins.learn2learn._apart import QuerySet, digest, divide
 from hdfa_plugins.learn2learn._episodes import Count, Episode, ZeroShotEpisode, checked, drawn, most
 from hdfa_plugins.learn2learn._sampling import (

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins._migrations import ZERO_SHOT_LEARNER
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins._support.storage import ZERO_SHOT_LEARNER
 from hdfa_plugins.classifier.inputs import label_array
+from hdfa_plugins.core.inner_loop import repeatable
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.episodic.attributes import AttributeRegression, Samples, class_accuracies
 from hdfa_plugins.episodic.fitting import fit_zero_shot
@@ -74,7 +75,10 @@ class ZeroShotLearner(Learner[AttributeLearner]):
         steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
         with self._training(settings, backbone_lr) as training:
             self._trained, self.history = fit_zero_shot(
-                lambda: (samples_of(encoder, train), samples_of(encoder, validation)),
+                lambda: (
+                    samples_of(encoder, train),
+                    samples_of(encoder, validation),
+                ),
                 ([encode(episode) for episode in step] for step in steps),
                 training,
             )
@@ -99,7 +103,7 @@ class ZeroShotLearner(Learner[AttributeLearner]):
         refuse_overlap(seen, unseen, "seen and unseen")
         matrix = attribute_matrix(attributes, unseen)
         _check_width(matrix, core.attributes)
-        with core.estimator.repeatable(self._encoder.device):
+        with repeatable(core.settings, self._encoder.device):
             logits = core(self._encoder(query), matrix)
         first = 0 if generalised else len(seen)
         return label_array([*seen, *unseen][first:])[logits[:, first:].argmax(-1).cpu().numpy()]

@@ -11,7 +11,7 @@ from torch import Tensor
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
 from hdfa_plugins.classifier.inputs import places_of
-from hdfa_plugins.core.synthesis import Synthesiser, nearest_pairs
+from hdfa_plugins.core.estimators.paper import Synthesiser, nearest_pairs
 
 _PAIRS = 16
 
@@ -44,22 +44,26 @@ def augment(
     rows = statistics.rows_of(statistics.classes.new_tensor([known.index(n) for n in names]))
     moments = state.moments().select(rows)
     assert moments.basis is not None
-    estimate = state.estimator.estimate(moments)
+    distributions = state.estimator(moments)
     if not model.settings.pairs:
         synthesise = Synthesiser(
             moments.mean.shape[-1], replace(model.settings, pairs=_PAIRS), False
         )
-        estimate = estimate._replace(synthetic=synthesise(estimate.real, moments.basis)[0])
+        distributions = distributions._replace(
+            synthetic=synthesise(distributions.real, moments.basis)[0]
+        )
     with seeded(seed, rows.device):
-        drawn = estimate.all_classes().sample(draws, estimate.kappa) @ moments.basis.mT
-    parents = zip(*nearest_pairs(estimate.real.prototype, len(drawn) - len(names)), strict=True)
+        drawn = distributions.all_classes().sample(draws, distributions.kappa) @ moments.basis.mT
+    parents = zip(
+        *nearest_pairs(distributions.real.prototype, len(drawn) - len(names)), strict=True
+    )
     return Augmentation(
         names,
         drawn[: len(names)],
         [(names[first], names[second]) for first, second in parents],
         drawn[len(names) :],
-        -(float(estimate.kappa) ** 2),
-        state.classifier.embedding,
+        -(float(distributions.kappa) ** 2),
+        state.classifier.transform,
     )
 
 

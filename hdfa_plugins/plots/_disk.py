@@ -14,7 +14,7 @@ from torch import Tensor
 from hdfa_plugins._support.devices import shuffled
 from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
 from hdfa_plugins.classifier.inputs import Rows, index_labels
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.plots._augmentation import Augmentation, augment, chosen
 from hdfa_plugins.plots._projection import PROJECTIONS
 from hdfa_plugins.plots._style import colour, legend

@@ -1,5 +1,6 @@
 """A stored classifier as one ONNX file, which runs without this package."""
 
+import copy
 import json
 import logging
 import warnings
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.atomic import atomic_path
 from hdfa_plugins.classifier.hdfa import HDFA, snapshot_of
-from hdfa_plugins.core.embedding import Embedding, root
+from hdfa_plugins.core.preprocessing import FeatureTransform, tukey
 from hdfa_plugins.service import extraction
 from hdfa_plugins.service.notes import Backbone, notes_of
 
@@ -48,34 +49,34 @@ class _Normalise(nn.Module):
 
 
 class _Doubles(nn.Module):
-    """Does the first steps of `embedding` in float64, which is changed to leave those out."""
+    """Takes over the `prepare` of a transform, in float64, and leaves the transform the rest."""
 
-    def __init__(self, embedding: Embedding) -> None:
+    def __init__(self, transform: FeatureTransform) -> None:
         super().__init__()
-        self.gain = nn.Buffer(embedding.doublings.sum().double().exp2())
-        self.softness = float(embedding.softness) if embedding.rooted else None
-        self.origin = nn.Buffer(_origins(embedding)[0].double())
-        embedding.shift = embedding.shift * embedding.bends[1:].any(0)
-        embedding.rooted, embedding.doublings = embedding.rooted & False, embedding.doublings[:0]
-        embedding.bends[:1] = 0
+        self.gain = nn.Buffer(transform.doublings.sum().double().exp2())
+        self.softness = float(transform.tukey_softness) if transform.tukey else None
+        self.asinh = nn.Buffer(transform.asinh.double())
+        self.shift, self.unit = nn.Buffer(transform.shift.double()), float(transform.unit)
+        fresh = FeatureTransform(len(transform.shift))
+        for name in ("doublings", "tukey", "asinh", "shift", "unit"):
+            setattr(transform, name, getattr(fresh, name))
 
     @staticmethod
-    def are_needed(embedding: Embedding) -> bool:
-        origin, finest = _origins(embedding)
-        return bool(len(embedding.doublings) or (origin.abs() * 2**-24 > _COARSE * finest).any())
+    def are_needed(transform: FeatureTransform) -> bool:
+        """Whether rounding a typical feature to float32 would move it noticeably."""
+        exact = copy.deepcopy(transform).double()
+        typical = exact.inverse(torch.zeros_like(exact.centre))
+        moved = exact.standardise(exact.prepare(torch.stack([typical, typical * (1 + 2**-24)])))
+        return bool(len(transform.doublings) or (moved.diff(dim=0).abs() > _COARSE).any())
 
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.gain
-        return ((x if self.softness is None else root(x, self.softness)) - self.origin).float()
-
-
-def _origins(embedding: Embedding) -> tuple[Tensor, Tensor]:
-    """What is first taken off each column, and the size of a difference that matters in it."""
-    typical = embedding.unit / embedding.scaling()
-    if not len(embedding.bends):
-        return embedding.shift, typical
-    centre, scale = embedding.bends
-    return centre.where(scale > 0, embedding.shift), scale.where(scale > 0, typical)
+        x = x if self.softness is None else tukey(x, self.softness)
+        if len(self.asinh):  # ONNX runtimes have no asinh for float64.
+            centre, scale = self.asinh
+            u = (x - centre) / scale.where(scale > 0, 1)
+            x = (u.sign() * (u.abs() + (u * u + 1).sqrt()).log() * scale).where(scale > 0, x)
+        return ((x - self.shift) / self.unit).float()
 
 
 def export_onnx(model: HDFA, path: Path, backbone: Backbone | None) -> str:
@@ -96,8 +97,8 @@ def export_onnx(model: HDFA, path: Path, backbone: Backbone | None) -> str:
         metadata["backbone"] = f"local-dir:{folder.name}" if folder else backbone.name
         metadata["images"] = recipe = _recipe(config, notes_of(model).get("levels"))
         metadata["format_version"] = FORMAT_VERSION if len(recipe) > 3 else _FIRST_VERSION
-    elif _Doubles.are_needed(embedding := logits.classifier.embedding):
-        front, dtype = nn.Sequential(_Doubles(embedding)), torch.float64
+    elif _Doubles.are_needed(transform := logits.classifier.transform):
+        front, dtype = nn.Sequential(_Doubles(transform)), torch.float64
         metadata["format_version"] = FORMAT_VERSION
     if backbone is None and now.columns:
         metadata["columns"] = now.columns

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.continual import consolidation
 from tests.avalanche.support import DIM, blobs, classic, learning, mlp, naive, protected, quick, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
@@ -43,7 +42,7 @@ def test_statistics_follow_a_network_that_moves(monkeypatch):
         return old_accuracy(plugin.predictor())
 
     assert after_a_turn() > 0.95
-    monkeypatch.setattr(consolidation, "follow", lambda *_: None)
+    monkeypatch.setattr("hdfa_plugins.continual.procedure.follow_drift", lambda *_: None)
     assert after_a_turn() < 0.5
 
 
@@ -66,7 +65,7 @@ def test_without_exemplars_no_sample_is_kept():
     plugin = HDFAPlugin(exemplars=0)
     assert protected(learning(mlp(), plugin))
     assert not len(plugin._state.own.samples) and not len(
-        plugin._state.known.model.statistics.probes
+        plugin._state.known.model.statistics.calibration
     )
 
 

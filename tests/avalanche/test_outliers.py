@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.continual.consolidation import usual_rows
-from hdfa_plugins.continual.held_out import stand_ins
+from hdfa_plugins.continual.consolidation import inliers
+from hdfa_plugins.continual.held_out import held_out_rows
 from tests.avalanche.support import naive
 
 X, Y = map(torch.tensor, load_digits(return_X_y=True))
@@ -37,11 +37,11 @@ def network():
 @pytest.mark.parametrize("held_out", [False, True])
 def test_a_filled_row_does_no_harm(held_out, moves, label, monkeypatch):
     def with_the_row(labels, probes):
-        found, rows = stand_ins(labels, probes), (labels == label).nonzero()[:, 0].tolist()
+        found, rows = held_out_rows(labels, probes), (labels == label).nonzero()[:, 0].tolist()
         found.pop(rows[0], None) if rows else None
         return found | ({rows[0]: rows[1]} if rows and held_out else {})
 
-    monkeypatch.setattr("hdfa_plugins.avalanche._samples.stand_ins", with_the_row)
+    monkeypatch.setattr("hdfa_plugins.avalanche._samples.held_out_rows", with_the_row)
     make, x = network if moves else lambda: nn.Linear(64, 10), X[::2].clone()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "HDFA leaves out")
@@ -57,7 +57,7 @@ def test_a_filled_row_does_no_harm(held_out, moves, label, monkeypatch):
 @pytest.mark.parametrize("squash", [torch.tanh, torch.sigmoid, lambda x: (x - 9).relu()])
 def test_saturated_and_silent_units_lose_no_sample(squash):
     features = squash(6 * torch.randn(48, 16) + 4 * torch.randn(16))
-    assert usual_rows(features, torch.arange(48) % 4, whole_classes=True).all()
+    assert inliers(features, torch.arange(48) % 4, whole_classes=True).all()
 
 
 def test_batch_statistics_in_evaluation_are_refused():

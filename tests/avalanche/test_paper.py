@@ -8,7 +8,7 @@ from torch import nn
 
 from hdfa_plugins import HyperbolicClassifier, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
-from hdfa_plugins.core.estimator import Estimator
+from hdfa_plugins.core.estimators import PaperEstimator
 from hdfa_plugins.core.inner_loop import WEIGHT_RADIUS
 from tests.avalanche.support import DIM, HARD, blobs, classic, learning, mlp, naive, run
 
@@ -22,13 +22,13 @@ def paper(**changes):
 @pytest.fixture
 def estimated(monkeypatch):
     """The moments of every estimate."""
-    calls, estimate = [], Estimator.estimate
+    calls, estimate = [], PaperEstimator.forward
 
     def watch(self, moments, *pairs):
         calls.append(moments)
         return estimate(self, moments, *pairs)
 
-    monkeypatch.setattr(Estimator, "estimate", watch)
+    monkeypatch.setattr(PaperEstimator, "forward", watch)
     return calls
 
 

@@ -62,7 +62,10 @@ def test_frozen_features_are_not_distilled():
 def test_the_setting_calibrate_acts_on_a_network_that_trains(calibrate):
     plugin = quick(meta_steps=2, calibrate=calibrate)
     naive(mlp(), plugin).train(classic().train_stream[0])
-    assert plugin._state.known.model.estimator.knobs.log_gain.scale.requires_grad == calibrate
+    assert (
+        plugin._state.known.model.estimator.hyperparameters.log_gain.scale.requires_grad
+        == calibrate
+    )
     assert plugin.settings.calibrate == calibrate
 
 
@@ -189,18 +192,18 @@ def test_small_features_do_not_magnify_the_gradient():
     assert 0 < steps[1] < 3 * steps[0]
 
 
-def test_a_diverging_flow_leaves_statistics_and_exemplars_as_they_were(monkeypatch):
+def test_a_diverging_ode_leaves_statistics_and_exemplars_as_they_were(monkeypatch):
     plugin, benchmark = quick(estimator="local", meta_steps=2), classic()
     strategy = naive(mlp(), plugin)
     strategy.train(benchmark.train_stream[0])
     saved = copy.deepcopy(
-        (plugin._state.known.model.statistics, plugin._state.classifier.embedding)
+        (plugin._state.known.model.statistics, plugin._state.classifier.transform)
     )
-    bias = plugin._state.known.model.estimator.mean_flow.write.bias
+    bias = plugin._state.known.model.estimator.mean_ode.write.bias
     monkeypatch.setattr(plugin, "after_training_epoch", lambda *_, **__: bias.data.fill_(torch.nan))
-    with pytest.raises(FloatingPointError, match="flow diverged"):
+    with pytest.raises(FloatingPointError, match="ODE diverged"):
         strategy.train(benchmark.train_stream[1])
     assert same_state(plugin._state.known.model.statistics, saved[0])
-    assert same_state(plugin._state.classifier.embedding, saved[1])
+    assert same_state(plugin._state.classifier.transform, saved[1])
     assert len(plugin._state.own.samples) == plugin._state.own.counts.total() == 30
     assert plugin.predictor()(torch.randn(3, DIM)).isfinite().all()

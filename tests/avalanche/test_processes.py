@@ -64,7 +64,7 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
         if index == 0:
             # Statistics are held about a sample of the first data, which the ranks draw otherwise.
             def raw(state):
-                unit, shift = (state[f"classifier.embedding.{name}"] for name in ("unit", "shift"))
+                unit, shift = (state[f"classifier.transform.{name}"] for name in ("unit", "shift"))
                 means = state["statistics.mean"][state["statistics.classes"].argsort()]
                 return means * unit + shift, state["statistics.factor"].square().sum(
                     (0, 1)

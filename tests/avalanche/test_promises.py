@@ -13,13 +13,13 @@ from torch.utils.data import TensorDataset
 from hdfa_plugins import Predictor, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.compare import compare_incremental
-from hdfa_plugins.continual.consolidation import follow
+from hdfa_plugins.continual import drift
+from hdfa_plugins.continual.consolidation import follow_drift
 from hdfa_plugins.continual.ensemble import Anchor
 from hdfa_plugins.continual.held_out import _modest_temperature
-from hdfa_plugins.core import drift
-from hdfa_plugins.core.classes import ClassStatistics
 from hdfa_plugins.core.model import Model
-from hdfa_plugins.core.summarising import Block
+from hdfa_plugins.core.statistics import ClassStatistics
+from hdfa_plugins.core.summaries import Block
 from hdfa_plugins.service.scores import calibration_error
 from tests.avalanche.support import DIM, blobs, classic, mlp, naive, quick, same_state
 
@@ -188,24 +188,24 @@ def test_held_out_samples_are_learned_but_not_trained_on(epochs, probes, held):
     assert "make_train_dataloader" not in vars(strategy)
 
 
-def test_carried_classes_have_the_covariance_that_the_map_and_its_errors_give():
+def test_old_classes_have_the_covariance_that_the_map_and_its_errors_give():
     torch.manual_seed(0)
     x, mix = torch.randn(6000, 12), torch.randn(12, 12) / 3
     moved = x @ mix + torch.randn(6000, 2) @ torch.randn(2, 12)
     old, fresh = ClassStatistics(12, 6), ClassStatistics(12, 6)
     old.add([Block(0, x[:3000])])
     fresh.add([Block(0, moved[:3000])])
-    new = drift.carry_with_doubt(old, x[3000:], moved[3000:], torch.ones(3000).long(), old.empty())
+    new = drift.compensate_drift(old, x[3000:], moved[3000:], torch.ones(3000).long())
     assert (new.pooled() - fresh.pooled()).norm() < 0.1 * fresh.pooled().norm()
     # The errors are most of the variance, so the class's own factor must have them.
     assert new.factor[0, 0].norm() == pytest.approx(float(fresh.factor[0, 0].norm()), rel=0.15)
 
 
-def test_a_far_move_seen_through_few_samples_does_not_inflate_the_carried_classes():
+def test_a_far_move_seen_through_few_samples_does_not_inflate_the_old_classes():
     torch.manual_seed(0)
     x, moved, old = torch.randn(400, 100), torch.randn(400, 100), ClassStatistics(100, 6)
     old.add([Block(0, x[:320])])
-    new = drift.carry_with_doubt(old, x[320:], moved[320:], torch.ones(80).long(), old.empty())
+    new = drift.compensate_drift(old, x[320:], moved[320:], torch.ones(80).long())
     assert new.pooled().trace() / 320 == pytest.approx(100, rel=0.2)
 
 
@@ -218,7 +218,7 @@ def test_trust_falls_when_each_class_moves_in_a_way_of_its_own(own_way, least, m
     model = Model.of_width(16, Settings())
     model.settle(x)
     model.statistics.add(Block(k, model.embed(x[y == k])) for k in range(10))
-    found = follow(model, x[600:], moved[600:], y[600:])
+    found = follow_drift(model, x[600:], moved[600:], y[600:])
     assert least <= Anchor(nn.Identity(), model).after_drift(found).trust <= most
 
 

@@ -78,7 +78,7 @@ def test_a_label_between_known_ones_is_a_class_of_its_own(rehearsal):
     (virtual := rehearsal.targets.weight).data.normal_()
     weights = head.to_tangent(torch.cat([head.weight, virtual[3:4]]))
     expected = cross_entropy(
-        head.distance_logits(head.embedding(x), weights), torch.tensor([0, 2, 1])
+        head.distance_logits(head.transform(x), weights), torch.tensor([0, 2, 1])
     )
     for given in (labels, one_hot(labels, 8).float()):
         assert_close(rehearsal.cross_entropy(x, [given]), expected)

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from benchmarks.elsewhere.classification_run import ISDA, Recipe, run_classification
-from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.core.distributions import ClassNormals
 from hdfa_plugins.core.losses import augmentation_loss
 from hdfa_plugins.experiments.training import Schedule
 
@@ -41,7 +41,7 @@ def test_in_flat_space_with_a_linear_head_the_loss_is_isdas(loss):
     isda.classifier.weight.data, isda.classifier.bias.data = weight.float(), torch.zeros(3)
     expected, layers = isda(features, labels).double(), features.view(30, 3, 6)
     factor, zero = (layers - layers.mean(0)).transpose(0, 1) * (2.0 / 30) ** 0.5, 0 * layers[0]
-    classes, kappa = Classes(layers, zero, zero, factor), torch.full((1, 1), 1e-9).double()
+    classes, kappa = ClassNormals(layers, zero, zero, factor), torch.full((1, 1), 1e-9).double()
     weights, scale = (weight, 1.0) if loss == "paper" else (1e5 * weight, 0.35)
     found = augmentation_loss(loss, classes, kappa, scale)(weights).mean()
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

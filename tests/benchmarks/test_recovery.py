@@ -34,5 +34,5 @@ def test_training_takes_the_flows_past_direct_estimates():
     errors = run_recovery(curved=False, distributions=500, steps=60)
     for parameter in (0, 1):
         direct_error = errors["direct"][parameter]
-        assert errors["flows, squared error"][parameter] < 0.9 * direct_error
+        assert errors["ODEs, squared error"][parameter] < 0.9 * direct_error
         assert errors["tuned shrinkage"][parameter] < 0.9 * direct_error

@@ -6,25 +6,30 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
 import timm
+import torch
+from torch import nn
 
 from benchmarks import pages
 from benchmarks.catalogue import SCRIPTS
 from benchmarks.cost import jobs, timing, workloads
 from benchmarks.elsewhere.graph_networks import Training
-from benchmarks.gain import parts, recovery_trial
+from benchmarks.gain import mechanisms, parts, recovery_trial
 from benchmarks.incremental import against_freezing, pretrained
 from benchmarks.published import overview
 from hdfa_plugins.core import settings as presets
-from hdfa_plugins.core.settings import idle
+from hdfa_plugins.core.estimators.pretrained import CLASS_STATE, TASK_STATE
+from hdfa_plugins.core.settings import unused_fields
+from hdfa_plugins.data import read_features
+from hdfa_plugins.experiments.backbones import Backbone
 from hdfa_plugins.experiments.episodic import comparison as episodes
 from hdfa_plugins.experiments.incremental import recipes as incremental_recipes
-from hdfa_plugins.experiments.incremental import streams
 from hdfa_plugins.experiments.incremental.methods import METHODS
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.experiments.variants import Variant
@@ -47,7 +52,7 @@ class From(NamedTuple):
 def stand_in_counts():
     """Counting registers a device for the whole process, so tests/devices/test_counts.py has it."""
     return SimpleNamespace(
-        Counts=None, count=lambda _: SimpleNamespace(operations=1, trips=0, peak_bytes=1)
+        Counts=None, count=lambda _: SimpleNamespace(operations=1, synchronisations=0, peak_bytes=1)
     )
 
 
@@ -55,6 +60,30 @@ def once_each(*steps, **_):
     return timing.measure(*steps, rounds=1)
 
 
+TINY_NETWORKS = {
+    "RESNET18S": {"cifar100-b50-adam": 30},
+    "benchmarks.network_features.STAGES": (tiny_data.DIM,),
+    "benchmarks.network_features.joined_stages": torch.clone,
+    "benchmarks.network_features.trained_backbone": lambda *_: Backbone(
+        nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.ReLU()), 8
+    ),
+}
+TINY_TASKS = {
+    "TABLES": ("letter",),
+    "EMBEDDINGS": ("atis-minilm",),
+    "SETS": CLINC,
+    "SPLITS": ["FC100"],
+    "EPISODES": 2,
+    "PLUGIN_CELLS": {"No exemplars": [("scratch", 2, 0)]},
+    "_SEEDS": 2,
+    "_TRAINING": 1,
+    "_CLASS_COUNTS": (3, 4),
+    "_DIM": 8,
+    "RESNET18S": {"any": 30},
+    "network_features": lambda data, *_: read_features(data / "clinc150-minilm.npz"),
+    "_word_counts": lambda data: read_features(data / "suite" / "letter.npz"),
+    "_regimes": From(lambda own: lambda found, seeds: list(own(found, 1))[::3]),
+}
 # A script's options, and the names to replace: its own, or another module's by their whole path.
 TINY = {
     "cost.counts": ("", {}),
@@ -142,13 +171,20 @@ TINY = {
             ),
         },
     ),
-    "classifier.own_features": (
+    "classifier.own_features": ("", TINY_NETWORKS),
+    "gain.ablation": (
         "",
         {
-            "BASE": 20,
-            "RECIPES": {"small": incremental_recipes.Recipe("small", None, ONE_EPOCH)},
-            "open_stream": partial(streams.open_stream, size=8),
-            "run_network": From(lambda run: lambda *a: run(*a)[:, :8]),
+            "MECHANISMS": From(lambda own: list({m.stage: m for m in own}.values())),
+            "OF_THE_PLUGIN": From(lambda own: own[:1]),
+            "benchmarks.incremental.against_freezing.SETUPS": {"scratch": SMALL_SETUP},
+            "benchmarks.incremental.against_freezing.TESTED": 5,
+            "benchmarks.episodes.omniglot.WAYS": 3,
+            "benchmarks.episodes.omniglot.VALIDATING": 4,
+            **{
+                f"benchmarks.gain.ablation_tasks.{name}": value
+                for name, value in TINY_TASKS.items()
+            },
         },
     ),
     "elsewhere.reverse_mapping": ("--picture picture.png", {"STEPS": 1}),
@@ -164,7 +200,10 @@ TINY = {
         "",
         {"SIZE": 8, "EPOCHS": 1, "EVERY": 10, "TRAIN": 4, "VALIDATION": 2, "SEEDS": 2},
     ),
-    "gain.closed_forms": ("", {"SCALES": [1], "CURVATURES": [-1.0], "BATCHES": 2, "RIVALS": [8]}),
+    "gain.closed_forms": (
+        "",
+        {"SCALES": [1], "CURVATURES": [-1.0], "BATCHES": 2, "HARD_NEGATIVES": [8]},
+    ),
     "gain.curvature": (
         "",
         {"DIMENSIONS": [4], "SEEDS": 2, "EPOCHS": 1, "RATES": (0.1, 0.1), "SCALES": [3.0]},
@@ -271,7 +310,7 @@ def small(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(pages, "RESULTS", tmp_path)
     monkeypatch.setitem(sys.modules, "benchmarks.cost.counting", stand_in_counts())
-    for module in ("learn2learn._few_shot", "experiments.episodes"):
+    for module in ("learn2learn._few_shot", "experiments.episodic.comparison"):
         monkeypatch.setattr(f"hdfa_plugins.{module}.VALIDATION_EPISODES", 2)
     monkeypatch.setattr("hdfa_plugins.episodic.thresholds._CLASSES", 10)
     for preset in (presets.PAPER, presets.PAPER_FEW_SHOT):
@@ -309,4 +348,14 @@ def test_each_part_differs_from_its_control_in_settings_that_act(row, task, owne
             part, control = (Variant(bool(of_paper), own).settings(task, 0) for own in pair)
             changed = {name for name, _ in vars(part).items() ^ vars(control).items()}
             assert changed
-            assert not changed & idle(part, owner).keys()
+            assert not changed & unused_fields(part, owner).keys()
+
+
+def test_each_guard_of_the_ablation_names_a_test_and_each_mechanism_can_be_switched_off():
+    tests = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
+    assert [test for *_, test in mechanisms.GUARDS if f"def {test}(" not in tests] == []
+    states = {*CLASS_STATE, *TASK_STATE}
+    for mechanism in (*mechanisms.MECHANISMS, *mechanisms.OF_THE_PLUGIN, *mechanisms.SHORTCUTS):
+        assert getattr(mechanism.off, "keywords", {}).keys() <= states
+        with mechanism.off():  # A patch fails if its target is gone.
+            pass

@@ -13,8 +13,8 @@ from sklearn.metrics import log_loss
 
 from hdfa_plugins import HDFA
 from hdfa_plugins.classifier.hdfa import snapshot_of
-from hdfa_plugins.core.estimators.flows import WEIGHTS
-from hdfa_plugins.core.estimators.student import StudentT
+from hdfa_plugins.core.estimators.pretrained import WEIGHTS
+from hdfa_plugins.core.estimators.student_t import StudentT
 from hdfa_plugins.service.scores import calibration_error
 
 X, Y = load_digits(return_X_y=True)
@@ -58,7 +58,7 @@ def test_raw_tables_keep_up_with_lda():
         assert ours > theirs - 0.025
 
 
-def test_the_flows_improve_on_their_constant_start():
+def test_the_odes_improve_on_their_constant_start():
     """These tables were no part of their training."""
     random, losses = np.random.default_rng(0), np.zeros(2)
     for loader, few in product((load_digits, load_wine, load_iris, load_breast_cancer), (3, 10)):
@@ -77,8 +77,8 @@ def test_the_flows_improve_on_their_constant_start():
 
 def test_probabilities_are_calibrated():
     rows = np.random.default_rng(0).permutation(len(TRAIN[1]))[:100]
-    chances = HDFA().fit(TRAIN[0][rows], TRAIN[1][rows]).predict_proba(TEST[0])
-    assert calibration_error(chances.max(1), chances.argmax(1) == TEST[1]) < 7
+    probabilities = HDFA().fit(TRAIN[0][rows], TRAIN[1][rows]).predict_proba(TEST[0])
+    assert calibration_error(probabilities.max(1), probabilities.argmax(1) == TEST[1]) < 7
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,8 @@ def test_a_shortlist_gives_the_answers_of_all_classes(monkeypatch):
     model = HDFA().fit(x[::2], y[::2])
     listed, alone = model.predict_proba(x[1::8]), model.predict_proba(x[1:2])
     np.testing.assert_allclose(alone, listed[:1], atol=1e-4)
-    monkeypatch.setattr("hdfa_plugins.core.estimators.student.MANY_CLASSES", 1000)
-    monkeypatch.delattr(StudentT, "_listed_distances")
+    monkeypatch.setattr("hdfa_plugins.core.estimators.student_t.MANY_CLASSES", 1000)
+    monkeypatch.delattr(StudentT, "listed_mahalanobis")
     assert np.abs(listed - model.predict_proba(x[1::8])).max() < 0.02
     assert (listed.argmax(1) == range(300)).mean() > 0.9
 

@@ -1,4 +1,4 @@
-"""Data as it arrives: wild rows, copies, weights, odd columns, rare classes and unknown inputs."""
+"""Data as it arrives: outliers, copies, weights, odd columns, rare classes and unknown inputs."""
 
 import copy
 import pickle
@@ -41,7 +41,7 @@ def accuracy(model, x, y):
 @pytest.mark.parametrize("changes", [{}, {"estimator": "local"}], ids=str)
 @pytest.mark.parametrize("loader", [load_wine, load_digits])
 @pytest.mark.parametrize(("columns", "value"), [(6, 9.97e36), (slice(None), -999)])
-def test_a_wild_row_is_named_and_left_out(loader, columns, value, changes):
+def test_an_outlier_is_named_and_left_out(loader, columns, value, changes):
     x, y, test, _ = halves(loader)
     clean = HDFA(**changes).fit(np.delete(x, 5, 0), np.delete(y, 5))
     x[5, columns] = value
@@ -51,7 +51,7 @@ def test_a_wild_row_is_named_and_left_out(loader, columns, value, changes):
     assert (model.predict(test) == clean.predict(test)).mean() > 0.98
 
 
-def test_a_wild_row_that_comes_alone_or_as_its_own_class():
+def test_an_outlier_that_comes_alone_or_as_its_own_class():
     x, y, test, _ = halves(load_wine)
     model = HDFA().fit(x, y)
     before = model.predict_proba(test)
@@ -59,12 +59,12 @@ def test_a_wild_row_that_comes_alone_or_as_its_own_class():
         model.add_classes(np.full((1, 13), -999.0), [1])
     np.testing.assert_allclose(model.predict_proba(test), before, atol=1e-4)
     with pytest.raises(ValueError, match="row 0 is extreme"):
-        model.add_classes(np.full((1, 13), 1e30), [7])
+        HDFA().fit(*clouds(3, 30, 13)).add_classes(np.full((1, 13), 1e30), [7])
     with pytest.warns(UserWarning, match="Learned.*row 0 "):
         model.add_classes(np.full((1, 13), -999.0), [7])
 
 
-def test_rare_flags_far_classes_and_second_looks_are_not_wild():
+def test_rare_flags_far_classes_and_second_subclusters_are_no_outlier():
     x, y = clouds(3, 60, 5)
     x[y == 1] += 1e3
     x[np.flatnonzero(y == 2)[:20], 0] += 1e3
@@ -73,7 +73,7 @@ def test_rare_flags_far_classes_and_second_looks_are_not_wild():
         assert HDFA().fit(x, y).counts == [60] * 3
 
 
-def test_a_silent_unit_that_fires_is_not_wild():
+def test_a_silent_unit_that_fires_is_no_outlier():
     """As after an EfficientNet's last activation, where most units stay near zero."""
     x, y = clouds(10, 5, 400)
     x[:, 40:] *= 0.02
@@ -191,21 +191,76 @@ def test_word_counts_are_rejected_at_about_the_rate():
 
 
 @pytest.mark.parametrize("dim", [20, 80])
-def test_heavy_tails_are_tamed(dim, monkeypatch):
+def test_the_asinh_transform_shortens_heavy_tails(dim, monkeypatch):
     x, y = clouds(5, 200, dim, (20 / dim) ** 0.5)
     train, test = (np.exp(2 * x[:500]), y[:500]), (np.exp(2 * x[500:]), y[500:])
     best = LogisticRegression().fit(x[:500], y[:500]).score(x[500:], y[500:])
-    tamed = accuracy(HDFA().fit(*train), *test)
-    assert tamed > best - 0.03
-    monkeypatch.setattr("hdfa_plugins.core.embedding.choose_bends", lambda x, _: x[:0])
+    transformed = accuracy(HDFA().fit(*train), *test)
+    assert transformed > best - 0.03
+    monkeypatch.setattr("hdfa_plugins.core.preprocessing.choose_asinh", lambda x, _: x[:0])
     with warnings.catch_warnings(action="ignore"):
-        assert accuracy(HDFA().fit(*train), *test) < tamed - 0.02
+        assert accuracy(HDFA().fit(*train), *test) < transformed - 0.02
 
 
-def test_gaussians_flags_and_activations_are_not_tamed():
+def test_gaussians_and_wide_activations_get_no_asinh_transform():
     x, y = clouds(4, 100, 60)
-    for features in (x, x[:, :5] + 100 * y[:, None], x[:, :9] > 1, x.clip(0)):
-        assert not len(snapshot_of(HDFA().fit(features, y)).model.classifier.embedding.bends)
+    for features in (x, x[:, :5] + 100 * (y[:, None] - 1), x > 1, x.clip(0)):
+        assert not len(snapshot_of(HDFA().fit(features, y)).model.classifier.transform.asinh)
+
+
+def test_signed_heavy_tails_get_the_asinh_transform():
+    x, y = clouds(4, 100, 6)
+    x[:, 2] += np.random.default_rng(0).standard_cauchy(400)
+    with warnings.catch_warnings(action="error"):
+        scales = snapshot_of(HDFA().fit(x, y)).model.classifier.transform.asinh[1]
+    assert scales.nonzero().tolist() == [[2]]
+
+
+def amounts(seed):
+    """Heavy-tailed columns, on a scale that differs from class to class, beside signed ones."""
+    x, y = clouds(6, 250, 8, 0.8, seed)
+    return np.c_[np.exp(2 * x[:, :5]), x[:, 5:]], y
+
+
+@pytest.mark.parametrize("order", ["by class", "two rows first", "shuffled calls"])
+def test_a_table_is_learned_alike_in_any_order(order):
+    (x, y), test, model = amounts(0), amounts(1), HDFA()
+    rows = np.arange(len(y))
+    calls = {
+        "by class": [rows[y == k] for k in range(6)],
+        "two rows first": [rows[:2], rows[2:]],
+        "shuffled calls": np.array_split(np.random.default_rng(0).permutation(rows), 30),
+    }
+    with warnings.catch_warnings(action="error"):
+        for call in calls[order]:
+            model.add_classes(x[call], y[call])
+    assert model.counts == [250] * 6
+    assert accuracy(model, *test) > accuracy(HDFA().fit(x, y), *test) - 0.02
+
+
+def test_a_tables_first_few_rows_do_not_choose_its_transform():
+    def after_few_rows(**changes):
+        return accuracy(
+            HDFA(**changes).fit(first, [0, 1]).add_classes(x, y), *clouds(6, 200, 8, 1, 1)
+        )
+
+    (x, y), first = clouds(6, 40, 8), np.full((2, 8), [[1e-3], [2e-3]])
+    assert after_few_rows() > after_few_rows(probes=0) + 0.05
+
+
+def test_columns_of_large_units_do_not_take_all_of_a_classs_directions(monkeypatch):
+    def table(seed):
+        """Only the quiet columns tell the two classes apart, and only by their covariance."""
+        x, y = clouds(2, 400, 40, 0, seed)
+        x[:, 20:] += (
+            3 * np.random.default_rng(seed + 5).normal(size=(800, 1)) * np.eye(2).repeat(10, 1)[y]
+        )
+        return x * np.repeat([1e4, 1], [4, 36]), y
+
+    monkeypatch.setattr("hdfa_plugins.core.subclusters.MOST_SUBCLUSTERS", 1)
+    capped = accuracy(HDFA(rank=3).fit(*table(0)), *table(1))
+    monkeypatch.setattr("hdfa_plugins.core.batched._LOUDEST_COLUMN", 1e9)
+    assert capped > accuracy(HDFA(rank=3).fit(*table(0)), *table(1)) + 0.08
 
 
 @pytest.mark.parametrize("jitter", [0, 0.1])
@@ -260,10 +315,10 @@ def test_calibrate_follows_inputs_that_spread_more_and_learns_nothing(tmp_path):
         return x + 1.5 * np.random.default_rng(seed + 9).normal(size=x.shape), y
 
     def faults(model):
-        chances = model.predict_proba(test)
-        return calibration_error(chances.max(1), chances.argmax(1) == truth), model.is_unknown(
-            test
-        ).mean()
+        probabilities = model.predict_proba(test)
+        return calibration_error(
+            probabilities.max(1), probabilities.argmax(1) == truth
+        ), model.is_unknown(test).mean()
 
     model, (test, truth) = HDFA().fit(*clouds(6, 60, 16, 0.7)), noisier(1)
     before, labels = faults(model), model.predict(test)
@@ -306,7 +361,7 @@ def test_the_threshold_follows_a_reload_and_an_edit_without_samples(tmp_path):
     def rejected(model):
         return model.is_unknown(test[np.isin(truth, model.classes)], 0.1).mean()
 
-    # Samples of very unequal lengths, whose tail the flows cannot foresee from the summaries.
+    # Samples of very unequal lengths, whose tail the ODEs cannot foresee from the summaries.
     (x, y), (test, truth) = (clouds(12, n, 60, 0, seed) for seed, n in enumerate((20, 100)))
     x, test = (
         own * np.exp(0.7 * own[:, :1]).clip(0, 4) + 9 * np.eye(60)[labels + 1]

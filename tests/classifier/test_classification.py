@@ -39,7 +39,7 @@ def test_it_is_the_log_of_the_expectation_over_sampled_features():
     c, loss, (features, labels) = -0.3, random_loss(curvature=-0.3, scale=2.0), batch(60)
     loss.classifier.weight.data = torch.eye(5, DIM)
     ours, head = loss(features, labels).item(), loss.classifier
-    points, losses = expmap0(head.embedding(features), c), []
+    points, losses = expmap0(head.transform(features), c), []
     for point, label in zip(points, labels, strict=True):
         centre = expmap0(logmap0(points[labels == label], c).mean(0), c)
         spread = logmap0(mobius_add(-centre, points[labels == label], c), c).T.cov()
@@ -60,7 +60,7 @@ def test_statistics_hold_an_even_sample_of_each_class_s_whole_history(size):
         loss(*part)
     assert torch.equal(torch.get_rng_state(), state)
     for label in (1, 4):
-        history = loss.classifier.embedding(features[labels == label])
+        history = loss.classifier.transform(features[labels == label])
         gaps, rows = (loss.recent[label, :, None] - history).abs().amax(-1).min(1)
         assert gaps.max() < 1e-6 and len(rows.unique()) == 32
         assert (4 * rows // len(history)).bincount(minlength=4).min() >= 3
@@ -74,7 +74,7 @@ def test_midpoints_of_features_belong_to_the_midpoints_of_weights():
     groups = [[n] for n in range(40)] + [
         [n - 1, n] for n in range(40) if labels[n - 1] != labels[n]
     ]
-    x = head.embedding(torch.stack([features[rows].mean(0) for rows in groups]))
+    x = head.transform(torch.stack([features[rows].mean(0) for rows in groups]))
     targets = torch.tensor([pairs.index(set(labels[rows].tolist())) for rows in groups])
     expected = cross_entropy(-2.0 * pairwise_distance(x, weights, c=head.curvature), targets)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)

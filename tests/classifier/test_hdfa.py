@@ -132,11 +132,11 @@ def test_bad_input_changes_nothing(model, features, labels, message):
     np.testing.assert_array_equal(model.predict_proba(data()[0]), before)
 
 
-def test_a_diverged_flow_changes_nothing(model):
+def test_a_diverged_ode_changes_nothing(model):
     x, y = data()
     before = model.predict_proba(x)
-    snapshot_of(model).model.estimator.mean_flow.write.bias.data.fill_(torch.nan)
-    with pytest.raises(FloatingPointError, match="flow diverged"):
+    snapshot_of(model).model.estimator.mean_ode.write.bias.data.fill_(torch.nan)
+    with pytest.raises(FloatingPointError, match="ODE diverged"):
         model.add_classes(x[180:], y[180:])
     np.testing.assert_array_equal(model.predict_proba(x), before)
 

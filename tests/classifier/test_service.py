@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from hdfa_plugins import HDFA, Settings
 from hdfa_plugins.classifier.hdfa import snapshot_of
+from hdfa_plugins.core.estimators.pretrained import CLASS_STATE
 from tests.classifier.test_any_data import TEST, TRAIN
 
 X, Y = TRAIN
@@ -49,11 +50,13 @@ def test_the_false_rejections_are_about_those_asked_for(shots):
         model.is_unknown(fresh, 5)
 
 
-def test_probes_correct_a_threshold_that_the_flows_get_wrong():
+def test_calibration_samples_correct_a_threshold_that_the_ode_gets_wrong():
     def rejected(probes):
         model = fitted(probes=probes)
-        snapshot_of(model).model.estimator.shared.threshold.start.data[:, 0] -= 2
-        snapshot_of(model).model.read_out()
+        snapshot_of(model).model.estimator.odes.classes.start.data[
+            :, CLASS_STATE.index("location")
+        ] -= 3
+        snapshot_of(model).model.refit()
         return model.is_unknown(TEST[0]).mean()
 
     assert rejected(600) < 0.1 < rejected(0)

@@ -37,15 +37,15 @@ def tiny(random):
     return HDFA(), 1e-60 * random.normal(size=(12, 4)), np.arange(12) % 3
 
 
-def unix_times_tails_and_looks(random):
+def unix_times_tails_and_modes(random):
     y = np.arange(300) % 3
-    looks = 5 * random.choice([-1, 1], 300) * (1 + y) + random.normal(size=300)
+    modes = 5 * random.choice([-1, 1], 300) * (1 + y) + random.normal(size=300)
     times = 1.7e9 + 40 * y + 10 * random.normal(size=300)
-    return HDFA(), np.c_[times, looks, np.exp(2 * random.normal(size=300) + y)], y
+    return HDFA(), np.c_[times, modes, np.exp(2 * random.normal(size=300) + y)], y
 
 
 @pytest.mark.parametrize(
-    "make", [one_shot, one_shot_of_the_papers_engine, tiny, unix_times_tails_and_looks]
+    "make", [one_shot, one_shot_of_the_papers_engine, tiny, unix_times_tails_and_modes]
 )
 def test_onnxruntime_gives_predicts_answers(make):
     model, x, y = make(np.random.default_rng(0))
@@ -53,7 +53,7 @@ def test_onnxruntime_gives_predicts_answers(make):
     assert hdfa("export", "m") == 0
     session = onnxruntime.InferenceSession("classifier.onnx")
     doubles = session.get_inputs()[0].type == "tensor(double)"
-    assert doubles == (make in (tiny, unix_times_tails_and_looks))
+    assert doubles == (make in (tiny, unix_times_tails_and_modes))
     assert json.loads(session.get_modelmeta().custom_metadata_map["format_version"]) == 1 + doubles
     logits, unknown = session.run(None, {"features": x.astype("f8" if doubles else "f4")})
     np.testing.assert_allclose(torch.tensor(logits).softmax(1), model.predict_proba(x), atol=1e-3)

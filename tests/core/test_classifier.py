@@ -15,7 +15,7 @@ def test_it_is_the_softmax_of_geodesic_distances():
     layer, x = classifier(curvature=-0.7, scale=2.0).double(), 30 * torch.randn(9, 5).double()
     probabilities = layer(x).softmax(1)
     ball = geoopt.PoincareBall(torch.tensor(-layer.curvature, dtype=torch.float64))
-    distances = ball.dist(ball.expmap0(layer.embedding(x))[:, None], ball.expmap0(layer.weight))
+    distances = ball.dist(ball.expmap0(layer.transform(x))[:, None], ball.expmap0(layer.weight))
     torch.testing.assert_close(probabilities, (-2 * distances).softmax(1))
 
 

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from torch.testing import assert_close
 from benchmarks.cost import straightforward
 from benchmarks.cost.workloads import random_classes
 from hdfa_plugins.core.distributions import WrappedNormal, wrap
-from hdfa_plugins.core.estimators.gaussians import Gaussians
+from hdfa_plugins.core.estimators.wrapped_density import WrappedDensity
+from hdfa_plugins.core.statistics import Moments
 from hdfa_plugins.geometry import expmap0, logmap0
 
 
@@ -98,9 +100,11 @@ def test_the_readout_density_is_the_wrapped_normal_up_to_its_constant(rank, c):
     x = torch.cat([classes.prototype, torch.randn(6, 9) / 3])
     expected = normal_of(classes, c).log_prob(expmap0(x, c)[:, None])
     constant = 9 * (math.log(2) + math.log(2 * math.pi) / 2)
-    assert_close(
-        Gaussians.of(classes, torch.ones(())).log_likelihood(x, kappa) - constant, expected
-    )
+    moments = Moments(torch.ones(4, 1), classes.mean, classes.factor, None, torch.ones(9))
+    # These values leave each covariance as it is.
+    values = SimpleNamespace(readout_odds=1e15, ridge=0, strength=1, log_det_weight=1, evidence=1)
+    density = WrappedDensity.of(classes, moments, values, allowance=0)
+    assert_close(density.log_likelihood(x, kappa) - constant, expected)
 
 
 def test_changing_the_rank_keeps_the_variance():

@@ -7,16 +7,17 @@ from torch.testing import assert_close
 
 from benchmarks.cost import straightforward
 from benchmarks.cost.workloads import Episodes, random_classes
-from hdfa_plugins.core.blocks import in_blocks
-from hdfa_plugins.core.distributions import Classes
+from hdfa_plugins.core.distributions import ClassNormals
 from hdfa_plugins.core.inner_loop import (
     WEIGHT_RADIUS,
+    GeodesicGradient,
     by_autograd,
+    descend_normalised,
     descend_plainly,
-    fit_weights,
+    in_blocks,
     on_sphere,
 )
-from hdfa_plugins.core.losses import Geodesic, augmentation_loss
+from hdfa_plugins.core.losses import augmentation_loss
 
 
 def problem(c=-0.7):
@@ -35,7 +36,7 @@ def test_one_step_is_geoopts_riemannian_sgd(c):
     # Our step has a root mean square length of 0.1 in the tangent space, which is 0.2 on the ball.
     lengths = ball.norm(point, ball.egrad2rgrad(point, point.grad))
     geoopt.optim.RiemannianSGD([point], lr=0.2 / lengths.square().mean().sqrt().item()).step()
-    stepped = fit_weights(
+    stepped = descend_normalised(
         by_autograd(loss, kappa), start, kappa, 1, torch.tensor(0.1), torch.ones(6)
     )
     assert_close(stepped, ball.logmap0(point), rtol=1e-4, atol=1e-5)
@@ -70,7 +71,8 @@ def test_steps_with_momentum_and_a_preconditioner_equal_the_same_on_ball_points(
     classes, kappa, loss = problem()
     inputs = (classes.prototype.requires_grad_(), kappa, 6, torch.tensor(0.1), torch.rand(6) + 0.5)
     assert_close(
-        fit_weights(by_autograd(loss, kappa), *inputs), straightforward.fit_weights(loss, *inputs)
+        descend_normalised(by_autograd(loss, kappa), *inputs),
+        straightforward.descend_normalised(loss, *inputs),
     )
 
 
@@ -78,7 +80,7 @@ def test_the_loss_falls_and_no_graph_is_kept_without_gradients():
     (classes, kappa, loss), trace = problem(), []
     start = torch.zeros_like(classes.prototype)
     with torch.no_grad():
-        weights = fit_weights(
+        weights = descend_normalised(
             by_autograd(loss, kappa, trace), start, kappa, 20, torch.tensor(0.03), torch.ones(6)
         )
     assert len(trace) == 20 and loss(weights).mean() < 0.7 * trace[0]
@@ -90,8 +92,10 @@ def test_the_gradient_through_the_steps_matches_finite_differences(kind):
     classes, kappa, _ = problem()
 
     def fitted(kappa, step_size, preconditioner, *parts):
-        loss = augmentation_loss(kind, Classes(*parts), kappa, 5.0, rivals=1)
-        return fit_weights(by_autograd(loss, kappa), parts[0], kappa, 3, step_size, preconditioner)
+        loss = augmentation_loss(kind, ClassNormals(*parts), kappa, 5.0, hard_negatives=1)
+        return descend_normalised(
+            by_autograd(loss, kappa), parts[0], kappa, 3, step_size, preconditioner
+        )
 
     inputs = [kappa, torch.tensor(0.1), torch.rand(6) + 0.5, *classes]
     inputs = [t.double().requires_grad_() for t in inputs]
@@ -116,10 +120,10 @@ def test_the_written_out_gradient_and_its_derivatives_are_autograds(c, rank):
     parts = zip(*(random_classes(4, 6, rank, own) for own in kappa), strict=True)
     weights, scale = torch.randn(2, 4, 6).double() / 3, torch.tensor(5.0).double()
     inputs = [t.requires_grad_() for t in (weights, kappa, scale, *map(torch.stack, parts))]
-    classes, direction = Classes(*inputs[3:]), torch.randn_like(weights)
+    classes, direction = ClassNormals(*inputs[3:]), torch.randn_like(weights)
     loss = augmentation_loss("geodesic", classes, kappa, scale)
     found = [
-        f(weights) for f in (Geodesic.written_out(classes, kappa, scale), by_autograd(loss, kappa))
+        f(weights) for f in (GeodesicGradient(classes, kappa, scale), by_autograd(loss, kappa))
     ]
     assert_close(*found)
     pulled = (torch.autograd.grad(own, inputs, direction, materialize_grads=True) for own in found)
@@ -132,6 +136,6 @@ def test_blocks_give_each_class_its_own_loss(count):
     classes = random_classes(count, 6, 2, kappa)
     bind = partial(augmentation_loss, "geodesic", kappa=kappa, scale=40.0)
     whole, blocked = (loss(classes.prototype) for loss in (bind(classes), in_blocks(bind, classes)))
-    # A class can only lack rivals, and those are far ones.
+    # A class can only lack negatives, and those are far ones.
     assert (blocked <= whole + 1e-3).all()
     assert torch.corrcoef(torch.stack([whole, blocked]))[0, 1] > 0.8  # Shuffled, it would be 0.

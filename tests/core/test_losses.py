@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.cost import straightforward
 from benchmarks.cost.workloads import random_classes
-from hdfa_plugins.core import spread
-from hdfa_plugins.core.distributions import Classes, WrappedNormal
+from hdfa_plugins.core import losses
+from hdfa_plugins.core.distributions import ClassNormals, WrappedNormal
 from hdfa_plugins.core.losses import augmentation_loss
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.geometry import expmap0, logmap0, pairwise_distance
@@ -26,7 +26,7 @@ def problem(count=5, dim=8, rank=3, c=-0.5, extra=0, dtype=torch.float64):
 
 def with_gradients(bind, kind, classes, kappa, weights, scale=3.0, **options):
     leaves = [t.clone().requires_grad_() for t in (weights, kappa, *classes)]
-    loss = bind(kind, Classes(*leaves[2:]), leaves[1], scale, **options)(leaves[0])
+    loss = bind(kind, ClassNormals(*leaves[2:]), leaves[1], scale, **options)(leaves[0])
     return loss, *torch.autograd.grad(loss.square().sum(), leaves, materialize_grads=True)
 
 
@@ -66,7 +66,7 @@ def test_at_the_default_scale_the_geodesic_loss_is_monte_carlos_log_of_an_expect
     classes, kappa, weights = problem(count, dim, 8, c)
     weights, narrow = 0.6 * normalize(torch.randn_like(weights)), dim / 6400
     p, mean, diagonal, factor = classes
-    classes = Classes(p, mean, diagonal := narrow * diagonal, factor := narrow**0.5 * factor)
+    classes = ClassNormals(p, mean, diagonal := narrow * diagonal, factor := narrow**0.5 * factor)
     normal = WrappedNormal(expmap0(p, c), mean, factor=factor, diagonal=diagonal, c=c)
     x = logmap0(normal.sample((8000,)), c).flatten(0, 1)
     logits = -scale * pairwise_distance(x, weights, c).view(-1, count, count)
@@ -77,11 +77,11 @@ def test_at_the_default_scale_the_geodesic_loss_is_monte_carlos_log_of_an_expect
 
 
 @closed_forms
-def test_rivals_meet_the_factor_and_the_others_its_diagonal(kind):
+def test_hard_negatives_meet_the_factor_and_the_others_its_diagonal(kind):
     classes, kappa, weights = problem(14, extra=2)
     full = augmentation_loss(kind, classes, kappa, 3.0)
     flat = augmentation_loss(kind, classes.with_rank(0), kappa, 3.0)
-    shortcut = augmentation_loss(kind, classes, kappa, 3.0, rivals=3)(weights)
+    shortcut = augmentation_loss(kind, classes, kappa, 3.0, hard_negatives=3)(weights)
     for j in (0, 9):
         # Over a class's own weight and one other, exp(loss) − 1 is that other's term.
         one, others = torch.tensor([j]), [m for m in range(16) if m != j]
@@ -100,13 +100,15 @@ def test_rivals_meet_the_factor_and_the_others_its_diagonal(kind):
 
 
 @closed_forms
-@pytest.mark.parametrize("rivals", [None, 2])
-def test_two_derivatives_match_finite_differences(kind, rivals, monkeypatch):
-    monkeypatch.setattr(spread, "_PIECE_ELEMENTS", 64)
+@pytest.mark.parametrize("hard_negatives", [None, 2])
+def test_two_derivatives_match_finite_differences(kind, hard_negatives, monkeypatch):
+    monkeypatch.setattr(losses, "_PIECE_NUMBERS", 64)
     classes, kappa, weights = problem(7, 5, 2, extra=1)
 
     def loss(weights, kappa, scale, *parts):
-        return augmentation_loss(kind, Classes(*parts), kappa, scale, rivals=rivals)(weights)
+        return augmentation_loss(
+            kind, ClassNormals(*parts), kappa, scale, hard_negatives=hard_negatives
+        )(weights)
 
     batch = [
         torch.stack([t, 0.9 * t]) for t in (weights, kappa, torch.full_like(kappa, 2), *classes)
@@ -121,11 +123,11 @@ def test_two_derivatives_match_finite_differences(kind, rivals, monkeypatch):
 
 @closed_forms
 @pytest.mark.parametrize("c", [-1e-8, -0.003, -1.0, -10.0])
-@pytest.mark.parametrize("rivals", [None, 2])
-def test_float32_agrees_with_float64_where_training_starts(kind, c, rivals):
+@pytest.mark.parametrize("hard_negatives", [None, 2])
+def test_float32_agrees_with_float64_where_training_starts(kind, c, hard_negatives):
     classes, kappa, _ = problem(8, 32, c=c)
-    single = Classes(*(t.float() for t in classes)), kappa.float(), classes.prototype.float()
-    options = {"scale": 10.0, "rivals": rivals}
+    single = ClassNormals(*(t.float() for t in classes)), kappa.float(), classes.prototype.float()
+    options = {"scale": 10.0, "hard_negatives": hard_negatives}
     got = with_gradients(augmentation_loss, kind, *single, **options)
     exact = with_gradients(augmentation_loss, kind, classes, kappa, classes.prototype, **options)
     assert all(t.isfinite().all() for t in got)
@@ -138,7 +140,7 @@ def test_float32_agrees_with_float64_where_training_starts(kind, c, rivals):
 def test_zero_weights_and_classes_without_spread_have_two_finite_derivatives(kind, c):
     classes, kappa, _ = problem(c=c, dtype=torch.float32)
     leaves = [torch.zeros_like(t, requires_grad=True) for t in (classes.prototype, *classes)]
-    loss = augmentation_loss(kind, Classes(*leaves[1:]), kappa, 10.0)(leaves[0])
+    loss = augmentation_loss(kind, ClassNormals(*leaves[1:]), kappa, 10.0)(leaves[0])
     (first,) = torch.autograd.grad(loss.sum(), leaves[0], create_graph=True)
     second = torch.autograd.grad(first.sum(), leaves, materialize_grads=True)
     assert all(t.isfinite().all() for t in (loss, first, *second))
@@ -151,7 +153,7 @@ def test_autocast_changes_nothing(kind):
     for enabled in (False, True):
         torch.manual_seed(1)
         with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
-            results.append(augmentation_loss(kind, *inputs[:2], 10.0, rivals=2)(inputs[2]))
+            results.append(augmentation_loss(kind, *inputs[:2], 10.0, hard_negatives=2)(inputs[2]))
     assert_close(*results)
 
 
@@ -166,9 +168,9 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", ["geodesic", "paper", "sampled"])
-@pytest.mark.parametrize("rivals", [None, 4])
-def test_no_tensor_has_classes_by_classes_by_dimensions(kind, rivals):
+@pytest.mark.parametrize("hard_negatives", [None, 4])
+def test_no_tensor_has_classes_by_classes_by_dimensions(kind, hard_negatives):
     inputs = problem(60, 64, 4)
     with LargestTensor() as largest:
-        with_gradients(augmentation_loss, kind, *inputs, rivals=rivals)
+        with_gradients(augmentation_loss, kind, *inputs, hard_negatives=hard_negatives)
     assert 60 * 64 <= largest.elements <= 60 * 60 * 64 / 8

@@ -3,11 +3,12 @@ import torch
 from torch import nn
 
 from hdfa_plugins import Settings
-from hdfa_plugins.core.estimators.paper import PaperEngine
-from hdfa_plugins.core.flows import Flow
+from hdfa_plugins.core.estimators.paper import PaperEstimator
+from hdfa_plugins.core.inner_loop import fit_readout
 from hdfa_plugins.core.meta_training import meta_train
-from hdfa_plugins.core.moments import Moments
+from hdfa_plugins.core.odes import FeatureODE
 from hdfa_plugins.core.settings import EPISODIC_CONSTANTS
+from hdfa_plugins.core.statistics import Moments
 
 
 @pytest.mark.parametrize("loss", ["geodesic", "paper", "sampled"])
@@ -16,18 +17,20 @@ def test_the_outer_gradient_reaches_all_six_flows_through_the_inner_steps(loss):
         loss=loss, readout="distance", curvature=-0.5, scale=3.0, inner_steps=3, pairs=6
     )
     estimator, x = (
-        PaperEngine(8, settings, EPISODIC_CONSTANTS),
+        PaperEstimator(8, settings, EPISODIC_CONSTANTS),
         0.3 * torch.randn(2, 4, 1, 8) + 0.2 * torch.randn(2, 4, 9, 8),
     )
-    readout, _ = estimator(Moments.from_samples(x[:, :, :3], torch.full((8,), 0.04)))
+    readout = fit_readout(
+        estimator(Moments.from_samples(x[:, :, :3], torch.full((8,), 0.04))), estimator.settings
+    )
     # Only real weights are read, so covariances and synthetic classes act by the inner steps alone.
     logits = readout.logits(x[:, :, 3:].flatten(1, 2))
     nn.functional.cross_entropy(
         logits.flatten(0, 1), torch.arange(4).repeat_interleave(6).repeat(2)
     ).backward()
-    flows = [module for module in estimator.modules() if isinstance(module, Flow)]
-    assert len(flows) == 6
-    assert all(flow.write.weight.grad.abs().max() > 1e-7 for flow in flows)
+    odes = [module for module in estimator.modules() if isinstance(module, FeatureODE)]
+    assert len(odes) == 6
+    assert all(ode.write.weight.grad.abs().max() > 1e-7 for ode in odes)
 
 
 def walk(validate, steps=48, loss=lambda w: -w.sum(), **changes):

@@ -13,7 +13,7 @@ def base(classes=30, shots=20):
     return features.double() + 7, torch.arange(classes).repeat_interleave(shots)
 
 
-def chances(prior, support, mask, query):
+def probabilities(prior, support, mask, query):
     return prior.logits(query, *prior.expect(support, mask)).log_softmax(-1)
 
 
@@ -31,7 +31,7 @@ def test_logits_are_the_predictive_density_of_the_two_level_gaussian():
         mean = centre + doubt @ within.inverse() @ (own[:count] - centre).sum(0)
         expected.append(MultivariateNormal(mean, within + doubt).log_prob(query))
     mask = torch.arange(4) < torch.tensor(counts)[:, None]
-    found = chances(prior, support, mask, query)
+    found = probabilities(prior, support, mask, query)
     torch.testing.assert_close(found, torch.stack(expected, 1).log_softmax(1), atol=1e-2, rtol=1e-2)
 
 
@@ -41,5 +41,5 @@ def test_the_features_unit_does_not_matter(unit):
     found = []
     for x in (features.float(), features.float() * unit):
         (prior := ClassPrior(DIM)).fit(x, rows)
-        found.append(chances(prior, x.view(30, 20, DIM)[:3, :2], None, x[:60:7]).exp())
+        found.append(probabilities(prior, x.view(30, 20, DIM)[:3, :2], None, x[:60:7]).exp())
     torch.testing.assert_close(*found, atol=1e-3, rtol=0)

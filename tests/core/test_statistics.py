@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
+from hdfa_plugins.continual.drift import compensate_drift, compensate_small_drift
 from hdfa_plugins.continual.samples import herd
-from hdfa_plugins.core.classes import ClassStatistics
-from hdfa_plugins.core.drift import carry_plainly, carry_with_doubt
-from hdfa_plugins.core.embedding import Embedding
-from hdfa_plugins.core.probes import samples_of, without_probes
-from hdfa_plugins.core.summarising import Block
+from hdfa_plugins.core.preprocessing import FeatureTransform
+from hdfa_plugins.core.statistics import ClassStatistics
+from hdfa_plugins.core.summaries import Block
+from hdfa_plugins.core.unknown import calibration_samples, leaving_out
 
 
 def samples(classes=3, count=200, dim=6):
@@ -84,10 +84,10 @@ def test_a_class_is_summarised_alike_whatever_others_come_with_it(dim):
         statistics = ClassStatistics(dim, 12).double()
         for own in calls:
             statistics.add(own)
-        share, offset, factor, spread = statistics.parts
+        share, offset, factor, spread = statistics.subclusters
         within = torch.einsum("ck,ckqd,ckqe->cde", share, factor, factor)
         scatters = statistics.factor.mT @ statistics.factor, offset.mT * share[:, None] @ offset
-        return statistics.mean, statistics.remainder, *scatters, within, (share * spread).sum(1)
+        return statistics.mean, statistics.residual, *scatters, within, (share * spread).sum(1)
 
     for calls in ([blocks], [blocks, later]):
         alone = (summarised(*([own[k]] for own in calls)) for k in range(len(sizes)))
@@ -103,8 +103,8 @@ def test_state_does_not_grow_with_the_samples():
     assert 1000 * 2048 * 4 * ClassStatistics(2048, 64).rank < 3e8
 
 
-@pytest.mark.parametrize("carry", [carry_plainly, carry_with_doubt])
-def test_exemplars_carry_the_statistics_through_drift(carry):
+@pytest.mark.parametrize("compensate", [compensate_small_drift, compensate_drift])
+def test_exemplars_move_the_statistics_through_drift(compensate):
     x = samples(classes=4, count=400)
     moved = x @ (torch.eye(6) + 0.2 * torch.randn(6, 6)).double() + 2
     statistics, truth = gathered(x, 6), gathered(moved, 6)
@@ -115,31 +115,31 @@ def test_exemplars_carry_the_statistics_through_drift(carry):
     # The last class has no exemplars, and follows the others.
     labels = torch.tensor([0, 10, 20]).repeat_interleave(20)
     pair = x[:3, :20].flatten(0, 1), moved[:3, :20].flatten(0, 1)
-    statistics = carry(statistics, *pair, labels, statistics.empty())
+    statistics = compensate(statistics, *pair, labels)
     assert (covariances(statistics) - covariances(truth)).norm() < 0.5 * before[0]
     assert ((statistics.mean - truth.mean).norm(dim=1) < 0.4 * before[1]).all()
 
 
-def test_a_carried_class_has_the_variance_that_old_features_cannot_predict():
+def test_a_moved_class_has_the_variance_that_old_features_cannot_predict():
     x = samples(classes=4, count=2000)
     moved = torch.cat([x[..., :3], 2 * torch.randn_like(x[..., 3:])], -1)
     statistics, pair = gathered(x[:2], 6), (x[2:].flatten(0, 1), moved[2:].flatten(0, 1))
     labels = torch.tensor([20, 30]).repeat_interleave(2000)
-    doubting, plain = (
-        carry(statistics, *pair, labels, statistics.empty()).pooled().diagonal()[3:] / 3998
-        for carry in (carry_with_doubt, carry_plainly)
+    widened, plain = (
+        compensate(statistics, *pair, labels).pooled().diagonal()[3:] / 3998
+        for compensate in (compensate_drift, compensate_small_drift)
     )
-    assert ((doubting - 4).abs() < 0.4).all()
+    assert ((widened - 4).abs() < 0.4).all()
     assert (plain < 2).all()
 
 
 @pytest.mark.parametrize("count", [5, 40])
-def test_leaving_probes_out_equals_never_having_seen_them(count):
+def test_leaving_calibration_samples_out_equals_never_having_seen_them(count):
     x, statistics = samples(count=count, dim=12), ClassStatistics(12, 12, 3 * count).double()
     statistics.add((Block(10 * label, rows) for label, rows in enumerate(x)), 3)
     chosen = torch.arange(3 * count) % count < 2
-    kept = torch.cdist(x, samples_of(statistics, chosen)[None]).amin(-1) > 1e-4
-    rest, truth = without_probes(statistics, chosen), gathered(x[kept].view(3, -1, 12), 12)
+    kept = torch.cdist(x, calibration_samples(statistics, chosen)[None]).amin(-1) > 1e-4
+    rest, truth = leaving_out(statistics, chosen), gathered(x[kept].view(3, -1, 12), 12)
     torch.testing.assert_close(rest.mean, truth.mean)
     assert (covariances(rest) - covariances(truth)).norm() < 1e-3 * covariances(truth).norm()
 
@@ -156,13 +156,15 @@ def test_weights_give_numpys_weighted_moments(pieces):
 
 
 @pytest.mark.parametrize("pieces", [1, 3])
-def test_parts_find_the_looks_and_add_up_to_their_class(pieces):
-    looks = 20 * torch.eye(4, 6).double()
-    x = looks[torch.arange(240) % 4] + samples(1, 240)[0] / 4
+def test_subclusters_find_the_modes_and_add_up_to_their_class(pieces):
+    modes = 20 * torch.eye(4, 6).double()
+    x = modes[torch.arange(240) % 4] + samples(1, 240)[0] / 4
     statistics = gathered(x[None], 6, pieces)
-    share, offset, factor, spread = (t[0, statistics.parts.share[0] > 0] for t in statistics.parts)
+    share, offset, factor, spread = (
+        t[0, statistics.subclusters.share[0] > 0] for t in statistics.subclusters
+    )
     assert (share * 240).min() > 2.99 and float(share.sum()) == pytest.approx(1, abs=1e-5)
-    assert torch.cdist(offset + x.mean(0) - x[:4].mean(0) + looks.mean(0), looks).amin(1).max() < 5
+    assert torch.cdist(offset + x.mean(0) - x[:4].mean(0) + modes.mean(0), modes).amin(1).max() < 5
     whole = torch.einsum("k,kqd,kqe->de", share, factor, factor) + offset.mT * share @ offset
     assert (whole - x.T.cov(correction=0)).norm() < 0.01 * whole.norm()
     assert share @ spread < 0.3
@@ -177,13 +179,13 @@ def test_herded_exemplars_match_the_mean_better_than_random_ones():
     assert sorted(herd(x[:3], 20)) == [0, 1, 2]
 
 
-def test_the_embedding_takes_its_scale_from_the_data():
+def test_the_transform_takes_its_scale_from_the_data():
     x, embedded = torch.randn(100, 8), []
     for features in (x, 1e4 * x + 7):
-        embedding = Embedding(8)
+        transform = FeatureTransform(8)
         for part in features.split(30):
-            embedding.observe(part)
-        embedded.append(embedding(features))
+            transform.observe(part)
+        embedded.append(transform(features))
     torch.testing.assert_close(*embedded, atol=1e-4, rtol=1e-4)
-    near, far = (Embedding(2)(torch.tensor([norm, 0.0])).norm() for norm in (4.0, 8.0))
+    near, far = (FeatureTransform(2)(torch.tensor([norm, 0.0])).norm() for norm in (4.0, 8.0))
     assert near < far < 1.05

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-# Operations, trips to the host and megabytes. The first and the last leave a little room, for other
-# versions of PyTorch.
+# Operations, synchronisations and megabytes. The first and the last leave a little room, for
+# other versions of PyTorch.
 MOST = {
     "Fit 1,000 classes of 20 × 128": (5600, 20, 105),
     "One answer among them": (140, 2, 0.3),
@@ -45,5 +45,5 @@ def test_the_counter_is_right_on_a_job_that_can_be_counted_by_eye(counted):
 
 @pytest.mark.parametrize("job", MOST)
 def test_no_job_has_grown(job, counted):
-    (operations, trips, peak), most = counted[job], MOST[job]
-    assert 0 < operations <= most[0] and trips <= most[1] and peak <= most[2] * 1e6
+    (operations, synchronisations, peak), most = counted[job], MOST[job]
+    assert 0 < operations <= most[0] and synchronisations <= most[1] and peak <= most[2] * 1e6

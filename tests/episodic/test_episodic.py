@@ -2,14 +2,13 @@ import numpy as np
 import pytest
 import torch
 from scipy.linalg import fractional_matrix_power
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch.nn.functional import normalize
 
 from hdfa_plugins.core.settings import Settings
-from hdfa_plugins.episodic.base_classes import BaseMetric, Pull, ascend
+from hdfa_plugins.episodic.base_classes import BaseMetric, PrototypeCalibration, ascend
 from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
-from hdfa_plugins.episodic.rejection import _RIDGE, Rejector, auroc
+from hdfa_plugins.episodic.rejection import Rejector, auroc
 
 ROWS = torch.arange(6).repeat_interleave(20)
 
@@ -38,7 +37,7 @@ def test_without_a_boost_the_metric_is_shrunken_whitening():
     metric, features = BaseMetric(10), base()
     metric.fit(features, ROWS)
     metric.adjust(2.0, 0.0)
-    x = metric.embedding(features).numpy()
+    x = metric.transform(features).numpy()
     within = np.mean([np.cov(x[row == ROWS].T) for row in range(6)], 0)
     whiten = fractional_matrix_power(within + 2 * np.trace(within) / 10 * np.eye(10), -0.5)
     expected = cosines(torch.tensor(x @ whiten).float())
@@ -49,7 +48,7 @@ def test_the_boost_stretches_only_the_span_of_the_kept_means():
     metric, features = BaseMetric(10), base()
     metric.fit(features, ROWS)
     metric.adjust(2.0, 0.0)
-    plain, direction = normalize(metric(features)), metric.landmarks()[0]
+    plain, direction = normalize(metric(features)), metric.base_directions()[0]
     metric.adjust(2.0, 1.0)
     boosted = normalize(metric(features, kept=torch.arange(6) == 0))
     along = [z @ direction for z in (plain, boosted)]
@@ -60,26 +59,32 @@ def test_the_boost_stretches_only_the_span_of_the_kept_means():
     torch.testing.assert_close(*across, atol=1e-4, rtol=0)
 
 
-def test_the_pull_turns_a_mean_toward_the_kept_classes_that_it_resembles():
-    pull, mean, landmarks = Pull(), torch.tensor([[1.2, 0.0, 1.6, 0.0]]), torch.eye(4)[[0, 1]]
+def test_prototype_calibration_turns_a_mean_toward_the_kept_classes_that_it_resembles():
+    calibration, mean, bases = (
+        PrototypeCalibration(),
+        torch.tensor([[1.2, 0.0, 1.6, 0.0]]),
+        torch.eye(4)[[0, 1]],
+    )
     one = torch.ones(1, 1)
-    torch.testing.assert_close(pull(mean, one, landmarks), mean)
-    pull.weight.fill_(0.5)
+    torch.testing.assert_close(calibration(mean, one, bases), mean)
+    calibration.weight.fill_(0.5)
     for kept, nearer in ((None, 0), (torch.tensor([False, True]), 1)):
-        expected = 2 * normalize(mean / 2 + 0.5 * landmarks[nearer])
-        torch.testing.assert_close(pull(mean, one, landmarks, kept), expected, atol=0.02, rtol=0)
-    torch.testing.assert_close(pull(mean, one, landmarks, torch.zeros(2, dtype=torch.bool)), mean)
+        expected = 2 * normalize(mean / 2 + 0.5 * bases[nearer])
+        torch.testing.assert_close(calibration(mean, one, bases, kept), expected, atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        calibration(mean, one, bases, torch.zeros(2, dtype=torch.bool)), mean
+    )
 
 
-def test_the_pull_fades_as_a_class_has_more_samples():
-    pull, mean, landmark = Pull(), torch.eye(2)[[0, 0]], torch.eye(2)[[1]]
-    pull.weight.fill_(0.5)
-    pulled = pull(mean, torch.tensor([[1.0], [50.0]]), landmark)
-    torch.testing.assert_close(pulled[:, 1] / pulled[:, 0], torch.tensor([0.5, 0.01]))
+def test_prototype_calibration_fades_as_a_class_has_more_samples():
+    calibration, mean, bases = PrototypeCalibration(), torch.eye(2)[[0, 0]], torch.eye(2)[[1]]
+    calibration.weight.fill_(0.5)
+    calibrated = calibration(mean, torch.tensor([[1.0], [50.0]]), bases)
+    torch.testing.assert_close(calibrated[:, 1] / calibrated[:, 0], torch.tensor([0.5, 0.01]))
 
 
 @torch.no_grad()
-def test_the_pull_helps_classes_that_have_relatives_among_the_base_classes():
+def test_prototype_calibration_helps_classes_that_have_relatives_among_the_base_classes():
     families, rows = torch.randn(20, 64), torch.arange(40).repeat(30)
     relatives = families.repeat(2, 1) + 0.4 * torch.randn(40, 64)
     model = EpisodicLearner(64, Settings.episodic())
@@ -89,9 +94,9 @@ def test_the_pull_helps_classes_that_have_relatives_among_the_base_classes():
     labels = torch.arange(5).repeat_interleave(3).expand(200, -1)
     episodes = [Batch(x[:, :, :1], x[:, :, 1:].flatten(1, 2), labels)]
     model.choose_metric(episodes, boost=True)
-    pulled = model.validate(episodes)
-    model.pull.weight.zero_()
-    assert pulled > model.validate(episodes) + 0.02
+    calibrated = model.validate(episodes)
+    model.prototype_calibration.weight.zero_()
+    assert calibrated > model.validate(episodes) + 0.02
 
 
 def test_features_of_norm_4_and_8_keep_different_radii():
@@ -110,18 +115,20 @@ def test_auroc_agrees_with_scikit_learn_on_ties():
     assert auroc(score, unknown).tolist() == pytest.approx(expected)
 
 
-def test_the_cues_weights_are_those_of_logistic_regression():
-    rejector = Rejector()
-    gaps = 3 * torch.randn(500, len(rejector.weights)) + 1
-    gaps[:, 0] = 0
-    rejector._regress(gaps)
-    reference = LogisticRegression(C=1 / (1000 * _RIDGE), fit_intercept=False, tol=1e-8)
-    reference.fit(torch.cat([gaps, -gaps]), [1] * 500 + [0] * 500)
-    assert rejector.weights.tolist() == pytest.approx(reference.coef_[0], abs=2e-3)
+def test_the_rejector_learns_which_ood_feature_tells_unknown_queries_apart():
+    unknown, rejector = torch.rand(40, 30) > 0.5, Rejector()
+    features = torch.randn(40, 30, len(rejector.weights)) / 20
+    features[..., 3] -= 0.1 * unknown
+    assert auroc(rejector(features), unknown).mean() < 0.6
+    rejector.fit([features], [unknown], 0.1)
+    assert auroc(rejector(features), unknown).mean() > 0.88
+    assert (rejector(features)[~unknown] > rejector.threshold).float().mean() == pytest.approx(
+        0.1, abs=0.01
+    )
 
 
 @pytest.mark.parametrize("loss", ["geodesic", "paper", "sampled"])
-def test_the_loss_reaches_all_six_flows_from_long_features_at_curvature_one(loss):
+def test_the_loss_reaches_all_six_odes_from_long_features_at_curvature_one(loss):
     model = learner(loss=loss, curvature=-1.0, hierarchy_weight=0.0, estimator="local", pairs=10)
     model.loss(batch(scale=10.0)).backward()
     writes = [p.grad for name, p in model.named_parameters() if name.endswith("write.weight")]

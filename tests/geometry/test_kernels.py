@@ -61,8 +61,7 @@ def test_every_kernel_compiles_as_it_is_launched(capability, monkeypatch):
         "paper_loss": [x] * 4 + [kappa] * 2,
         "inner_step": [x] * 3 + [kappa] * 3,
         "energies": [torch.ones(2, 56, 512), x],
-        "student_logits": [x] * 4 + [x[:1]] * 5,
-        "flow_field": [x[:, :16], x[:, :48], *layers, x[:, :4].long(), x[:, :4]],
+        "ode_field": [x[:, :16], x[:, :48], *layers, x[:, :4].long(), x[:, :4]],
     }
     for name, operation in _table.OPERATIONS.items():
         x.requires_grad_(name == "pairwise_distance")

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hdfa_plugins import WrappedNormal
 from hdfa_plugins import geometry as g
-from hdfa_plugins.core.estimators.woodbury import invert
+from hdfa_plugins.core.batched import woodbury
 from hdfa_plugins.geometry.numerics import cholesky
 
 
@@ -107,7 +107,7 @@ def test_a_covariance_of_few_directions_is_inverted_under_tf32(allow_tf32):
 
     def largest_share_removed():
         with RoundedProducts():
-            downdate, _ = invert(factor, gain)
+            downdate, _ = woodbury(factor, gain)
         return torch.linalg.matrix_norm(downdate, 2).max()
 
     assert largest_share_removed() > 1.001  # Squared distances would be negative.

@@ -52,7 +52,7 @@ def test_second_derivatives_unequal_shots_and_another_heads_weights(device):
     for x in xs:
         loss_of(head, x, [0, 0, 0, 1, 1, 2])
     other, found = copy.deepcopy(head), []
-    other.core.estimator.shared.classes.start.add_(0.5)
+    other.core.estimator.odes.classes.start.add_(0.5)
     eager = HDFAHead().to(device)
     loss_of(eager, xs[0])
     eager.load_state_dict(other.state_dict())

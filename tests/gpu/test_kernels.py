@@ -8,14 +8,14 @@ from torch.nn.functional import normalize
 
 from benchmarks.cost.workloads import Episodes, random_classes
 from hdfa_plugins import HDFA
-from hdfa_plugins.core.distributions import Classes
-from hdfa_plugins.core.estimators import student
-from hdfa_plugins.core.estimators.flows import Neighbours, shipped_flows
-from hdfa_plugins.core.inner_loop import by_autograd, fit_weights
+from hdfa_plugins.core.distributions import ClassNormals
+from hdfa_plugins.core.estimators.pretrained import pretrained_odes
+from hdfa_plugins.core.estimators.student_t import energies
+from hdfa_plugins.core.inner_loop import by_autograd, descend_normalised
 from hdfa_plugins.core.losses import augmentation_loss
+from hdfa_plugins.core.odes import Neighbours
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
 from hdfa_plugins.geometry.hyperboloid import translate
-from hdfa_plugins.geometry.kernels import dispatch
 from hdfa_plugins.learn2learn import HDFAHead
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -112,14 +112,16 @@ def test_distances_with_a_gradient_for_one_side_only(side):
 
 
 @pytest.mark.parametrize("kind", ["geodesic", "paper"])
-@pytest.mark.parametrize(("batch", "rivals"), [((), 2), ((2,), None)])
-def test_closed_form_losses(kind, batch, rivals):
+@pytest.mark.parametrize(("batch", "hard_negatives"), [((), 2), ((2,), None)])
+def test_closed_form_losses(kind, batch, hard_negatives):
     kappa = torch.full((1, 1), 0.6)
     classes = random_classes(5 * (2 if batch else 1), 13, 3, kappa)
     parts = [t.view(*batch, 5, *t.shape[1:]) for t in classes]
 
     def loss(weights, kappa, scale, *parts):
-        return augmentation_loss(kind, Classes(*parts), kappa, scale, rivals=rivals)(weights)
+        return augmentation_loss(
+            kind, ClassNormals(*parts), kappa, scale, hard_negatives=hard_negatives
+        )(weights)
 
     weights = vectors(*batch, 7, 26)[..., ::2]
     check(f"{kind}_loss", loss, [weights, kappa, torch.tensor(4.0), *parts])
@@ -151,7 +153,7 @@ def check_forward(name, function, *inputs):
 def test_inner_steps(name, c):
     def fitted(weights, kappa, rate, preconditioner):
         gradient = by_autograd(lambda w: (3 * w + 1).sin().sum(-1), kappa)
-        return fit_weights(gradient, weights, kappa, 3, rate, preconditioner)
+        return descend_normalised(gradient, weights, kappa, 3, rate, preconditioner)
 
     weights, kappa = vectors(2, 3, 19), (-c * torch.tensor([1, 0.5])).sqrt().view(2, 1, 1)
     weights[0, 0] = 0
@@ -161,29 +163,22 @@ def test_inner_steps(name, c):
 @pytest.mark.parametrize(("batch", "rank", "queries"), [((2,), 3, 5), ((), 70, 67)])
 def test_energies(batch, rank, queries):
     inputs = torch.randn(*batch, 2, rank, 37) / 9, torch.randn(*batch, queries, 74)[..., ::2]
-    check_forward("energies", student._energies, *inputs)
-
-
-def test_student_logits():
-    def logits(*inputs):
-        return dispatch("student_logits", student._logits, *inputs)
-
-    check_forward("student_logits", logits, *torch.rand(4, 2, 3, 7), *torch.rand(5, 2, 1, 7))
+    check_forward("energies", energies, *inputs)
 
 
 @pytest.mark.parametrize(
     ("name", "shape", "neighbours"),
-    [("task", (1,), 0), ("classes", (2, 19), 4), ("unknown", (3,), 0)],
+    [("task", (1,), 0), ("classes", (2, 19), 4), ("subclusters", (3,), 0)],
 )
-def test_a_flows_field(name, shape, neighbours):
-    def states(cues, *others):
-        flow = getattr(shipped_flows(), name).to(cues)
-        named = dict(zip(flow.cues, cues, strict=False))
-        return flow(named, Neighbours(*others) if neighbours else None, True, True)
+def test_an_odes_field(name, shape, neighbours):
+    def states(values, *others):
+        ode = getattr(pretrained_odes(), name).to(values)
+        named = dict(zip(ode.inputs, values, strict=False))
+        return ode(named, Neighbours(*others) if neighbours else None, True, True)
 
     rows = torch.randint(shape[-1], (*shape, neighbours))
-    inputs = torch.rand(28, *shape, 1) + 0.1, rows, torch.rand(rows.shape).softmax(-1)
-    check_forward("flow_field", states, *inputs)
+    inputs = torch.rand(31, *shape, 1) + 0.1, rows, torch.rand(rows.shape).softmax(-1)
+    check_forward("ode_field", states, *inputs)
 
 
 def test_the_default_reaches_every_kernel_that_no_map_or_other_loss_owns():

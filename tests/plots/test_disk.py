@@ -58,7 +58,7 @@ def test_the_disk_tells_kinds_apart_and_leaves_the_generator_alone():
     assert [line.get_marker() for line in axes.lines] == ["+", "o", "x", "o", "x", "D"]
 
 
-# The flows widen classes that lie far apart.
+# The ODEs widen classes that lie far apart.
 @pytest.mark.parametrize(("flows", "widest"), [(False, 1.4), (True, 2.5)])
 def test_draws_surround_their_class_and_synthetic_ones_lie_between_their_parents(flows, widest):
     x, labels = clusters(40)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HDFA, HDFALoss
-from hdfa_plugins import _migrations as formats
+from hdfa_plugins._support import storage
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
@@ -150,6 +150,6 @@ def test_a_newer_or_damaged_file_is_refused_with_the_reason(name, kind, change, 
 
 def test_migrations_run_in_order_from_the_files_version(tmp_path):
     steps = [lambda tensors, metadata, k=k: metadata["ran"].append(k) for k in (1, 2, 3)]
-    formats.Format("kind", tuple(steps[:1])).write(tmp_path / "file", {}, {"ran": []})
-    with formats.Format("kind", tuple(steps)).read(tmp_path / "file") as (_, metadata):
+    storage.Format("kind", tuple(steps[:1])).write(tmp_path / "file", {}, {"ran": []})
+    with storage.Format("kind", tuple(steps)).read(tmp_path / "file") as (_, metadata):
         assert metadata["ran"] == [2, 3]

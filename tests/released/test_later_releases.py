@@ -1,5 +1,6 @@
 """What the second and third releases stored opens whole, and answers as it did. These stay."""
 
+import copy
 import json
 
 import numpy as np
@@ -12,13 +13,14 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HDFA, HDFALoss, Predictor, Settings
-from hdfa_plugins._migrations.tensors import meta_checkpoint_2_to_3
+from hdfa_plugins._migrations.estimator import ReleasedEstimator
+from hdfa_plugins._migrations.files import meta_checkpoint_2_to_3
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.classifier.hdfa import snapshot_of
-from hdfa_plugins.core.estimators import survey
-from hdfa_plugins.core.estimators.flows import shipped_weights
+from hdfa_plugins.core.estimators import PretrainedEstimator, layout
+from hdfa_plugins.core.estimators.pretrained import pretrained_weights
+from hdfa_plugins.core.settings import EPISODIC_CONSTANTS
 from hdfa_plugins.data import read_features
-from hdfa_plugins.episodic.learner import EpisodicLearner
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, ZeroShotLearner
 from tests.avalanche.support import naive
 from tests.cli.test_commands import hdfa
@@ -78,25 +80,25 @@ def test_a_classifier_answers_as_it_did_and_learns_on(release, name, tmp_path):
     assert (model.predict(fresh) == i.NAMES[truth]).mean() > 0.7
 
 
-def test_the_pins_notice_a_changed_cue(release, monkeypatch):
+def test_the_pins_notice_a_changed_input(release, monkeypatch):
     learner = FewShotLearner.load(release.file("few-shot"), nn.Linear(i.DIM, 8))
-    monkeypatch.setattr("hdfa_plugins.core.estimators.layout._BASE_FREEDOM", 5000.0)
+    monkeypatch.setattr(layout, "_BASE_DOF", 5000.0)
     with pytest.raises(AssertionError):
         release.agrees("few-shot", learner.predict(*i.support(), QUERIES).logits)
 
 
 @pytest.mark.parametrize("changes", [{}, {"estimator": "local"}], ids=str)
-def test_a_saved_classifier_outlives_the_cues_and_the_shipped_weights(
+def test_a_saved_classifier_outlives_the_inputs_and_the_pretrained_weights(
     changes, tmp_path, monkeypatch
 ):
     def answers(model):
         return np.c_[model.predict_proba(QUERIES), model.unknown_score(QUERIES)]
 
     (model := HDFA(**changes).fit(*i.classes())).save(tmp_path / "saved")
-    before, cues = answers(model), survey.class_cues
-    monkeypatch.setattr(survey, "class_cues", lambda *a: {n: -c for n, c in cues(*a).items()})
-    for name, weight in shipped_weights().items():
-        monkeypatch.setitem(shipped_weights(), name, weight / 2)
+    before = answers(model)
+    monkeypatch.setattr(layout, "_DOF_PER_AXIS", 50.0)
+    for name, weight in pretrained_weights().items():
+        monkeypatch.setitem(pretrained_weights(), name, weight / 2)
     assert not np.allclose(answers(HDFA(**changes).fit(*i.classes())), before, atol=0.01)
     np.testing.assert_array_equal(answers(HDFA.load(tmp_path / "saved")), before)
 
@@ -187,28 +189,42 @@ def test_todays_onnx_metadata_holds_all_that_the_released_did(release, tmp_path)
     assert holds(found, json.loads((release.folder / "onnx-metadata.json").read_text()))
 
 
-def test_an_edit_moves_a_classifier_to_todays_flows_and_a_save_drops_its_samples(tmp_path):
-    def flows(model):
-        return snapshot_of(model).model.estimator.shared.classes.write.weight
+def test_an_edit_moves_a_classifier_to_todays_odes_and_a_save_drops_its_samples(tmp_path):
+    def estimator(model):
+        return type(snapshot_of(model).model.estimator)
 
     release = Release(i.V2)
-    model, today = HDFA.load(release.file("classifier")), shipped_weights()["classes.write.weight"]
+    model = HDFA.load(release.file("classifier"))
     assert len(load_file(release.file("classifier"))["statistics.probes"])
     model.save(tmp_path / "again")
-    assert not len(load_file(tmp_path / "again")["statistics.probes"])
-    assert not torch.equal(flows(model), today)
-    assert torch.equal(flows(model.remove_classes([i.NAMES[0]])), today)
+    assert not len(load_file(tmp_path / "again")["statistics.calibration"])
+    assert estimator(model) is ReleasedEstimator
+    assert estimator(model.remove_classes([i.NAMES[0]])) is PretrainedEstimator
     assert model.counts == [30] * 4 + [3]
 
 
-def test_a_checkpoint_of_the_shipped_flows_keeps_each_parameters_moments():
-    named = dict(EpisodicLearner(4, Settings.episodic(meta_steps=1)).named_parameters())
-    names = sorted(named, key=lambda name: "knobs." in name)  # as the optimiser numbers them
-    old = [
-        name
-        for name in names
-        if not name.startswith(("estimator.shared.shapes", "estimator.shared.parts"))
-    ]
+@pytest.mark.parametrize("name", ["few-shot", "few-shot-paper"])
+def test_a_learner_that_is_saved_again_answers_as_it_did(release, name, tmp_path):
+    FewShotLearner.load(release.file(name), nn.Linear(i.DIM, 8)).save(tmp_path / "again")
+    learner = FewShotLearner.load(tmp_path / "again", nn.Linear(i.DIM, 8))
+    release.agrees(name, learner.predict(*i.support(), QUERIES).logits)
+
+
+def test_a_head_goes_from_a_released_state_dict_back_to_todays():
+    release, head = Release(i.V3), HDFAHead(*i.support())
+    today, before = copy.deepcopy(head.state_dict()), head(QUERIES)
+    for state in (load_file(release.file("head")), today):
+        head.load_state_dict(state)
+        assert not list(head.parameters())
+    head.fit_(*i.support())
+    torch.testing.assert_close(head(QUERIES), before)
+
+
+def test_a_checkpoint_of_the_released_odes_keeps_each_parameters_moments():
+    settings = Settings.episodic(meta_steps=1)
+    named = dict(ReleasedEstimator(4, settings, EPISODIC_CONSTANTS).named_parameters())
+    names = sorted(named, key=lambda name: "hyperparameters." in name)  # in the optimiser's order
+    old = [name for name in names if not name.startswith(("shared.shapes", "shared.parts"))]
     shapes = [named[name].shape for name in old] + [()] * 4
     tensors = {f"{k}/exp_avg": torch.full(shape, k) for k, shape in enumerate(shapes)}
     tensors["now/estimator.shared.task.start"] = torch.zeros(1)

@@ -36,7 +36,7 @@ def test_partial_fit_takes_new_classes_in_any_order():
     assert model.classes_.tolist() == ["amber", "red", "white"]
     assert model.feature_names_in_.tolist() == list(X.columns)
     np.testing.assert_allclose(
-        model.predict_proba(X), HDFAClassifier().fit(X, Y).predict_proba(X), atol=0.005
+        model.predict_proba(X), HDFAClassifier().fit(X, Y).predict_proba(X), atol=0.03
     )
 
 

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.cost.waiting import waits
 from hdfa_plugins._support import cuda_graphs
-from hdfa_plugins.core import flows
 
 COPIES = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.new_tensor}
 
@@ -78,5 +77,4 @@ def install(monkeypatch):
     for name, part in parts.items():
         monkeypatch.setattr(torch.cuda, name, part)
     monkeypatch.setattr(cuda_graphs, "_on_gpu", lambda tensor: True)
-    monkeypatch.setattr(flows, "solve", flows.three_eighths_rule)  # as on a GPU
     cuda_graphs._graph.cache_clear()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hdfa_plugins._support.messages import Table
-from hdfa_plugins.core.moments import centred
+from hdfa_plugins.core.statistics import centred
 from hdfa_plugins.episodic.base_classes import BaseMetric
 from hdfa_plugins.episodic.learner import Batch, Method, Scores, choose_metric, nearest_mean
 from hdfa_plugins.episodic.transduction import transduce

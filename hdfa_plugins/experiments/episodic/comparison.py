@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.messages import check_counts, check_rate
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.core.meta_training import UNKNOWN
 from hdfa_plugins.data import ClassSplit, FeatureSet
-from hdfa_plugins.episodic.learner import UNKNOWN, Fitted
+from hdfa_plugins.episodic.learner import Fitted
 from hdfa_plugins.experiments.episodic.baselines import BASELINES, Baseline, Own, WhitenedTogether
 from hdfa_plugins.experiments.episodic.features import Remembering, SharedFeatures, make_taskset
 from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
@@ -228,8 +229,10 @@ def scores_of(evaluation: Evaluation, reference: Evaluation | None) -> dict[str,
 def plot_arrays(fits: Sequence[Fitted], traces: Sequence[list[Tensor]]) -> dict[str, Any]:
     """The mean loss at each inner step, and each class's distance from the origin."""
     none = torch.zeros(0, 1)
-    real = [fit.estimate.real.prototype for fit in fits]
-    synthetic = [none if (s := fit.estimate.synthetic) is None else s.prototype for fit in fits]
+    real = [fit.distributions.real.prototype for fit in fits]
+    synthetic = [
+        none if (s := fit.distributions.synthetic) is None else s.prototype for fit in fits
+    ]
     losses = torch.tensor([[float(step.mean()) for step in trace] for trace in traces])
     return {"inner_losses": losses.mean(0).numpy()} | {
         name: torch.cat([2 * p.norm(dim=-1).flatten() for p in prototypes]).cpu().numpy()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from hdfa_plugins._support.devices import full_precision, identity_like, in_float64, like
 from hdfa_plugins._support.modules import evaluating
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 
 _MANY_SHOTS = 100  # From so many samples a class, the settings for full classes apply.
 

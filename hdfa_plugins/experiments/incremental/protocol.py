@@ -14,7 +14,7 @@ from avalanche.core import SupervisedPlugin
 
 from hdfa_plugins._support.devices import shuffled
 from hdfa_plugins._support.structures import leaves
-from hdfa_plugins.core.moments import by_label
+from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.service.scores import calibration_error, harmonic_mean, percent
 
 

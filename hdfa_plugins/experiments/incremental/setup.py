@@ -35,7 +35,7 @@ class Anatomy(NamedTuple):
     heads: tuple[str, ...]
     logits: Keys  # where they are in the model's output
     features: Tensor  # of some samples
-    untrained: bool  # whether its body has yet to learn anything, and can
+    untrained: bool  # whether its backbone has yet to learn anything, and can
 
     @classmethod
     def of(

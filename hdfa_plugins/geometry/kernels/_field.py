@@ -1,7 +1,7 @@
 # Triton reads a kernel's annotations as its own types, so only constants have them.
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""The field of the shipped flows, which `_field` in core/estimators/flows.py defines.
+"""The field of the pretrained ODEs, which `_field` in core/odes.py defines.
 
 One program takes a tile of classes. A class attends to others, so every hidden state must be
 complete before the second kernel starts.

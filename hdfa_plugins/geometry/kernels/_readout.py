@@ -1,7 +1,7 @@
 # Triton reads a kernel's annotations as its own types, so only constants have them.
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""The default readout's two largest steps, which core/estimators/student.py defines."""
+"""The default readout's largest step, which core/estimators/student_t.py defines."""
 
 import torch
 import triton
@@ -12,10 +12,7 @@ from hdfa_plugins.geometry.kernels._shared import (
     PRECISION,
     dense,
     launch,
-    launch_rows,
     load_tile,
-    log1p,
-    row_of,
 )
 
 _QUERIES, _STEP = 64, 32
@@ -41,20 +38,6 @@ def _energies(
     tl.store(OUT + own * n + j, total, j < n)
 
 
-@triton.jit
-def _logits(
-    Q, COSINE, ORIGIN, NEARNESS, OF_ORIGIN, OF_NEARNESS, BIAS, SHARPNESS, REACH, OUT,
-    n, classes, BLOCK: tl.constexpr,
-):  # fmt: skip
-    row, at, inside = row_of(classes, BLOCK)
-    own = row // n * classes + tl.arange(0, BLOCK)
-    rest = tl.load(COSINE + at, inside, 0.0) + tl.load(BIAS + own, inside, 0.0)
-    rest += tl.load(OF_ORIGIN + own, inside, 0.0) * tl.load(ORIGIN + at, inside, 0.0)
-    rest += tl.load(OF_NEARNESS + own, inside, 0.0) * tl.load(NEARNESS + at, inside, 0.0)
-    tail = log1p(tl.load(Q + at, inside, 0.0) / tl.load(REACH + own, inside, 1.0))
-    tl.store(OUT + at, rest - tl.load(SHARPNESS + own, inside, 0.0) * tail, inside)
-
-
 def energies(downdate: Tensor, z: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     batch = torch.broadcast_shapes(downdate.shape[:-3], z.shape[:-2])
     (classes, rank, dim), n = downdate.shape[-3:], z.shape[-2]
@@ -62,12 +45,4 @@ def energies(downdate: Tensor, z: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     out, grid = z.new_empty(*batch, classes, n), batch.numel() * classes * triton.cdiv(n, _QUERIES)
     tiles = {"RANK": 16 if rank <= 16 else 64, "QUERIES": _QUERIES, "STEP": _STEP}
     launch(_energies, (grid,), *inputs, out, classes, rank, n, dim, **tiles)
-    return [out], []
-
-
-def logits(*inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    shape = torch.broadcast_shapes(*(t.shape for t in inputs))
-    pairs, numbers = dense(shape, *inputs[:4]), dense((*shape[:-2], 1, shape[-1]), *inputs[4:])
-    out = torch.empty_like(pairs[0])
-    launch_rows(_logits, shape, *pairs, *numbers, out, shape[-2])
     return [out], []

@@ -33,6 +33,5 @@ OPERATIONS = {
     "riemannian_gradient": HandWritten(_step.riemannian_gradient),
     "inner_step": HandWritten(_step.step),
     "energies": HandWritten(_readout.energies),
-    "student_logits": HandWritten(_readout.logits),
-    "flow_field": HandWritten(_field.field),
+    "ode_field": HandWritten(_field.field),
 }

@@ -1,0 +1,1 @@
+"""How the pretrained ODEs are trained: from sources of features, through tasks, to weights."""

@@ -1,1 +1,0 @@
-"""Meta-training of the estimator's weights that ship with the package."""
