@@ -187,7 +187,7 @@ class _PendingDensity(Density, name="pending"):
 class ReleasedDensity(Density, name="shipped"):
     """A Student-t for each class, whose precision mixes the downdates of its `lenders`."""
 
-    in_ball, shorten_tail = False, staticmethod(StudentDensity.shorten_tail)
+    in_ball, prior, shorten_tail = False, 15.0, staticmethod(StudentDensity.shorten_tail)
     derived = ("downdate", "pull", "from_zero", "mean_norm2", "offset", *StudentDensity.derived)
 
     centre: Tensor

@@ -59,7 +59,7 @@ class Snapshot:
     @cached_property
     def detector(self) -> Detector:
         with locally():
-            return Detector.of(self.model, self.scorer).calibrate(self.model.statistics)
+            return Detector.of(self.model, self.scorer, self.model.statistics)
 
     def settled(self) -> Self:
         """The same, but holding its fit if that has been made, so that a copy has it too."""

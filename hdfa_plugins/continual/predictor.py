@@ -73,9 +73,7 @@ class Predictor(nn.Module):
         # The first network's statistics are exact, so its threshold does not go stale.
         reader, new.detector = known.models[-1], Detector(model.classifier.in_features)
         if len(reader.classifier.fit.rows):
-            new.detector = Detector.of(reader, scorer := scorer_of(reader)).calibrate(
-                scored(scorer)
-            )
+            new.detector = Detector.of(reader, scorer := scorer_of(reader), scored(scorer))
         new.detector.to(new.classifier.geometry)
         return new.eval()
 

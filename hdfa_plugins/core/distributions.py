@@ -166,6 +166,9 @@ class Density:
     name: ClassVar[str]
     in_ball: ClassVar[bool] = True  # whether its queries are bounded features, or only standardised
     derived: ClassVar[tuple[str, ...]] = ()  # the large arrays that a file leaves to `derive`
+    # Its predicted threshold for unknown inputs counts as this many calibration samples. On
+    # held-out rows of six tables, 15 rejected too few where there were under 30 samples.
+    prior: ClassVar[float] = 4.0
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name, DENSITIES[name] = name, cls

@@ -22,7 +22,6 @@ from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.core.statistics import ClassStatistics
 
 _WIDEST = 200.0  # The threshold lies within ± this, in the units of the ODE's prediction.
-_PRIOR_SAMPLES = 15.0  # The ODE's prediction counts as this many calibration samples.
 _LEFT_OUT = 0.05  # of a class at a time, if that takes no more refits than `_MOST_FOLDS`
 _MOST_FOLDS = 5
 _LEAST_LEFT = 0.02  # of a column's scatter, which is about what a rounded factor can resolve
@@ -42,10 +41,14 @@ class Detector(StoredModule):
         self.register_buffer("shares", torch.zeros(0))
 
     @classmethod
-    def of(cls, model: Model, scorer: Model) -> "Detector":
+    def of(cls, model: Model, scorer: Model, statistics: ClassStatistics) -> "Detector":
+        """It takes the scores that the `statistics` hold of their calibration samples."""
         detector = cls(model.classifier.in_features).to(model.classifier.geometry)
         if scorer is not model:
             detector.stand_in = scorer.classifier.requires_grad_(False)
+        detector.held_out, weights = statistics.scores.mT.contiguous()
+        total, prior = weights.sum().clamp_min(len(statistics)), scorer.classifier.fit.kind.prior
+        detector.shares = weights / total * len(weights) / (len(weights) + prior)
         return detector
 
     def forward(self, classifier: HyperbolicClassifier, features: Tensor) -> Tensor:
@@ -54,13 +57,6 @@ class Detector(StoredModule):
         with full_precision(features.device):
             x = features if scorer is classifier else classifier.transform(features)
             return scorer.fitted("likelihood").logits_and_unknown(scorer.inputs(x))[1]
-
-    def calibrate(self, statistics: ClassStatistics) -> "Detector":
-        """Take the scores that the statistics hold of their calibration samples."""
-        self.held_out, weights = statistics.scores.mT.contiguous()
-        total = weights.sum().clamp_min(len(statistics))
-        self.shares = weights / total * len(weights) / (len(weights) + _PRIOR_SAMPLES)
-        return self
 
     def threshold(self, classifier: HyperbolicClassifier, false_rejection: float) -> float:
         """The score that this share of known samples exceeds."""

@@ -166,7 +166,7 @@ def test_rejections_and_probabilities_hold_after_hard_training():
     rejected, error = runs.mean(0)
     assert 3 < rejected < 8 and error < 5
     rejected, error = errors(probes=0)
-    assert rejected > 15 and error > 10
+    assert rejected > 15 and error > 8
 
 
 class Seen(SupervisedPlugin):

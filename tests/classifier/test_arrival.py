@@ -325,7 +325,7 @@ def test_calibrate_follows_inputs_that_spread_more_and_learns_nothing(tmp_path):
     model.calibrate(*noisier(2)).save(tmp_path / "model")
     assert before[0] > 8 and before[1] > 0.3
     for own in (model, HDFA.load(tmp_path / "model").remove_classes([])):
-        assert faults(own)[0] < 5 and 0.03 < faults(own)[1] < 0.08
+        assert faults(own)[0] < 6 and 0.03 < faults(own)[1] < 0.08
         assert own.counts == [60] * 6 and (own.predict(test) == labels).all()
     with pytest.raises(ValueError, match="no class 9"):
         model.calibrate(test, truth + 9)

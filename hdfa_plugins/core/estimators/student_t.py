@@ -184,7 +184,7 @@ class StudentDensity(Density, name="student_t"):
         """q (..., N, C). Among very many classes, it is exact only for each query's shortlist."""
         if self.mean.shape[-2] <= MANY_CLASSES:
             return self.classes.mahalanobis(z)
-        norms = z.square().sum(-1, keepdim=True) + self.mean.square().sum(-1).unsqueeze(-2)
+        norms = z.square().sum(-1, keepdim=True) + self.mean.norm(dim=-1).square().unsqueeze(-2)
         rough = norms.add(z @ self.mean.mT, alpha=-2).clamp_min(0) * self.kept
         listed = self.classes.log_density(rough).topk(SHORTLIST).indices
         return rough.scatter(-1, listed, self.classes.listed_mahalanobis(z, listed))
