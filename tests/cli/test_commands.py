@@ -123,8 +123,8 @@ def test_cil_with_few_shots_over_seeds(features, tmp_path):
 @pytest.mark.parametrize(
     ("command", "broken", "methods"),
     [
-        ("cil", "incremental_methods.Fecam.classifier", "ncm,fecam,teen"),
-        ("fewshot", "episodes.FewShotLearner.fit", "protonet,hdfa,whitened"),
+        ("cil", "incremental.methods.Fecam.classifier", "ncm,fecam,teen"),
+        ("fewshot", "episodic.comparison.FewShotLearner.fit", "protonet,hdfa,whitened"),
     ],
 )
 def test_a_failed_method_loses_no_other_result(
