@@ -106,7 +106,7 @@ def checked_priors(priors: Any) -> Priors:
 
 
 def apply_priors(priors: Priors, model: Model, names: Sequence[Label]) -> None:
-    """Set the priors in the classifier. Shares need not sum to 1, and may name classes yet to come."""
+    """Give them to the classifier. Shares need not sum to 1, and may name classes yet to come."""
     statistics = model.statistics
     if isinstance(priors, str):
         shares = statistics.weight[statistics.classes.argsort()][: 0 if priors == "equal" else None]
