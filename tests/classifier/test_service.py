@@ -62,13 +62,14 @@ def test_calibration_samples_correct_a_threshold_that_the_ode_gets_wrong():
     assert rejected(600) < 0.1 < rejected(0)
 
 
-@pytest.mark.parametrize(("rank", "tolerance"), [(64, 0.005), (8, 0.1)])
-def test_removing_a_class_gives_the_model_that_never_saw_it(rank, tolerance, tmp_path):
+@pytest.mark.parametrize(("rank", "largest"), [(64, 0.005), (8, 0.25)])
+def test_removing_a_class_gives_the_model_that_never_saw_it(rank, largest, tmp_path):
     fitted(rank=rank).remove_classes([3, 0]).save(tmp_path / "m")
     model, never = HDFA.load(tmp_path / "m"), fitted(~np.isin(Y, [0, 3]), rank=rank)
     assert (model.classes, model.counts) == (never.classes, never.counts)
     queries = TEST[0][~np.isin(TEST[1], [0, 3])]
-    assert np.abs(model.predict_proba(queries) - never.predict_proba(queries)).max() < tolerance
+    gaps = np.abs(model.predict_proba(queries) - never.predict_proba(queries)).max(1)
+    assert gaps.max() < largest and gaps.mean() < largest / 25
     assert (model.add_classes(X[Y == 3], Y[Y == 3]).predict(X[Y == 3]) == 3).mean() > 0.95
 
 

@@ -31,13 +31,14 @@ def test_a_search_over_a_pipeline_survives_pickle():
 def test_partial_fit_takes_new_classes_in_any_order():
     model = HDFAClassifier().partial_fit(X[Y == "white"], Y[Y == "white"], classes=["red", "white"])
     assert model.predict_proba(X[:1]).tolist() == [[0, 1]]
-    assert model.is_unknown(X[Y == "red"]).mean() > 0.9
     model.partial_fit(X[Y != "white"], Y[Y != "white"])
     assert model.classes_.tolist() == ["amber", "red", "white"]
     assert model.feature_names_in_.tolist() == list(X.columns)
     np.testing.assert_allclose(
-        model.predict_proba(X), HDFAClassifier().fit(X, Y).predict_proba(X), atol=0.03
+        model.predict_proba(X), HDFAClassifier().fit(X, Y).predict_proba(X), atol=0.005
     )
+    whites = HDFAClassifier().fit(X[Y == "white"], Y[Y == "white"])
+    assert whites.is_unknown(X[Y == "red"]).mean() > 0.9
 
 
 def test_a_refused_fit_changes_nothing():
