@@ -9,13 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.modules import check_finite, evaluating
+from hdfa_plugins._support import distributed
+from hdfa_plugins._support.devices import full_precision
+from hdfa_plugins._support.modules import check_finite, evaluating, seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._copying import copied
-from hdfa_plugins.continual.backbone import features_of
-from hdfa_plugins.continual.samples import Samples, same_leaves
+from hdfa_plugins.continual.backbone import Features, features_of
+from hdfa_plugins.continual.samples import Samples, read_all, same_leaves, spread_over
 from hdfa_plugins.core.statistics import by_label
+from hdfa_plugins.layers.harm import do_harm
+from hdfa_plugins.layers.reading import Layer
+from hdfa_plugins.layers.search import Wanted, find_layers
 
+_TRIAL_SAMPLES = 6  # by which the layers are found
+_JUDGED_CLASSES = 20  # and samples of each, by which they are checked for harm
 _BORROWED = ("mbatch", "mb_output", "model", "device")
 _EVAL_CALLBACKS = ("before_eval_iteration", "before_eval_forward")
 _TRAINING_CALLBACKS = ("before_training_iteration", "before_forward")
@@ -30,6 +37,7 @@ class Feeder:
         self.strategy, self.device, self.workers = strategy, device, workers
         self.batch_size = max(strategy.train_mb_size, strategy.eval_mb_size, 32)
         self.heads: tuple[str, ...] = ()
+        self.layers: tuple[Layer, ...] = ()
         self.editors: list[Any] = []  # other plugins, which change each batch
 
     def of(self, strategy: Any) -> "Feeder":
@@ -70,10 +78,26 @@ class Feeder:
             )
         return labels.long().to(self.device)
 
-    def features(self, network: nn.Module, batch: Any) -> Tensor:
+    def features(self, network: nn.Module, batch: Any) -> Features:
         """In the network's present mode, with gradients if they are on."""
         with self.holding(batch, network) as strategy:
-            return features_of(network, self.heads, strategy.forward)
+            return features_of(network, self.heads, strategy.forward, self.layers)
+
+    def choose_layers(self, network: nn.Module, data: Samples, wanted: Wanted) -> None:
+        """Read the `wanted` layers from now on. "auto" takes none where they would do harm."""
+        self.layers, batch = (), self.ready(data.batch(spread_over(len(data), _TRIAL_SAMPLES)))
+
+        def run() -> Tensor:
+            with evaluating(network), seeded(0, self.device):
+                return flat(self.features(network, batch).last)
+
+        self.layers = layers = find_layers(network, run, wanted)
+        if layers and wanted == "auto":
+            features, labels = read_all(self, [network], data, _of_some_classes(data))
+            last_width = features.shape[1] - sum(layer.width for layer in layers)
+            with full_precision(self.device):
+                layers = () if do_harm(features, labels, last_width) else layers
+        self.layers = distributed.gather(layers)[0]
 
     def read(
         self, networks: Sequence[nn.Module], samples: Samples, rows: Sequence[int]
@@ -82,7 +106,7 @@ class Feeder:
             found = []
             for network in networks:
                 with evaluating(network):
-                    found.append(flat(self.features(network, batch)))
+                    found.append(flat(self.features(network, batch).joined))
             features, remedy = torch.cat(found, 1), "Check the inputs, or lower the learning rate."
             check_finite(features, "The features that enter the head", remedy)
             yield features, self.labels(batch)
@@ -123,6 +147,12 @@ class Feeder:
             for size in (2, 3)
             for leaf in leaves(self.ready(samples.batch([0] * size))).values()
         )
+
+
+def _of_some_classes(data: Samples) -> list[int]:
+    assert data.labels is not None
+    groups = list(by_label(data.labels).values())[:_JUDGED_CLASSES]
+    return [int(rows[k]) for rows in groups for k in spread_over(len(rows), _JUDGED_CLASSES)]
 
 
 def joined(first: Any, second: Any) -> Any | None:

@@ -22,12 +22,14 @@ from hdfa_plugins.avalanche._strategy import (
     EvaluationGuard,
     check_strategy,
 )
+from hdfa_plugins.avalanche._virtual import VirtualClasses, checked_virtual_classes
 from hdfa_plugins.continual.ensemble import Ensemble
 from hdfa_plugins.continual.predictor import Predictor
 from hdfa_plugins.continual.procedure import Experience
 from hdfa_plugins.continual.samples import Samples
 from hdfa_plugins.core.head import widened
 from hdfa_plugins.core.settings import Settings, refuse_unused
+from hdfa_plugins.layers.search import Wanted, checked_layers
 
 # An online stream's sub-experiences are gathered into experiences of this many samples.
 _ONLINE_SAMPLES = 1000
@@ -37,7 +39,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     """Adds HDFA to a strategy: `plugins=[HDFAPlugin()]`.
 
     The feature is the input of the layer that makes the model's logits, or of the submodule
-    that `head` names. Keyword arguments change single fields of `settings`.
+    that `head` names, with some earlier `layers` beside it. Keyword arguments change single fields of `settings`.
 
     Avalanche's metrics see HDFA's predictions. `model(x)` does not give them, unless the model
     ends in a `HyperbolicClassifier`; `predictor()` does.
@@ -45,6 +47,11 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     Args:
         settings: `Settings()` if left out.
         head: The name of the submodule whose input is the feature. Found if left out.
+        layers: The names of submodules whose pooled outputs join the feature. "auto" finds two of
+            the model's last stages, and [] reads the head's input alone.
+        virtual_classes: "rotations" also trains the first experience on rotated images, as classes
+            that are never predicted. A function (x, y) -> (x, y) makes other such samples from a
+            batch, and gives them ids that no real class of that experience has.
         **changes: Single fields of `settings`.
 
     Example:
@@ -56,9 +63,17 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     """
 
     def __init__(
-        self, settings: Settings | None = None, *, head: str | None = None, **changes: Any
+        self,
+        settings: Settings | None = None,
+        *,
+        head: str | None = None,
+        layers: Wanted = "auto",
+        virtual_classes: VirtualClasses = None,
+        **changes: Any,
     ) -> None:
         super().__init__()
+        self._layers = checked_layers(layers)
+        self._virtual_classes = checked_virtual_classes(virtual_classes)
         self.settings, self._head = replace(settings or Settings(), **changes), head
         self._state: Attachment | None = None
         self._stepper: Stepper | None = None
@@ -67,7 +82,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._pending: list[Samples] = []  # of an online stream
         self._seen: set[int] = set()
         self._terms: dict[str, tuple[Tensor, int]] = {}  # their sums since they were published
-        self._tapped: BatchFeatures | None = None
+        self._watched: BatchFeatures | None = None
         self._guard: EvaluationGuard | None = None
         self._scorer: tuple[nn.Module, Ensemble] | None = None  # during an evaluation
         self._iterations, self._epoch_ended = 0, False
@@ -80,12 +95,19 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         interrupted experience, it answers as at the end of the last finished one.
         """
         state = self._trained()
-        return Predictor._of(state.heads, *self._answering())
+        return Predictor._of(state.heads, state.layers, *self._answering())
+
+    @property
+    def layers(self) -> list[str]:
+        """The submodules that are read beside the head's input. Training finds those of "auto"."""
+        if self._state is None:
+            return [] if self._layers == "auto" else list(self._layers)
+        return [layer.name for layer in self._state.layers]
 
     @property
     def features(self) -> Tensor:
         """(N, d): what entered the head for the batch in training, with its gradient."""
-        return self._in_hand().features()
+        return self._in_hand().features().last
 
     @property
     def previous_features(self) -> Tensor | None:
@@ -101,7 +123,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         state = self._trained(finished=True)
         state.follow_device()
         seed = step_seed(state.feed.strategy, self.settings.seed) if seed is None else seed
-        return state.sample(draws, seed)
+        features, ids = state.sample(draws, seed)
+        return features[:, : state.last_width], ids
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         check_strategy(strategy, self)
@@ -130,7 +153,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             feeder.find_editors(data, self)
             data = feeder.labelled(data, targets)
         kind = Attachment if self.settings.refit else PaperAttachment
-        state = self._state = self._state or kind(feeder, data, self.settings, self._head)
+        state = self._state or kind(feeder, data, self.settings, self._head, self._layers)
+        self._state = state
         state.attach(feeder)
         state.keep_finished()
         if not self._pending:
@@ -158,15 +182,16 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             self._stepper.hold_norms()
 
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
-        self._tap(strategy)
+        is_first = self._stepper is not None and not len(self._stepper.state.trainer.statistics)
+        self._watch(strategy, self._virtual_classes if is_first else None)
 
     def after_forward(self, strategy: Any, **kwargs: Any) -> None:
-        if self._tapped is not None:
-            self._tapped.close()
+        if self._watched is not None:
+            self._watched.close()
 
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
-        if self._stepper is not None and self._tapped is not None:
-            for name, value in self._stepper.add_losses(strategy, self._tapped.features()).items():
+        if self._stepper is not None and self._watched is not None:
+            for name, value in self._stepper.add_losses(strategy, self._watched).items():
                 total, count = self._terms.get(name, (value * 0, 0))
                 self._terms[name] = total + value, count + 1
 
@@ -179,7 +204,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             self._stepper.update()
 
     def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        self._tap(None)
+        self._watch(None)
         if self._stepper is not None:
             self._stepper.release_norms()
 
@@ -218,20 +243,20 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
             self._scorer = answering if len(known.model.classifier.classes) else None
 
     def before_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
-        self._tap(strategy)
+        self._watch(strategy)
 
     def after_eval_forward(self, strategy: Any, **kwargs: Any) -> None:
         state, own = self._state, strategy.mb_output
         if state is None or self._scorer is None:
-            self._tap(None)
+            self._watch(None)
             if isinstance(own, Tensor):  # No class is known, so none is favoured.
                 strategy.mb_output = own.new_zeros(len(own), _width(own, strategy))
             return
         (network, known), feed = self._scorer, state.feed.of(strategy)
-        features = [self._in_hand().features()] if network is state.network else []
-        self._tap(None)
+        features = [self._in_hand().features().joined] if network is state.network else []
+        self._watch(None)
         for reader in known.networks(network)[len(features) :]:
-            features.append(feed.features(reader, strategy.mbatch))
+            features.append(feed.features(reader, strategy.mbatch).joined)
         own, logits = leaves(own)[state.logits], known.scores(features)
         seen = torch.tensor(
             sorted(k for k in self._seen if k < logits.shape[1]), device=logits.device
@@ -259,8 +284,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         state.follow_device()
         self._review(last=False)
         if state.finished is not None and not (experience and _inside_train(state.feed.strategy)):
-            if self._tapped is not None:
-                self._tapped.close()  # An interrupted forward pass leaves its hook behind.
+            if self._watched is not None:
+                self._watched.close()  # An interrupted forward pass leaves its hook behind.
             if not self._pending:
                 return (state.network if state.previous is None else state.previous), state.finished
             experience = None
@@ -278,19 +303,20 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         if self._state is not None:
             self._state.review(last)
 
-    def _tap(self, strategy: Any | None) -> None:
+    def _watch(self, strategy: Any | None, virtual: VirtualClasses = None) -> None:
         """Watch the strategy's next forward pass, or none."""
-        if self._tapped is not None:
-            self._tapped.close()  # A forward pass that raised leaves it open.
-        self._tapped = BatchFeatures(self._state, strategy) if self._state and strategy else None
+        if self._watched is not None:
+            self._watched.close()  # A forward pass that raised leaves it open.
+        state = self._state
+        self._watched = BatchFeatures(state, strategy, virtual) if state and strategy else None
 
     def _in_hand(self) -> BatchFeatures:
-        if self._tapped is None:
+        if self._watched is None:
             raise ValueError(
                 "There is no batch in training. Read the features in a plugin's after_forward or "
                 "before_backward."
             )
-        return self._tapped
+        return self._watched
 
     def _publish(self, strategy: Any) -> None:
         if self._state is None:

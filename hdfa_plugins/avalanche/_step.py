@@ -14,7 +14,7 @@ from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins._support.torch_internals import step_unless, stored_values
-from hdfa_plugins.avalanche._attachment import Attachment
+from hdfa_plugins.avalanche._attachment import Attachment, BatchFeatures
 from hdfa_plugins.avalanche._feeding import flat, joined
 from hdfa_plugins.continual.backbone import FeatureHook
 from hdfa_plugins.continual.samples import spread_over
@@ -148,10 +148,10 @@ class Stepper:
         self._replayed = both is not None
         return collated if both is None else both
 
-    def add_losses(self, strategy: Any, features: Tensor) -> dict[str, Tensor]:
+    def add_losses(self, strategy: Any, in_hand: BatchFeatures) -> dict[str, Tensor]:
         """Add the weighted terms to `strategy.loss`, and return them unweighted."""
         state, settings, rehearsal = self.state, self.state.settings, self.rehearsal
-        labels = strategy.mb_y
+        labels, features, virtual = strategy.mb_y, in_hand.features().joined, in_hand.virtual()
         if labels.shape[:1] != features.shape[:1] or labels.ndim > 1 + labels.is_floating_point():
             raise ValueError(
                 "HDFAPlugin needs one feature a sample, and one class id or one row of class "
@@ -166,13 +166,15 @@ class Stepper:
             self.follow_growth()
         if self._exemplars_are_apart(ids):
             parts.append(self._replay_apart(strategy))
+        if virtual is not None:
+            parts.append(self._with_room_for(*virtual))
         batches, own_features, own_labels = zip(*parts, strict=True)
         step, features = strategy.clock.train_iterations, flat(torch.cat(own_features))
         self.faults.note(step, {"features": features})
         features = rehearsal.take(features)
 
         terms = {}
-        if state.owned or (parts[1:] and not state.own):
+        if state.owned or virtual or (parts[1:] and not state.own):
             terms["cross_entropy"] = rehearsal.cross_entropy(features, own_labels)
         if rehearsal.augments:
             with seeded(step_seed(strategy, settings.seed), state.feed.device):
@@ -202,6 +204,14 @@ class Stepper:
         self.rehearsal.constrain()
         self.updated = self.acted
 
+    def _with_room_for(self, features: Tensor, labels: Tensor) -> tuple[None, Tensor, Tensor]:
+        """Virtual samples as a part of the step. They come only where nothing is distilled."""
+        if labels.is_cpu or self._steps < _LOOKS:
+            # Room to spare, for the labels that later batches bring.
+            self.rehearsal.targets.make_room(labels, 2 * int(labels.max()))
+            self.follow_growth()
+        return None, features, labels
+
     def _exemplars_are_apart(self, labels: Tensor) -> bool:
         """Padded batches cannot be joined, and ER_ACE and AGEM keep their buffer to one side."""
         state, known = self.state, self.state.trainer.statistics.classes
@@ -219,20 +229,20 @@ class Stepper:
         batch = state.feed.ready(self._draw(strategy, len(given)))
         labels = state.feed.labels(batch)
         if state.own is None:
-            return batch, state.feed.features(state.network, batch), labels
+            return batch, state.feed.features(state.network, batch).joined, labels
         with state.feed.holding(batch, state.network):
             if given.ndim == 2:  # The user's criterion may take nothing but probabilities.
                 soft = one_hot(labels, given.shape[1]).to(given)
                 places = [path for path, leaf in leaves(batch).items() if leaf is strategy.mb_y]
                 strategy.mbatch = with_leaves(batch, dict.fromkeys(places, soft))
-            hook = FeatureHook(state.network, state.heads)
+            hook = FeatureHook(state.network, state.heads, state.layers)
             try:
                 strategy.mb_output = strategy.forward()
             finally:
                 features = hook.close()
             strategy.loss = strategy.loss + strategy.criterion()
         assert features is not None
-        return batch, features, labels
+        return batch, features.joined, labels
 
     def _with_previous(self, batch: Any, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The present and the previous network's features, of the samples that are distilled."""
@@ -245,7 +255,7 @@ class Stepper:
             some = {path: leaf[rows].contiguous() for path, leaf in whole.items()}
             batch, features = with_leaves(batch, some), features[rows]
         with torch.no_grad():
-            return features, state.feed.features(state.previous, batch)
+            return features, state.feed.features(state.previous, batch).joined
 
     def _draw(self, strategy: Any, count: int) -> Any:
         exemplars = self.state.exemplars

@@ -70,7 +70,7 @@ def cil(
         plan = replace(plan, step=replace(plan.step, epochs=epochs), stretches=False)
     plan = replace(plan, backbone=backbone) if backbone and plan.pretrained else plan
     base = len(source.class_names) // 2 if base is None else base
-    size = size or (64 if recipe == "paper" and "tiny" in data.lower() else plan.size)
+    size = size or (64 if plan.backbone == "resnet18" and "tiny" in data.lower() else plan.size)
     stream = open_stream(source, base, steps, size=size, validate=validate, order=order)
     options: Any = {"device": target, "changes": overrides, "cache": cache / "runs"}
     options |= {"seed": seed, "seeds": seeds, "shots": shots, "weights": weights}

@@ -33,7 +33,7 @@ Report = Annotated[Path | None, Option(help="Write one HTML page with the table 
 Latex = Annotated[Path | None, Option(help="Write the table as LaTeX, for booktabs.")]
 _RECIPE = Option(help="On images: the backbone and the schedule.")
 Recipe = Annotated[Literal["small", "paper"], _RECIPE]
-CilRecipe = Annotated[Literal["small", "paper", "pretrained"], _RECIPE]
+CilRecipe = Annotated[Literal["small", "paper", "strong", "pretrained"], _RECIPE]
 Weights = Annotated[
     Path | None,
     Option(help="On images: the recipe's backbone, trained on the base classes."),

@@ -17,6 +17,7 @@ from hdfa_plugins.experiments.incremental.protocol import Protocol
 from hdfa_plugins.experiments.incremental.setup import Training
 from hdfa_plugins.experiments.training import Schedule
 from hdfa_plugins.experiments.variants import check_changes
+from hdfa_plugins.layers.search import Wanted, checked_layers
 
 Choice = str | Callable[[nn.Module], Any]
 
@@ -34,6 +35,7 @@ def compare_incremental(
     batch_size: int = 32,
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None = None,
     head: str | None = None,
+    layers: Wanted = "auto",
     device: str | torch.device = "cpu",
     **changes: Any,
 ) -> pd.DataFrame:
@@ -52,6 +54,7 @@ def compare_incremental(
         batch_size: Of the bundled methods.
         optimizer: Takes the parameters and makes another optimiser, in place of that SGD.
         head: The layer that takes the features, as for `HDFAPlugin`.
+        layers: As for `HDFAPlugin`. The baselines that freeze the network read them too.
         device: Where the bundled methods train.
         **changes: To HDFA's settings. `exemplars` also sets the baselines' memory.
 
@@ -81,8 +84,7 @@ def compare_incremental(
 
     schedule = Schedule(epochs or 5, lr, batch_size, cosine=False)
     training = Training(schedule, optimizer, stretches=epochs is None)
-    comparison = Comparison(
-        start, Protocol.of(benchmark), training, torch.device(device), changes, shots, head
-    )
+    options = torch.device(device), changes, shots, head, checked_layers(layers)
+    comparison = Comparison(start, Protocol.of(benchmark), training, *options)
     found = {name: METHODS[m] if isinstance(m, str) else Own(m) for name, m in chosen.items()}
     return tabled(lambda: comparison.results(found, range(seed, seed + seeds)))

@@ -5,24 +5,33 @@ A head is named as a submodule, or as a weight that the network multiplies the f
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack, closing, suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hdfa_plugins._support.structures import leaves
+from hdfa_plugins.layers.reading import Layer, LayerHooks
 
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "cdist"}
 
 
-class FeatureHook:
-    """Records the input of the named heads until `close`, and leaves no hook after it."""
+class Features(NamedTuple):
+    last: Tensor  # what entered the head
+    joined: Tensor  # that, and then the earlier layers
 
-    def __init__(self, network: nn.Module, heads: Sequence[str]) -> None:
-        self._inputs: list[tuple[Tensor, bool]] = []
+
+class FeatureHook:
+    """Records the input of the named heads, and any `layers`, until `close` removes the hooks."""
+
+    def __init__(
+        self, network: nn.Module, heads: Sequence[str], layers: Sequence[Layer] = ()
+    ) -> None:
+        self._found: list[tuple[Features, bool]] = []
         self._hooks = ExitStack()
+        self._layers = self._hooks.enter_context(closing(LayerHooks(network, layers)))
         for head in heads:
             if isinstance(part := head_of(network, head), Tensor):
                 self._hooks.enter_context(_Products(part, self._record))
@@ -38,13 +47,14 @@ class FeatureHook:
         self._record(given.mean((-2, -1)) if isinstance(module, nn.Conv2d) else given)
 
     def _record(self, features: Tensor) -> None:
-        self._inputs.append((features, torch.is_grad_enabled()))
+        found = Features(features, self._layers.joined(features))
+        self._found.append((found, torch.is_grad_enabled()))
 
-    def close(self) -> Tensor | None:
+    def close(self) -> Features | None:
         """The first input that arrived in the present gradient mode: others are side passes."""
         self._hooks.close()
-        inputs, self._inputs = self._inputs, []
-        return next((x for x, grad in inputs if grad == torch.is_grad_enabled()), None)
+        found, self._found = self._found, []
+        return next((x for x, grad in found if grad == torch.is_grad_enabled()), None)
 
 
 class _Products(TorchFunctionMode):
@@ -82,10 +92,12 @@ def head_of(network: nn.Module, name: str) -> nn.Module | Tensor:
     return getattr(network.get_submodule(owner), last) if name else network
 
 
-def features_of(network: nn.Module, heads: Sequence[str], run: Callable[[], Any]) -> Tensor:
-    """`run` the network as far as its head, and return what that was given."""
+def features_of(
+    network: nn.Module, heads: Sequence[str], run: Callable[[], Any], layers: Sequence[Layer] = ()
+) -> Features:
+    """`run` the network as far as its head."""
     # An export cannot follow a pass that is broken off.
-    hook = (FeatureHook if torch.compiler.is_exporting() else _StoppingHook)(network, heads)
+    hook = (FeatureHook if torch.compiler.is_exporting() else _StoppingHook)(network, heads, layers)
     try:
         with suppress(_Reached):
             run()

@@ -17,6 +17,7 @@ from hdfa_plugins.continual.ensemble import Ensemble, together
 from hdfa_plugins.continual.growth import changed_attributes, restore_attributes, shrunk
 from hdfa_plugins.core.head import HyperbolicClassifier
 from hdfa_plugins.core.unknown import Detector, scored, scorer_of
+from hdfa_plugins.layers.reading import Layer, as_tensor, from_tensor
 
 
 class Predictor(nn.Module):
@@ -56,14 +57,19 @@ class Predictor(nn.Module):
         self.temperature: Tensor | None
         self.register_buffer("temperature", None)  # of the joint answer, unless it is 1
         self._width = 0  # of the logits
+        self._layers: tuple[Layer, ...] = ()  # which are read beside the head's input
+        self.register_buffer("stored_layers", None)  # the same, for the state dict
         self.register_load_state_dict_pre_hook(_take_structure)
         self.eval()
 
     @classmethod
-    def _of(cls, heads: Sequence[str], network: nn.Module, known: Ensemble) -> "Predictor":
+    def _of(
+        cls, heads: Sequence[str], layers: tuple[Layer, ...], network: nn.Module, known: Ensemble
+    ) -> "Predictor":
         (model, anchor), new = known, cls(nn.Identity(), "")
         new.network, new.classifier = copy.deepcopy((network, model.classifier))
         new.heads, new._width = tuple(heads), _width(model.classifier.classes)
+        new._set_layers(layers)
         if anchor is not None:
             new.first, new.anchor = copy.deepcopy((anchor.network, anchor.model.classifier))
             new.share = new.classifier.geometry.new_tensor(anchor.share)
@@ -130,6 +136,10 @@ class Predictor(nn.Module):
         threshold = self.detector.threshold(self.anchor or self.classifier, false_rejection)
         return self.unknown_score(x, **kwargs) > threshold
 
+    def _set_layers(self, layers: tuple[Layer, ...]) -> None:
+        device = self.classifier.geometry.device
+        self._layers, self.stored_layers = layers, as_tensor(layers).to(device) if layers else None
+
     @property
     def _networks(self) -> list[Any]:
         """Those that `classifier` reads. A stored one without an anchor may read both at once."""
@@ -142,7 +152,8 @@ class Predictor(nn.Module):
         if isinstance(x, Mapping) and takes_as_keywords(self.network, x):
             x, kwargs = None, {**x, **kwargs}
         args = args if x is None else (x, *args)
-        parts = [features_of(n, self.heads, partial(n, *args, **kwargs)) for n in networks]
+        runs = ((network, partial(network, *args, **kwargs)) for network in networks)
+        parts = [features_of(n, self.heads, run, self._layers).joined for n, run in runs]
         return torch.cat(parts, -1)
 
 
@@ -162,6 +173,8 @@ def _take_structure(module: Predictor, state: dict[str, Tensor], prefix: str, *_
         _keep_own_head(module, getattr(module, name), state, f"{prefix}{name}.")
     if f"{prefix}classifier.classes" in state:
         module._width = _width(state[f"{prefix}classifier.classes"])
+    layers = state.get(f"{prefix}stored_layers")
+    module._set_layers(() if layers is None else from_tensor(layers))
     old, weight = module.classifier, state.get(f"{prefix}classifier.weight")
     if weight is not None and (dim := weight.shape[1]) != old.in_features:
         module.classifier = HyperbolicClassifier(dim, readout=old.readout).to(old.geometry)

@@ -74,9 +74,17 @@ class Mirrored(Still):
         return augment(batch)
 
 
+class Distorted(Still):
+    """Shifted and mirrored too."""
+
+    @staticmethod
+    def finish(batch: Tensor) -> Tensor:
+        return distort(augment(batch))
+
+
 def _collate(images: Sequence[Still], **_: Any) -> Tensor:
     return images[0].finish(torch.stack([image.as_subclass(Tensor) for image in images]))
 
 
-for _kind in (Still, Shifted, Mirrored):
+for _kind in (Still, Shifted, Mirrored, Distorted):
     teach_default_collate(_kind, _collate)

@@ -86,9 +86,7 @@ def train(
     A run goes on from its `checkpoint`, to the same result as an unbroken one.
     """
     device, optimizer = next(module.parameters()).device, schedule.optimizer(module)
-    done, seconds = (
-        _resume(checkpoint, module, optimizer) if checkpoint and checkpoint.exists() else (0, 0.0)
-    )
+    done, seconds = resume(checkpoint, module, optimizer)
     pixels, labels = pixels.to(device), labels.to(device)
     module.train()
     for epoch in progress(range(done, schedule.epochs), "Training the network"):
@@ -109,21 +107,34 @@ def train(
                 f"The loss is not finite in epoch {epoch + 1}. Lower the learning rate."
             )
         seconds += time.perf_counter() - start
-        if checkpoint:
-            moments = {
-                f"optimizer/{index}/{name}": value
-                for index, state in optimizer.state_dict()["state"].items()
-                for name, value in state.items()
-            }
-            reached = {"epochs": epoch + 1, "seconds": seconds}
-            TRAINING_CHECKPOINT.write(checkpoint, module.state_dict() | moments, reached)
+        save_epoch(checkpoint, module, optimizer, epoch + 1, seconds)
     optimizer.zero_grad()
     return seconds
 
 
-def _resume(
-    checkpoint: Path, module: nn.Module, optimizer: torch.optim.Optimizer
+def save_epoch(
+    checkpoint: Path | None,
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    epochs: int,
+    seconds: float,
+) -> None:
+    if checkpoint:
+        moments = {
+            f"optimizer/{index}/{name}": value
+            for index, state in optimizer.state_dict()["state"].items()
+            for name, value in state.items()
+        }
+        reached = {"epochs": epochs, "seconds": seconds}
+        TRAINING_CHECKPOINT.write(checkpoint, module.state_dict() | moments, reached)
+
+
+def resume(
+    checkpoint: Path | None, module: nn.Module, optimizer: torch.optim.Optimizer
 ) -> tuple[int, float]:
+    """Load any checkpoint that there is. The epochs that are done, and the seconds they took."""
+    if not (checkpoint and checkpoint.exists()):
+        return 0, 0.0
     with TRAINING_CHECKPOINT.read(checkpoint) as (tensors, metadata):
         for index, parameter in enumerate(module.parameters()):
             for name, value in under(f"optimizer/{index}/", tensors).items():

@@ -7,11 +7,13 @@ from torch.nn.functional import normalize, one_hot
 
 from hdfa_plugins.experiments.incremental.baselines import (
     CalibratedMeans,
+    ClassMoments,
     GaussianClassifier,
     NearestMean,
     RandomRidge,
     RowwiseFeCAM,
 )
+from hdfa_plugins.experiments.incremental.slca import align
 
 
 def test_ridge_in_steps_equals_ridge_on_all_data():
@@ -80,3 +82,12 @@ def test_a_class_that_comes_in_two_parts_is_learned_as_from_one(make):
         for rows in map(list, [range(40), *later]):
             head.learn(x[rows], y[rows])
     torch.testing.assert_close(parts(x), whole(x), atol=1e-4, rtol=1e-4)
+
+
+def test_alignment_teaches_a_head_the_classes_that_it_has_forgotten():
+    labels, moments, head = torch.arange(6).repeat(40), ClassMoments(), torch.nn.Linear(8, 7)
+    x = 3 * torch.randn(6, 8)[labels] + 0.5 * torch.randn(240, 8)
+    moments.add(x, labels)
+    assert (head(x).argmax(1) == labels).float().mean() < 0.6
+    align(head, moments)
+    assert (head(x)[:, :6].argmax(1) == labels).float().mean() > 0.95

@@ -230,12 +230,15 @@ class Update(SupervisedPlugin):
     """Gives each experience's features to the classifier's `learn`."""
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        model, loader = strategy.model, DataLoader(strategy.experience.dataset.eval(), 256)
-        with evaluating(model):
-            rows = [
-                (model.feature_extractor(x.to(strategy.device)), y.to(strategy.device))
-                for x, y, *_ in loader
-            ]
-        features, labels = (torch.cat(column) for column in zip(*rows, strict=True))
+        features, labels = experience_features(strategy, strategy.model.feature_extractor)
         with full_precision(features.device):
-            model.eval_classifier.learn(features.float(), labels)
+            strategy.model.eval_classifier.learn(features, labels)
+
+
+def experience_features(strategy: Any, backbone: nn.Module) -> tuple[Tensor, Tensor]:
+    """The features and labels of the strategy's present experience, without augmentation."""
+    device, loader = strategy.device, DataLoader(strategy.experience.dataset.eval(), 256)
+    with evaluating(backbone):
+        rows = [(backbone(x.to(device)).float(), y.to(device)) for x, y, *_ in loader]
+    features, labels = map(torch.cat, zip(*rows, strict=True))
+    return features, labels

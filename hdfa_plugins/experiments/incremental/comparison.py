@@ -25,6 +25,7 @@ from hdfa_plugins.experiments.incremental.protocol import Answers, Protocol, inc
 from hdfa_plugins.experiments.incremental.setup import Anatomy, Setup, Training
 from hdfa_plugins.experiments.results import Result, comparing, mean_of
 from hdfa_plugins.experiments.training import mixed_precision
+from hdfa_plugins.layers.search import Wanted
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Comparison:
     changes: dict[str, Any] = field(default_factory=dict)  # to HDFA's settings
     shots: int | None = None  # of each later class, which each seed draws anew
     head: str | None = None
+    layers: Wanted = "auto"
     base_trained: bool = False  # whether the network has learned the first experience
     # A run goes on from its last experience, if it has a name here. Its file omits the `inputs`.
     checkpoints: Path | None = None
@@ -87,14 +89,15 @@ class Comparison:
     def _prepare(self, seed: int) -> tuple[Setup, float]:
         (network, seconds), changes = self.start(seed), {"seed": seed, **self.changes}
         protocol = self.protocol.with_shots(self.shots, seed)
-        anatomy = cache(lambda: Anatomy.of(network, protocol.training[0], self.head, self.device))
-        setup = Setup(network, anatomy, protocol, self.training, changes, self.device, self.head)
+        read = self.head, self.layers
+        anatomy = cache(lambda: Anatomy.of(network, protocol.training[0], *read, self.device))
+        setup = Setup(network, anatomy, protocol, self.training, changes, self.device, *read)
         return setup, seconds
 
     def _run(self, name: str, method: Method, setup: Setup, base_seconds: float) -> Result:
         seed, device, checkpoint = setup.changes["seed"], self.device, None
         if self.checkpoints is not None:
-            key = fingerprint(name, setup.changes, self.shots)
+            key = fingerprint(name, setup.changes, self.shots, self.layers)
             checkpoint = self.checkpoints.with_name(f"{self.checkpoints.name}-{key}.pickle")
         protocol, arrivals = method.protocol(setup), setup.protocol.arrivals()
         with seeded(seed, device):

@@ -30,6 +30,7 @@ from hdfa_plugins.experiments.incremental.baselines import (
 )
 from hdfa_plugins.experiments.incremental.protocol import Protocol
 from hdfa_plugins.experiments.incremental.setup import Setup
+from hdfa_plugins.experiments.incremental.slca import SlowLearner
 from hdfa_plugins.experiments.pixels import Mirrored
 from hdfa_plugins.experiments.variants import VARIANTS, Variant
 
@@ -170,11 +171,12 @@ class Hdfa(Method):
 
     def strategy(self, setup: Setup) -> Any:
         settings = self.variant.settings("incremental", setup.settings.seed, setup.changes)
-        network, head = setup.network, setup.head
+        network, head, layers = setup.network, setup.head, setup.layers
         if self.variant.of_paper:
-            network, head = setup.split(), "head"
+            network, head, layers = setup.split(), "head", ()
             network.head = HyperbolicClassifier(setup.width).to(setup.device)
-        return Naive(model=network, **setup.options(network, HDFAPlugin(settings, head=head)))
+        plugin = HDFAPlugin(settings, head=head, layers=layers)
+        return Naive(model=network, **setup.options(network, plugin))
 
     def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
         """Weights that are refitted afterwards need no more steps."""
@@ -187,7 +189,10 @@ class Hdfa(Method):
 
 
 class Ncm(Method):
-    """The nearest class mean of a frozen network, which learns the base classes if it is new."""
+    """The nearest class mean of a frozen network, which learns the base classes if it is new.
+
+    It and its subclasses read the same layers as the plugin.
+    """
 
     allows_autocast = False  # Its statistics are gathered inside `train`.
     gives_probabilities = False
@@ -203,14 +208,16 @@ class Ncm(Method):
 
     def strategy(self, setup: Setup) -> Any:
         classifier, network = self.classifier(setup), setup.split()
-        model = TrainEvalModel(network.backbone, network.head, classifier)
+        network.backbone.layers = setup.anatomy().layers
+        head = nn.Sequential(_FirstColumns(setup.width), network.head)
+        model = TrainEvalModel(network.backbone, head, classifier)
         return Naive(model=model, **setup.options(network, Update()) | {"eval_mb_size": 2000})
 
     def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
         return setup.training.schedule.epochs * (not index and setup.anatomy().untrained)
 
     def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
-        return 4 * setup.width
+        return 4 * setup.joined_width
 
 
 class Gaussian(Ncm):
@@ -220,7 +227,7 @@ class Gaussian(Ncm):
         super().check(setup)
         # FeCAM holds each covariance three times, and a fourth while it adds classes.
         require_memory(
-            16 * setup.count * setup.width**2,
+            16 * setup.count * setup.joined_width**2,
             "A full covariance for each class",
             "Leave fecam and gaussian out of the methods.",
         )
@@ -229,7 +236,7 @@ class Gaussian(Ncm):
         return GaussianClassifier(setup.classes, own_weight(setup.protocol.shots()))
 
     def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
-        return 4 * setup.width * (setup.width + 1)
+        return 4 * setup.joined_width * (setup.joined_width + 1)
 
 
 class Fecam(Gaussian):
@@ -247,10 +254,42 @@ class Ridge(Ncm):
     balance: float
 
     def classifier(self, setup: Setup) -> nn.Module:
-        return RandomRidge(setup.width, setup.classes, self.ridge, self.balance)
+        return RandomRidge(setup.joined_width, setup.classes, self.ridge, self.balance)
 
     def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
         return sum(t.nbytes for t in strategy.model.eval_classifier.buffers()) // setup.count
+
+
+class Ranpac(Ridge):
+    """It also tunes a pretrained network on the first experience, if only part of that trains."""
+
+    def epochs(self, setup: Setup, strategy: Any, index: int) -> int:
+        anatomy = setup.anatomy()
+        adapts = anatomy.untrained or anatomy.partly_frozen
+        return setup.training.schedule.epochs * (not index and adapts)
+
+
+@dataclass
+class Slca(Method):
+    slowness: float  # of the backbone
+    slowness_in_part: float  # of one that trains only in part, as with LoRA
+
+    gives_probabilities = False
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        needed = 12 * setup.count * setup.width**2
+        require_memory(needed, "A full covariance for each class", "Leave slca out of the methods.")
+
+    def strategy(self, setup: Setup) -> Any:
+        network, anatomy = setup.split(), setup.anatomy()
+        slowness = self.slowness_in_part if anatomy.partly_frozen else self.slowness
+        options = setup.options(network.head, SlowLearner(slowness, int(anatomy.untrained)))
+        options["optimizer"].add_param_group({"params": list(network.backbone.parameters())})
+        return Naive(model=network, **options)
+
+    def bytes_per_class(self, setup: Setup, strategy: Any, sample: int) -> int:
+        return 4 * (setup.width + 1) ** 2
 
 
 @dataclass
@@ -259,7 +298,7 @@ class Teen(Ncm):
     sharpness: float
 
     def classifier(self, setup: Setup) -> nn.Module:
-        return CalibratedMeans(setup.width, setup.classes, self.own, self.sharpness)
+        return CalibratedMeans(setup.joined_width, setup.classes, self.own, self.sharpness)
 
 
 METHODS = Table[Method](
@@ -270,15 +309,27 @@ METHODS = Table[Method](
         "replay": Replay(),
         "er-ace": ErAce(),
         "icarl": Icarl(),
+        "slca": Slca(slowness=0.01, slowness_in_part=0.1),
         "ncm": Ncm(),
         "fecam": Fecam(),
         "gaussian": Gaussian(),
         # benchmarks/results/baseline_settings.md has how these were chosen.
-        "ranpac": Ridge(ridge=None, balance=1.0),
+        "ranpac": Ranpac(ridge=None, balance=1.0),
         "acil": Ridge(ridge=0.1, balance=1.0),
         "teen": Teen(own=0.7, sharpness=16.0),
     },
 )
+
+
+class _FirstColumns(nn.Module):
+    """The head's own input, among multi-layer features."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features[:, : self.width]
 
 
 @dataclass

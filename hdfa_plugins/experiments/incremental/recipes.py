@@ -13,8 +13,10 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.avalanche._virtual import VirtualClasses
 from hdfa_plugins.experiments.backbones import Adapted, Backbone, make_backbone
 from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
+from hdfa_plugins.experiments.incremental.base_training import train_with_plugin
 from hdfa_plugins.experiments.incremental.comparison import Comparison
 from hdfa_plugins.experiments.incremental.methods import METHODS
 from hdfa_plugins.experiments.incremental.protocol import Protocol
@@ -30,6 +32,7 @@ from hdfa_plugins.experiments.training import (
     train,
 )
 from hdfa_plugins.experiments.weights import trained_backbone
+from hdfa_plugins.layers.search import Wanted
 
 _HEAD_DECAY = 5e-4  # of a head that is fitted to given weights: the recipes' usual weight decay
 
@@ -45,11 +48,15 @@ class Recipe:
     size: int = 32
     mirror: bool = True
     stretches: bool = True  # as in `Training`
+    layers: Wanted = "auto"  # as for `HDFAPlugin`
+    # With these, the base network is trained through the plugin, and on distorted images.
+    virtual_classes: VirtualClasses = None
 
 
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
 RECIPES = {
-    "small": Recipe("multiscale", Schedule(40, 0.1), Schedule(4, 0.02, batch_size=64)),
+    # Its backbone pools several layers by itself.
+    "small": Recipe("multiscale", Schedule(40, 0.1), Schedule(4, 0.02, batch_size=64), layers=()),
     # The paper prints SGD for the base network and 3e-4 afterwards, which end far below its
     # figures. The base schedule is that of its baseline, IL2A (Zhu et al., 2021).
     # benchmarks/results/reproduction.md compares rates for the steps.
@@ -57,6 +64,13 @@ RECIPES = {
         "resnet18",
         Schedule(100, 1e-3, 256, 2e-4, cosine=False, tenfold_fall_every=45, adam=True),
         Schedule(5, 5e-3, cosine=False),
+    ),
+    # With their rotations, the base batches have 256 images.
+    "strong": Recipe(
+        "resnet18",
+        Schedule(56, 0.2, 160, warm_up=0.05),
+        Schedule(8, 0.02),
+        virtual_classes="rotations",
     ),
     "pretrained": Recipe(
         "resnet18.a1_in1k",
@@ -113,6 +127,7 @@ def run_incremental(
         changes or {},
         shots,
         head="head",
+        layers=recipe.layers,
         base_trained=recipe.base is not None,
         checkpoints=checkpoints,
         inputs=shorter.inputs,
@@ -132,13 +147,17 @@ def base_network(
     # It never sees the held-out tenth, so that one network serves validation and test alike.
     rows = stream.base & ~stream.held_out
     pixels, labels = stream.inputs[rows], stream.labels[rows]
-    how = sum(stream.sizes), recipe.backbone, recipe.base, seed
+    how: tuple[object, ...] = sum(stream.sizes), recipe.backbone, recipe.base, seed
+    if recipe.virtual_classes:  # All of the plugin's code then has a part in the network.
+        how += recipe.virtual_classes, code_digest()
     name = network_name(__file__, device, pixels, labels, *how)
+    checkpoint = cache and cache / f"base-{name}.safetensors"
+    if virtual := recipe.virtual_classes:
+        return network, train_with_plugin(network, stream, recipe.base, virtual, seed, checkpoint)
 
     def loss(images: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(network(images)[:, : stream.sizes[0]], targets)
 
-    checkpoint = cache and cache / f"base-{name}.safetensors"
     return network, train(network, loss, pixels, labels, recipe.base, seed, checkpoint)
 
 

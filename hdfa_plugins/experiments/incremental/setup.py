@@ -19,12 +19,19 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import Keys, leaves
 from hdfa_plugins.avalanche._attachment import locate_head
 from hdfa_plugins.avalanche._feeding import Feeder
-from hdfa_plugins.continual.backbone import features_can_move, features_of, head_of
+from hdfa_plugins.continual.backbone import (
+    backbone_parameters,
+    features_can_move,
+    features_of,
+    head_of,
+)
 from hdfa_plugins.continual.pretrained import classifies_well
 from hdfa_plugins.continual.samples import Samples, read_all, spread_over
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.experiments.incremental.protocol import Protocol
 from hdfa_plugins.experiments.training import Schedule
+from hdfa_plugins.layers.reading import Layer
+from hdfa_plugins.layers.search import Wanted
 
 _EXAMPLES = 256
 
@@ -34,12 +41,19 @@ class Anatomy(NamedTuple):
 
     heads: tuple[str, ...]
     logits: Keys  # where they are in the model's output
-    features: Tensor  # of some samples
+    layers: tuple[Layer, ...]  # that the plugin would read
+    features: Tensor  # of some samples, with those layers
     untrained: bool  # whether its backbone has yet to learn anything, and can
+    partly_frozen: bool  # whether some of its backbone trains and some does not, as with adapters
 
     @classmethod
     def of(
-        cls, model: nn.Module, experience: Any, head: str | None, device: torch.device
+        cls,
+        model: nn.Module,
+        experience: Any,
+        head: str | None,
+        layers: Wanted,
+        device: torch.device,
     ) -> "Anatomy":
         with seeded(0, device):
             model, data = copy.deepcopy(model), Samples.of(experience.dataset)
@@ -48,11 +62,18 @@ class Anatomy(NamedTuple):
             options: Any = {"criterion": _reads_all, "evaluator": EvaluationPlugin()}
             feed = Feeder(Naive(model=model, optimizer=optimizer, **options), device)
             logits = locate_head(feed, model, data, head)
-            features, _ = read_all(feed, [model], data, spread_over(len(data), _EXAMPLES))
             data = feed.labelled(data, torch.tensor(list(map(int, experience.dataset.targets))))
             learns = features_can_move(model, feed.heads)
+            feed.choose_layers(model, data, layers)
             untrained = learns and not classifies_well(feed, model, feed.heads, data)
-        return cls(feed.heads, logits, features, untrained)
+            features, _ = read_all(feed, [model], data, spread_over(len(data), _EXAMPLES))
+        trains = {p.requires_grad for p in backbone_parameters(model, feed.heads)}
+        return cls(feed.heads, logits, feed.layers, features, untrained, len(trains) == 2)
+
+    @property
+    def width(self) -> int:
+        """Of the head's input."""
+        return self.features.shape[1] - sum(layer.width for layer in self.layers)
 
     def with_bare_logits(self, model: nn.Module) -> nn.Module:
         """Avalanche's strategies take no tuple or dict, such as Hugging Face's models return."""
@@ -62,7 +83,7 @@ class Anatomy(NamedTuple):
 
     def split(self, model: nn.Module, classes: int) -> Any:
         """`backbone`, then `head`, which is the model's own if that is linear and wide enough."""
-        head, shape = head_of(model, self.heads[0]), (classes, self.features.shape[1])
+        head, shape = head_of(model, self.heads[0]), (classes, self.width)
         if isinstance(head, Tensor):
             head.requires_grad_(False)
         elif not self.heads[0]:
@@ -71,7 +92,7 @@ class Anatomy(NamedTuple):
             model.set_submodule(self.heads[0], nn.Identity())
         if not (type(head) is nn.Linear and head.weight.shape == shape):
             head = nn.Linear(*shape[::-1]).to(self.features.device)
-        return nn.Sequential(OrderedDict(backbone=_Body(model, self.heads), head=head))
+        return nn.Sequential(OrderedDict(backbone=ToTheHead(model, self.heads), head=head))
 
 
 def _reads_all(output: Any, labels: Tensor) -> Tensor:
@@ -83,13 +104,17 @@ def _entry(path: Keys, model: nn.Module, inputs: Any, output: Any) -> Tensor:
     return leaves(output)[path]
 
 
-class _Body(nn.Module):
-    def __init__(self, model: nn.Module, heads: tuple[str, ...]) -> None:
+class ToTheHead(nn.Module):
+    """Runs a model as far as its head, and gives that one's input, with any `layers`."""
+
+    def __init__(
+        self, model: nn.Module, heads: tuple[str, ...], layers: tuple[Layer, ...] = ()
+    ) -> None:
         super().__init__()
-        self.model, self.heads = model, heads
+        self.model, self.heads, self.layers = model, heads, layers
 
     def forward(self, x: Tensor) -> Tensor:
-        return features_of(self.model, self.heads, partial(self.model, x))
+        return features_of(self.model, self.heads, partial(self.model, x), self.layers).joined
 
 
 @dataclass(frozen=True)
@@ -113,6 +138,7 @@ class Setup:
     changes: dict[str, Any]  # to the settings of every form of HDFA, the seed among them
     device: torch.device
     head: str | None = None
+    layers: Wanted = "auto"  # of the plugin, and of the baselines that freeze the network
 
     @property
     def settings(self) -> Settings:
@@ -130,6 +156,10 @@ class Setup:
 
     @property
     def width(self) -> int:
+        return self.anatomy().width
+
+    @property
+    def joined_width(self) -> int:
         return self.anatomy().features.shape[1]
 
     def split(self) -> Any:

@@ -1,0 +1,154 @@
+"""Reading a network's earlier layers by forward hooks, and pooling them."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hdfa_plugins._support.structures import Keys, leaves
+
+Pooling = Literal["mean", "mean_after_first", "first", "last"]
+
+
+class Mask(NamedTuple):
+    """Where a forward pass shows which tokens are padding: in an argument of some submodule."""
+
+    module: str
+    keys: Keys  # the argument's name, and then any keys inside it
+    padding: int  # the value that marks padding there
+
+
+class Layer(NamedTuple):
+    """A submodule, and how its output becomes `width` numbers a sample."""
+
+    name: str
+    channels_first: bool
+    width: int
+    group: int = 1  # So many adjacent channels are averaged, which keeps wide layers affordable.
+    rectified: bool = False  # whether a ReLU comes before the pooling
+    pooling: Pooling = "mean"  # over the positions
+    mask: Mask | None = None
+
+
+class LayerHooks:
+    """Notes the layers' outputs until `close`.
+
+    They are pooled only in `joined`, since work inside a hook would upset gradient checkpointing.
+    """
+
+    def __init__(self, network: nn.Module, layers: Sequence[Layer]) -> None:
+        self._layers, self._hooks = layers, ExitStack()
+        self._outputs: dict[str, Any] = {}
+        self._masks: dict[Mask | None, Tensor | None] = {}
+        masks = {layer.mask for layer in layers if layer.mask}
+        modules = {name: _submodule(network, name) for name, *_ in (*layers, *masks)}
+        for layer in layers:
+            note = partial(self._note_output, layer.name)
+            self._hooks.enter_context(modules[layer.name].register_forward_hook(note))
+        for mask in masks:
+            register = modules[mask.module].register_forward_pre_hook
+            self._hooks.enter_context(register(partial(self._note_mask, mask), with_kwargs=True))
+
+    # Kept out of compiled graphs, which would otherwise go on writing to the first hooks.
+    @torch.compiler.disable
+    def _note_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self._outputs[name] = output
+
+    @torch.compiler.disable
+    def _note_mask(self, mask: Mask, module: nn.Module, args: Any, kwargs: Any) -> None:
+        given = arguments(module, args, kwargs).get(mask.keys)
+        self._masks[mask] = None if given is None else given != mask.padding
+
+    def joined(self, last: Tensor) -> Tensor:
+        """The (N, d) `last` features, and then each layer, scaled to their length.
+
+        A layer that the pass has skipped, as LayerDrop does in training, gives zeros.
+        """
+        if not self._layers:
+            return last
+        last = last.to(torch.promote_types(last.dtype, torch.float32))
+        length, parts = last.norm(dim=-1, keepdim=True), [last]
+        for layer in self._layers:
+            if (output := self._outputs.get(layer.name)) is None:
+                parts.append(last.new_zeros(len(last), layer.width))
+            else:
+                x = pooled(layer, first_tensor(output), self._masks.get(layer.mask), last.dtype)
+                parts.append(nn.functional.normalize(x, dim=-1) * length)
+        return torch.cat(parts, -1)
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._outputs, self._masks = {}, {}
+
+
+def pooled(layer: Layer, output: Tensor, is_token: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """(N, width), from the layer's output and an (N, positions) mask that is False at padding."""
+    x = by_position(output.relu() if layer.rectified else output, layer.channels_first)
+    if layer.pooling == "mean" and is_token is None:
+        x = x.mean(1, dtype=dtype)
+    else:
+        chosen = chosen_positions(layer.pooling, x, is_token)[..., None]
+        x = x.where(chosen, 0).sum(1, dtype=dtype) / chosen.sum(1).clamp_min(1)
+    # A layer that has grown is read in the channels that it began with.
+    return x[:, : layer.width * layer.group].unflatten(1, (layer.width, layer.group)).mean(-1)
+
+
+def by_position(output: Tensor, channels_first: bool) -> Tensor:
+    """Maps, tokens or vectors as (N, positions, channels)."""
+    if output.ndim == 2:
+        return output[:, None]
+    return output.flatten(2).mT if channels_first else output.flatten(1, -2)
+
+
+def chosen_positions(pooling: Pooling, x: Tensor, is_token: Tensor | None) -> Tensor:
+    """Which positions of (N, positions, channels) are averaged, as (N, positions) booleans."""
+    if is_token is None:
+        is_token = torch.ones_like(x[..., 0], dtype=torch.bool)
+    is_token = is_token[:, : x.shape[1]]
+    place = is_token.long().cumsum(1)
+    if pooling == "mean":
+        return is_token
+    if pooling == "last":
+        return is_token & (place == place[:, -1:])
+    return is_token & (place == 1 if pooling == "first" else place > 1)
+
+
+def first_tensor(output: Any) -> Any:
+    """Of a submodule's output, or None. `nn.TransformerEncoder` nests its padded batches."""
+    found = next((x for x in leaves(output).values() if isinstance(x, Tensor)), None)
+    return found.to_padded_tensor(0.0) if found is not None and found.is_nested else found
+
+
+def arguments(module: nn.Module, args: Any, kwargs: Any) -> dict[Keys, Any]:
+    """The leaves of a call's arguments, under the same keys whether given by name or by place."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return leaves({**dict(enumerate(args)), **dict(zip(names, args, strict=False)), **kwargs})
+
+
+def as_tensor(layers: Sequence[Layer]) -> Tensor:
+    """The layers as the bytes of a JSON list, which a state dict can hold."""
+    return torch.tensor(list(json.dumps(layers).encode()), dtype=torch.uint8)
+
+
+def from_tensor(stored: Tensor) -> tuple[Layer, ...]:
+    rows = (Layer(*row) for row in json.loads(bytes(stored.tolist())))
+    return tuple(
+        row._replace(mask=row.mask and Mask(row.mask[0], tuple(row.mask[1]), row.mask[2]))
+        for row in rows
+    )
+
+
+def _submodule(network: nn.Module, name: str) -> nn.Module:
+    try:
+        return network.get_submodule(name)
+    except AttributeError as error:
+        raise ValueError(
+            f"HDFA reads the submodule {name!r}, which this network lacks. Keep the network's "
+            "names, or train with layers=[] so that only its last features are read."
+        ) from error
