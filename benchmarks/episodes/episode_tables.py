@@ -8,7 +8,7 @@ from benchmarks.inputs import CIFAR_FEATURES, SPLITS
 from hdfa_plugins.data import ClassSplit, FeatureSet, read_features, read_split
 from hdfa_plugins.experiments.results import Result
 
-METHODS = ("hdfa", "protonet", "simpleshot", "whitened")
+METHODS = ("hdfa", "protonet", "simpleshot", "whitened", "logistic")
 # Each column's score, and the score that holds its interval.
 _COLUMNS = {
     "Accuracy": ("accuracy", "ci95"),

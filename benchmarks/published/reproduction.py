@@ -17,7 +17,7 @@ from hdfa_plugins import cli
 from hdfa_plugins.cli.options import parse_device
 from hdfa_plugins.data import FeatureSet, read_images, read_split
 from hdfa_plugins.experiments.episodic.comparison import run_episodes
-from hdfa_plugins.experiments.episodic.pretraining import pretrained_features
+from hdfa_plugins.experiments.episodic.recipes import pretrained_features
 from hdfa_plugins.experiments.incremental.recipes import RECIPES, run_incremental
 from hdfa_plugins.experiments.incremental.streams import open_stream
 

@@ -13,7 +13,7 @@ from benchmarks.published import datasets
 from benchmarks.published.tables import SIZES, Cell
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
 from hdfa_plugins.experiments.dividing import train_test_mask
-from hdfa_plugins.experiments.episodic import pretraining
+from hdfa_plugins.experiments.episodic import recipes as episodic_recipes
 from hdfa_plugins.experiments.episodic.comparison import run_episodes
 from hdfa_plugins.experiments.episodic.zero_shot import run_zero_shot
 from hdfa_plugins.experiments.incremental import recipes as incremental_recipes
@@ -44,7 +44,8 @@ class Plan:
         if self.recipe == "paper":
             return cell.backbone
         own = cell.task in ("incremental", "classification")
-        return (self.training(cell) if own else pretraining.PRETRAINING[self.recipe]).backbone
+        pretraining = episodic_recipes.RECIPES[self.recipe].pretraining
+        return (self.training(cell) if own else pretraining).backbone
 
     def size(self, cell: Cell) -> int:
         if self.trial:
@@ -70,7 +71,7 @@ class Plan:
         if cell.task == "classification":
             recipe = classification_run.RECIPES[self.recipe]
             return replace(recipe, schedule=self.schedule(recipe.schedule))
-        return self.schedule(pretraining.PRETRAINING[self.recipe].schedule)
+        return self.schedule(episodic_recipes.RECIPES[self.recipe].pretraining.schedule)
 
     def changes(self) -> dict[str, Any]:
         return {"meta_steps": 2, "meta_batch": 1, "inner_steps": 2} if self.trial else {}
@@ -155,7 +156,7 @@ def _imagenet_features(plan: Plan, cell: Cell) -> FeatureSet:
 
 
 def _pretrained(plan: Plan, cell: Cell, images: ImageSet, rows: torch.Tensor) -> FeatureSet:
-    return pretraining.pretrained_features(
+    return episodic_recipes.pretrained_features(
         images,
         rows,
         plan.recipe,

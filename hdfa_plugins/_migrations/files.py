@@ -31,10 +31,6 @@ def predictor_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     metadata["first"] = {}
 
 
-def predictor_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
-    """Version 2 read no earlier layers, as a predictor without `stored_layers` still does."""
-
-
 def learner_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
     """Version 1 had only the estimator that is meta-trained on the user's data."""
     name_knobs(tensors)
@@ -47,8 +43,11 @@ def learner_2_to_3(tensors: Tensors, metadata: Metadata) -> None:
 
 
 def learner_3_to_4(tensors: Tensors, metadata: Metadata) -> None:
-    """Version 3 flattened maps and tokens that a backbone gave as one bare tensor."""
-    metadata["pools_bare"] = False
+    """Version 3 flattened maps and tokens that a backbone gave as one bare tensor.
+
+    It read no earlier layers.
+    """
+    metadata |= {"pools_bare": False, "layers": []}
 
 
 def classifier_1_to_2(tensors: Tensors, metadata: Metadata) -> None:
@@ -143,4 +142,4 @@ CLASSIFIER_STEPS = classifier_1_to_2, classifier_2_to_3, classifier_3_to_4
 LEARNER_STEPS = learner_1_to_2, learner_2_to_3, learner_3_to_4
 META_CHECKPOINT_STEPS = meta_checkpoint_1_to_2, meta_checkpoint_2_to_3, meta_checkpoint_3_to_4
 TRAINING_CHECKPOINT_STEPS = (training_checkpoint_1_to_2,)
-PREDICTOR_STEPS = predictor_1_to_2, predictor_2_to_3
+PREDICTOR_STEPS = (predictor_1_to_2,)

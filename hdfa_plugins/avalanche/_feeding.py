@@ -19,9 +19,8 @@ from hdfa_plugins.continual.samples import Samples, read_all, same_leaves, sprea
 from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.layers.harm import do_harm
 from hdfa_plugins.layers.reading import Layer
-from hdfa_plugins.layers.search import Wanted, find_layers
+from hdfa_plugins.layers.search import TRIAL_SAMPLES, Wanted, find_layers
 
-_TRIAL_SAMPLES = 6  # by which the layers are found
 _JUDGED_CLASSES = 20  # and samples of each, by which they are checked for harm
 _BORROWED = ("mbatch", "mb_output", "model", "device")
 _EVAL_CALLBACKS = ("before_eval_iteration", "before_eval_forward")
@@ -85,7 +84,7 @@ class Feeder:
 
     def choose_layers(self, network: nn.Module, data: Samples, wanted: Wanted) -> None:
         """Read the `wanted` layers from now on. "auto" takes none where they would do harm."""
-        self.layers, batch = (), self.ready(data.batch(spread_over(len(data), _TRIAL_SAMPLES)))
+        self.layers, batch = (), self.ready(data.batch(spread_over(len(data), TRIAL_SAMPLES)))
 
         def run() -> Tensor:
             with evaluating(network), seeded(0, self.device):

@@ -237,7 +237,7 @@ def _as_features(
     import torch
 
     from hdfa_plugins.data import FeatureSet
-    from hdfa_plugins.experiments.episodic.pretraining import pretrained_features
+    from hdfa_plugins.experiments.episodic.recipes import pretrained_features
 
     if not isinstance(source, FeatureSet):
         rows = torch.isin(source.labels, torch.tensor(source.split.train))

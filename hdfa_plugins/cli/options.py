@@ -32,7 +32,7 @@ Json = Annotated[Path | None, Option("--json", help="Write settings, versions an
 Report = Annotated[Path | None, Option(help="Write one HTML page with the table and the plots.")]
 Latex = Annotated[Path | None, Option(help="Write the table as LaTeX, for booktabs.")]
 _RECIPE = Option(help="On images: the backbone and the schedule.")
-Recipe = Annotated[Literal["small", "paper"], _RECIPE]
+Recipe = Annotated[Literal["small", "paper", "strong"], _RECIPE]
 CilRecipe = Annotated[Literal["small", "paper", "strong", "pretrained"], _RECIPE]
 Weights = Annotated[
     Path | None,

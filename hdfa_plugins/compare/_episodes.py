@@ -13,6 +13,7 @@ from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.experiments.episodic.baselines import Own
 from hdfa_plugins.experiments.episodic.comparison import METHODS, Comparison, SplitTasks, wrap
 from hdfa_plugins.experiments.variants import check_changes
+from hdfa_plugins.layers.search import Wanted, checked_layers
 from hdfa_plugins.learn2learn import FewShotTasks
 from hdfa_plugins.learn2learn._episodes import Count
 from hdfa_plugins.learn2learn._few_shot import refuse_shared_classes
@@ -33,6 +34,7 @@ def compare_episodes(
     transductive: bool = False,
     skew: float | None = None,
     false_rejection: float | None = None,
+    layers: Wanted = "auto",
     seed: int = 0,
     device: str | torch.device | None = None,
     **changes: Any,
@@ -52,6 +54,7 @@ def compare_episodes(
         transductive: Whether HDFA and `whitened` get a second row, in which an episode's queries
             inform each other.
         false_rejection: The share of known queries to reject with `open_set`; by default 0.05.
+        layers: As for `FewShotLearner`. Every method reads the same ones.
         seed: Of the episodes and of HDFA.
         device: Where to compute; the backbone's device if left out.
         **changes: To HDFA's settings.
@@ -80,6 +83,7 @@ def compare_episodes(
     if false_rejection is not None and not tasks.test.unknown:
         raise ValueError("false_rejection is for open-set episodes. Pass open_set=True.")
     rate = 0.05 if false_rejection is None else false_rejection
-    comparison = Comparison(tasks, backbone, seed, rate, device, changes, transductive)
+    options = seed, rate, device, changes, transductive
+    comparison = Comparison(tasks, backbone, *options, layers=checked_layers(layers))
     found = {name: m if isinstance(m, str) else Own(m) for name, m in chosen.items()}
     return tabled(lambda: comparison.results(found))

@@ -131,8 +131,8 @@ class AttributeRegression(StoredModule):
         return logits
 
     @torch.no_grad()
-    def choose(self, held_out: Samples, validation: Samples) -> None:
-        """Set the shrinkage and the regression, on held-out seen samples and unseen classes."""
+    def choose(self, held_out: Samples, validation: Samples) -> float:
+        """Set the shrinkage and the regression that validate best, and return their T1 + H."""
         trial = self._trial(held_out, validation)
 
         def merit(shrinkage: float, *choices: float) -> float:
@@ -140,7 +140,7 @@ class AttributeRegression(StoredModule):
             self.choices.copy_(torch.tensor(choices))
             return trial(self._cosines)
 
-        merit(*ascend(merit, SHRINKAGES if self.whiten else [NO_WHITENING], *self._grids))
+        return merit(*ascend(merit, SHRINKAGES if self.whiten else [NO_WHITENING], *self._grids))
 
     @torch.no_grad()
     def validate(self, held_out: Samples, validation: Samples) -> float:

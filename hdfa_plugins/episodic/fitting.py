@@ -63,31 +63,40 @@ class Training:
         return history
 
 
-def fit_episodic(
-    read_base: Callable[[], tuple[Tensor, Tensor]],
-    read_validation: Callable[[], list[Batch]],
-    steps: Iterator[Sequence[Batch]],
-    training: Training,
+def measure_base_classes(
+    features: Tensor,
+    rows: Tensor,
+    validation: Sequence[Batch],
+    settings: Settings,
     *,
     boost: bool,
     open_set: bool,
-) -> tuple[EpisodicLearner, History]:
-    """Measure the base classes, choose the metric on validation episodes, and meta-train.
-
-    The readers give features by the backbone as it then is: those of the base classes with their
-    class rows, and the validation episodes. `steps` gives each training step's episodes.
-    """
-    features, rows = read_base()
-    learner = EpisodicLearner(features.shape[1], training.settings).to(features.device)
+) -> EpisodicLearner:
+    """A learner of base `features` (N, d) of the classes `rows`, with the metric that validates."""
+    learner = EpisodicLearner(features.shape[1], settings).to(features.device)
     learner.metric.fit(features, rows)
     learner.duplicates.fit(features, rows)
-    validation = read_validation()
     learner.choose_metric(validation, boost)
     if boost:
         learner.choose_prior(features, rows, validation)
     if open_set:
         learner.calibrate_rejection(validation)
+    return learner
 
+
+def meta_train_episodic(
+    learner: EpisodicLearner,
+    validation: list[Batch],
+    read_base: Callable[[], tuple[Tensor, Tensor]],
+    read_validation: Callable[[], list[Batch]],
+    steps: Iterator[Sequence[Batch]],
+    training: Training,
+) -> History:
+    """Meta-train on the episodes of `steps`, and stop early on `validation`.
+
+    The readers give features by the backbone as it then is: those of the base classes with their
+    class rows, and the validation episodes.
+    """
     batches: list[Batch] = []  # of the step in hand
 
     def loss(*parts: Tensor) -> Tensor:
@@ -105,10 +114,9 @@ def fit_episodic(
             learner.metric.fit(*read_base())
         validation[:] = read_validation()
 
-    history = training.run(
+    return training.run(
         learner, loss, lambda: learner.validate(validation), measure_again, next_inputs
     )
-    return learner, history
 
 
 def train_backbone(
@@ -137,16 +145,17 @@ def _loss(learner: EpisodicLearner, batches: Sequence[Batch]) -> Tensor:
 
 
 def fit_zero_shot(
+    seen: Samples,
+    novel: Samples,
     read: Callable[[], tuple[Samples, Samples]],
     steps: Iterator[Sequence[tuple[Tensor, Tensor, Tensor]]],
     training: Training,
 ) -> tuple[AttributeLearner, History]:
     """Choose the regression on the validation classes, meta-train, and let those classes join.
 
-    `read` gives the training and the validation classes, by the backbone as it then is. `steps`
+    `read` gives the `seen` and the `novel` classes again, by the backbone as it then is. `steps`
     gives each training step's episodes, as the arguments of `AttributeLearner.loss`.
     """
-    seen, novel = read()
     learner = AttributeLearner(seen.features.shape[1], training.settings).to(seen.features.device)
     held_out = learner.fit_most(seen)
     learner.choose(held_out, novel)

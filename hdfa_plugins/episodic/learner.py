@@ -69,7 +69,7 @@ class EpisodicLearner(StoredModule):
 
     A query's result depends on no other query, unless the settings are transductive. Its unknown
     score never does, so that the threshold holds.
-    `fitting.fit_episodic` trains one.
+    `fitting.measure_base_classes` makes one.
     """
 
     def __init__(self, dim: int, settings: Settings) -> None:
@@ -256,8 +256,8 @@ def nearest_mean(
 
 
 @torch.no_grad()
-def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence[float]) -> None:
-    """Set the shrinkage and the boost with which the nearest class mean does best."""
+def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence[float]) -> float:
+    """Set the shrinkage and boost at which the nearest class mean does best, and give its merit."""
     rotate = metric.rotate
     rotated = [
         b._replace(support=rotate(b.support), query=rotate(b.query)) for b in map(_thinned, batches)
@@ -267,7 +267,7 @@ def choose_metric(metric: BaseMetric, batches: Sequence[Batch], boosts: Sequence
         metric.adjust(shrinkage, boost)
         return merit(partial(nearest_mean, metric.stretch), rotated)
 
-    metric.adjust(*ascend(merit_at, SHRINKAGES, boosts))
+    return merit_at(*ascend(merit_at, SHRINKAGES, boosts))
 
 
 def _thinned(batch: Batch) -> Batch:

@@ -86,6 +86,13 @@ class LayerHooks:
         self._outputs, self._masks = {}, {}
 
 
+def narrowed(layers: Sequence[Layer], kept: Sequence[Layer], features: Tensor) -> Tensor:
+    """(..., d) features that were read with all the `layers`, as if with the `kept` ones alone."""
+    widths = [layer.width for layer in layers]
+    last, *parts = features.split([features.shape[-1] - sum(widths), *widths], -1)
+    return torch.cat([last, *(parts[layers.index(layer)] for layer in kept)], -1)
+
+
 def pooled(layer: Layer, output: Tensor, is_token: Tensor | None, dtype: torch.dtype) -> Tensor:
     """(N, width), from the layer's output and an (N, positions) mask that is False at padding."""
     x = by_position(output.relu() if layer.rectified else output, layer.channels_first)
@@ -137,10 +144,14 @@ def as_tensor(layers: Sequence[Layer]) -> Tensor:
 
 
 def from_tensor(stored: Tensor) -> tuple[Layer, ...]:
-    rows = (Layer(*row) for row in json.loads(bytes(stored.tolist())))
+    return from_json(json.loads(bytes(stored.tolist())))
+
+
+def from_json(rows: Sequence[Sequence[Any]]) -> tuple[Layer, ...]:
+    """JSON gives the layers and their masks back as lists."""
     return tuple(
-        row._replace(mask=row.mask and Mask(row.mask[0], tuple(row.mask[1]), row.mask[2]))
-        for row in rows
+        Layer._make([*fields, mask and Mask(mask[0], tuple(mask[1]), mask[2])])
+        for *fields, mask in rows
     )
 
 

@@ -26,6 +26,7 @@ from hdfa_plugins.layers.reading import (
 
 Wanted = Literal["auto"] | Sequence[str]
 
+TRIAL_SAMPLES = 6  # that are enough to find the layers by
 _LAYERS = 2  # beside the last
 _DEPTHS = 6  # In a deep stack of like blocks, the layers lie this share of it apart.
 # The layers together get what the last feature leaves of the first width, and at least the second.

@@ -18,10 +18,13 @@ from hdfa_plugins._support.modules import (
     check_finite,
     evaluating,
     refuse_batch_statistics,
+    seeded,
     training,
 )
 from hdfa_plugins.core.batched import places_by_class
 from hdfa_plugins.episodic.learner import Batch
+from hdfa_plugins.layers.reading import Layer
+from hdfa_plugins.layers.search import TRIAL_SAMPLES, Wanted, find_layers
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._outputs import Reader, in_chunks
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
@@ -83,6 +86,21 @@ class Encoder:
         if not features.detach().sum().isfinite():
             check_finite(features, "The features", "Check the data and the backbone.")
         return features
+
+    def find_layers(self, tasks: Tasks, wanted: Wanted) -> tuple[Layer, ...]:
+        """Read the `wanted` layers from now on, as some samples of `tasks` show them."""
+
+        def run() -> Tensor:
+            with evaluating(self.backbone), seeded(0, self.device), self._autocast():
+                return self.reader.last(samples)
+
+        self.reader.layers = ()
+        if wanted and (wanted != "auto" or list(self.backbone.parameters())):
+            samples = next(in_chunks(tasks._episode(0).query, TRIAL_SAMPLES, self.device))
+            with evaluating(self.backbone), self._autocast():
+                self.reader.last(samples)  # The first pass may run twice, to settle the output.
+            self.reader.layers = distributed.gather(find_layers(self.backbone, run, wanted))[0]
+        return self.reader.layers
 
     @contextmanager
     def fine_tuning(self, rate: float, train_mode: bool) -> Iterator[None]:

@@ -12,15 +12,18 @@ from torch.utils.data import Subset
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.messages import check_counts, check_rate
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins._support.storage import FEW_SHOT_LEARNER
+from hdfa_plugins._support.storage import FEW_SHOT_LEARNER, Tensors
+from hdfa_plugins._support.structures import under
 from hdfa_plugins.core.inner_loop import repeatable
-from hdfa_plugins.episodic.fitting import fit_episodic, train_backbone
+from hdfa_plugins.episodic.fitting import measure_base_classes, meta_train_episodic, train_backbone
 from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.episodic.thresholds import SAMPLES
+from hdfa_plugins.layers.reading import narrowed
 from hdfa_plugins.learn2learn._encoder import stack
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
+from hdfa_plugins.learn2learn._layers import best_layers, few_shot_merit, narrowed_batches
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, root_dataset
 
@@ -41,6 +44,8 @@ class FewShotLearner(Learner[EpisodicLearner]):
     Args:
         backbone: Turns samples into features. Without one, the samples are features.
         settings: `Settings.episodic()` if left out.
+        layers: The names of the backbone's submodules whose pooled outputs join the feature.
+            "auto" finds two of its last stages, and keeps those that help on validation.
         device: Where to compute; the backbone's device if left out.
         workers: Processes that load episodes.
         show_progress: Whether to draw progress bars in a terminal.
@@ -54,6 +59,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
     """
 
     _format = FEW_SHOT_LEARNER
+    _of_head: EpisodicLearner | None = None  # of the backbone's output alone, if layers are read
 
     def fit(
         self,
@@ -98,19 +104,23 @@ class FewShotLearner(Learner[EpisodicLearner]):
 
         drawn = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
         batches = (list(stack([encode(episode) for episode in step])) for step in drawn)
-        if settings.meta_steps > self.settings.meta_steps:
-            with self._training(settings, backbone_lr, train_mode) as training:
-                history = train_backbone(read_validation, batches, training)
-            backbone_lr, train_mode = 0.0, False
-        with self._training(self.settings, backbone_lr, train_mode) as training:
-            self._trained, own = fit_episodic(
-                lambda: encoder.classes(train),
-                read_validation,
-                batches,
-                training,
-                boost=boost,
-                open_set=bool(validation.unknown),
-            )
+        with self._choosing_layers():
+            if settings.meta_steps > self.settings.meta_steps:
+                with self._training(settings, backbone_lr, train_mode) as training:
+                    history = train_backbone(read_validation, batches, training)
+                backbone_lr, train_mode = 0.0, False
+            with self._training(self.settings, backbone_lr, train_mode) as training:
+                features, rows, episodes = self._read_with_layers(train, validation)
+                options = {"boost": boost, "open_set": bool(validation.unknown)}
+                measure = partial(measure_base_classes, settings=self.settings, **options)
+                core, of_head = measure(features, rows, episodes), None
+                if encoder.reader.layers and not self.settings.meta_steps:
+                    last = partial(narrowed, encoder.reader.layers, ())
+                    of_head = measure(last(features), rows, narrowed_batches(last, episodes))
+                    follow_first_rank(of_head)
+                readers = partial(encoder.classes, train), read_validation
+                own = meta_train_episodic(core, episodes, *readers, batches, training)
+        self._trained, self._of_head = core, of_head
         self.history, self._notes = history or own, {}
         if false_rejection is not None:
             self.calibrate(validation, false_rejection)
@@ -125,7 +135,12 @@ class FewShotLearner(Learner[EpisodicLearner]):
         require(validation, FewShotTasks, "validation")
         check_rate(false_rejection)
         with self._training(self.settings):
-            self._core.calibrate_rejection(self._validation_batches(validation), false_rejection)
+            episodes = self._validation_batches(validation)
+            self._core.calibrate_rejection(episodes, false_rejection)
+            if of_head := self._cores().get("of_head"):
+                last = partial(narrowed, self._encoder.reader.layers, ())
+                of_head.calibrate_rejection(narrowed_batches(last, episodes), false_rejection)
+                follow_first_rank(of_head)
             features, rows = self._encoder.classes(validation, most=SAMPLES)
             self._core.calibrate_shapes(features, rows, false_rejection)
             follow_first_rank(self._core)
@@ -158,10 +173,42 @@ class FewShotLearner(Learner[EpisodicLearner]):
         return Prediction(best, classes, logits, unknown, unknown > threshold)
 
     def head(self) -> HDFAHead:
-        """A copy of what was learned, without the backbone, as a head for your own loop."""
-        head = HDFAHead()
-        head.core, head.settings = frozen(self._core), self.settings
+        """A copy of what was learned, without the backbone, as a head for your own loop.
+
+        It takes the backbone's output, without any earlier layers.
+        """
+        cores, head = self._cores(), HDFAHead()
+        if self.layers and "of_head" not in cores:
+            raise ValueError(
+                "This learner was meta-trained on earlier layers, which a head cannot read. Fit "
+                "one with layers=[], and take its head."
+            )
+        head.core, head.settings = frozen(cores.get("of_head", self._core)), self.settings
         return head
+
+    def _read_with_layers(
+        self, train: FewShotTasks, validation: FewShotTasks
+    ) -> tuple[Tensor, Tensor, list[Batch]]:
+        """Choose the layers, and give the base features, their class rows and the validation."""
+        encoder, automatic = self._encoder, self._wanted == "auto"
+        # Meta-training is too slow to be done for the head too.
+        wanted = () if automatic and self.settings.meta_steps else self._wanted
+        found = encoder.find_layers(train, wanted)
+        (features, rows), episodes = encoder.classes(train), self._validation_batches(validation)
+        if not (automatic and found):
+            return features, rows, episodes
+        encoder.reader.layers = best_layers(found, partial(few_shot_merit, features, rows, episodes))
+        narrow = partial(narrowed, found, encoder.reader.layers)
+        return narrow(features), rows, narrowed_batches(narrow, episodes)
+
+    def _cores(self) -> dict[str, EpisodicLearner]:
+        of_head = {"of_head": self._of_head.to(self._encoder.device)} if self._of_head else {}
+        return super()._cores() | of_head
+
+    def _restore(self, tensors: Tensors) -> None:
+        super()._restore(tensors)
+        if state := under("of_head.", tensors):
+            self._of_head = self._built_from(state)
 
     def _build(self, dim: int) -> EpisodicLearner:
         return EpisodicLearner(dim, self.settings)

@@ -12,11 +12,13 @@ from torch import nn
 
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.modules import outside_inference, seeded
-from hdfa_plugins._support.storage import Format
+from hdfa_plugins._support.storage import Format, Tensors
 from hdfa_plugins._support.structures import under
 from hdfa_plugins.core.meta_training import History
 from hdfa_plugins.core.settings import FINE_TUNING_STEPS, Settings, refuse_unused
 from hdfa_plugins.episodic.fitting import Training
+from hdfa_plugins.layers.reading import from_json
+from hdfa_plugins.layers.search import Wanted, checked_layers
 from hdfa_plugins.learn2learn._encoder import Encoder
 
 Core = TypeVar("Core", bound=nn.Module)
@@ -33,6 +35,7 @@ class Learner(Generic[Core]):
         backbone: nn.Module | None = None,
         settings: Settings | None = None,
         *,
+        layers: Wanted = "auto",
         device: torch.device | str | None = None,
         workers: int = 0,
         show_progress: bool = True,
@@ -44,10 +47,17 @@ class Learner(Generic[Core]):
         refuse_unused(replace(self.settings, meta_steps=1), "episodes", changes)
         if self.settings.transductive and not self._transduces:
             raise ValueError("transductive acts only in few-shot and open-set tasks. Leave it out.")
-        self.history = History()
+        self.history, self._wanted = History(), checked_layers(layers)
         self._encoder = Encoder(backbone, device, workers, show_progress)
         self._trained: Core | None = None
         self._notes: dict[str, Any] = {}
+
+    @property
+    def layers(self) -> list[str]:
+        """The submodules that are read beside the backbone's output. `fit` finds those of "auto"."""
+        if self._trained is None:
+            return [] if self._wanted == "auto" else list(self._wanted)
+        return [layer.name for layer in self._encoder.reader.layers]
 
     def to(self, device: torch.device | str) -> Self:
         """Move the learner and its backbone."""
@@ -58,7 +68,9 @@ class Learner(Generic[Core]):
         """Write the learner and its backbone's weights. Under torchrun, only rank 0 writes."""
         metadata: dict[str, Any] = {"settings": asdict(self.settings), "notes": self._notes}
         metadata |= {name: getattr(self._encoder.reader, name) for name in _OF_THE_READER}
-        self._format.write(path, self._with_backbone(self._core).state_dict(), metadata)
+        metadata["layers"] = self._encoder.reader.layers
+        parts = nn.ModuleDict({**self._cores(), "backbone": self._encoder.backbone})
+        self._format.write(path, parts.state_dict(), metadata)
 
     @classmethod
     def load(
@@ -66,14 +78,15 @@ class Learner(Generic[Core]):
     ) -> Self:
         """Read a saved learner. The saved weights go into `backbone`, if it had one."""
         learner = cls(backbone, **options)
-        if fixed := sorted(learner._keywords.keys() - {"transductive"}):
+        fixed = sorted(learner._keywords.keys() - {"transductive"} | options.keys() & {"layers"})
+        if fixed:
             raise ValueError(f"A saved learner keeps its own {fixed[0]}. Leave that out.")
         with cls._format.read(path) as (tensors, metadata):
             learner.settings = Settings(**metadata["settings"] | learner._keywords)
             learner._notes = metadata["notes"]
             vars(learner._encoder.reader).update({name: metadata[name] for name in _OF_THE_READER})
-            core = learner._build(len(tensors["core.metric.gain"])).to(learner._encoder.device)
-            core.load_state_dict(under("core.", tensors))
+            learner._encoder.reader.layers = from_json(metadata["layers"])
+            learner._restore(tensors)
         given = {
             f"backbone.{k}": t.shape for k, t in learner._encoder.backbone.state_dict().items()
         }
@@ -85,7 +98,6 @@ class Learner(Generic[Core]):
                 "architecture, or none if there was none."
             )
         learner._encoder.backbone.load_state_dict(under("backbone.", tensors))
-        learner._trained = core
         return learner
 
     @property
@@ -122,14 +134,34 @@ class Learner(Generic[Core]):
                     settings, encoder.backbone, backbone_lr, encoder.show_progress, self._checkpoint
                 )
 
+    @contextmanager
+    def _choosing_layers(self) -> Iterator[None]:
+        """A fit starts without layers. If it fails, the earlier fit keeps those that it read."""
+        reader = self._encoder.reader
+        earlier, reader.layers = reader.layers, ()
+        try:
+            yield
+        except BaseException:
+            reader.layers = earlier
+            raise
+
     def _defaults(self) -> Settings:
         return Settings.episodic()
 
     def _build(self, dim: int) -> Core:
         raise NotImplementedError
 
-    def _with_backbone(self, core: Core) -> nn.Module:
-        return nn.ModuleDict({"core": core, "backbone": self._encoder.backbone})
+    def _cores(self) -> dict[str, Core]:
+        """What has been learned, under the names that it has in a file."""
+        return {"core": self._core}
+
+    def _restore(self, tensors: Tensors) -> None:
+        self._trained = self._built_from(under("core.", tensors))
+
+    def _built_from(self, state: Tensors) -> Core:
+        core = self._build(len(state["metric.gain"])).to(self._encoder.device)
+        core.load_state_dict(state)
+        return core
 
 
 def require(tasks: object, kind: type, name: str) -> None:

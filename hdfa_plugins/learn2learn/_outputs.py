@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from numbers import Number
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.modules import takes_as_keywords
 from hdfa_plugins._support.structures import Keys, leaves, with_leaves
+from hdfa_plugins.layers.reading import Layer, LayerHooks
 
 # In order of preference. A Hugging Face pooler with weights is often untrained.
 _NAMES = (
@@ -56,10 +58,16 @@ class Reader:
     def __init__(self, backbone: nn.Module) -> None:
         self.backbone = backbone
         self.path: Keys | None = None
+        self.layers: tuple[Layer, ...] = ()  # that are read beside the output
         self.takes_pooled = True  # where the model pools without such weights, as DINOv2 does
         self.pools_bare = True  # A saved learner may have flattened an output that is one tensor.
 
     def __call__(self, inputs: Any) -> Tensor:
+        with closing(LayerHooks(self.backbone, self.layers)) as hooks:
+            return hooks.joined(self.last(inputs))
+
+    def last(self, inputs: Any) -> Tensor:
+        """The features in the backbone's own output."""
         output = self._run(inputs)
         if isinstance(x := output, Tensor) and (output is inputs or not self.pools_bare):
             return output.flatten(1)

@@ -1,6 +1,7 @@
 """Meta-training and evaluation on zero-shot tasks."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,14 +11,17 @@ from torch import Tensor
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.storage import ZERO_SHOT_LEARNER
 from hdfa_plugins.classifier.inputs import label_array
+from hdfa_plugins.core.estimators import ESTIMATORS
 from hdfa_plugins.core.inner_loop import repeatable
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.episodic.attributes import AttributeRegression, Samples, class_accuracies
 from hdfa_plugins.episodic.fitting import fit_zero_shot
 from hdfa_plugins.episodic.zero_shot import AttributeLearner, zero_shot_settings
+from hdfa_plugins.layers.reading import narrowed
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._episodes import ZeroShotEpisode, most
 from hdfa_plugins.learn2learn._evaluation import ZeroShotEvaluation
+from hdfa_plugins.learn2learn._layers import best_layers, narrowed_samples, zero_shot_merit
 from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import ZeroShotTasks, attribute_matrix
 
@@ -28,6 +32,8 @@ class ZeroShotLearner(Learner[AttributeLearner]):
     Args:
         backbone: Turns samples into features. Without one, the samples are features.
         settings: `Settings.episodic(readout="distance", meta_batch=2)` if left out.
+        layers: The names of the backbone's submodules whose pooled outputs join the feature.
+            "auto" finds two of its last stages, and keeps those that help on validation.
         device: Where to compute; the backbone's device if left out.
         workers: Processes that load episodes.
         show_progress: Whether to draw progress bars in a terminal.
@@ -73,12 +79,10 @@ class ZeroShotLearner(Learner[AttributeLearner]):
             return encoder(episode.query), episode.query_labels.to(encoder.device), hidden
 
         steps = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
-        with self._training(settings, backbone_lr) as training:
+        with self._choosing_layers(), self._training(settings, backbone_lr) as training:
             self._trained, self.history = fit_zero_shot(
-                lambda: (
-                    samples_of(encoder, train),
-                    samples_of(encoder, validation),
-                ),
+                *self._read_with_layers(train, validation),
+                lambda: (samples_of(encoder, train), samples_of(encoder, validation)),
                 ([encode(episode) for episode in step] for step in steps),
                 training,
             )
@@ -107,6 +111,20 @@ class ZeroShotLearner(Learner[AttributeLearner]):
             logits = core(self._encoder(query), matrix)
         first = 0 if generalised else len(seen)
         return label_array([*seen, *unseen][first:])[logits[:, first:].argmax(-1).cpu().numpy()]
+
+    def _read_with_layers(
+        self, train: ZeroShotTasks, validation: ZeroShotTasks
+    ) -> tuple[Samples, Samples]:
+        """Choose the layers, and give the training and the validation classes."""
+        encoder, automatic = self._encoder, self._wanted == "auto"
+        of_paper = ESTIMATORS[self.settings.estimator].in_ball  # It reads the last layer alone.
+        found = encoder.find_layers(train, () if automatic and of_paper else self._wanted)
+        seen, novel = samples_of(encoder, train), samples_of(encoder, validation)
+        if not (automatic and found):
+            return seen, novel
+        encoder.reader.layers = best_layers(found, partial(zero_shot_merit, seen, novel))
+        narrow = partial(narrowed, found, encoder.reader.layers)
+        return narrowed_samples(narrow, seen), narrowed_samples(narrow, novel)
 
     def _defaults(self) -> Settings:
         return zero_shot_settings()

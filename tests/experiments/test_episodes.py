@@ -2,6 +2,11 @@ import json
 
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+from hdfa_plugins.episodic.learner import Batch
+from hdfa_plugins.experiments.episodic.baselines import BASELINES
 from sklearn.metrics import roc_auc_score
 
 from hdfa_plugins import Settings
@@ -124,3 +129,20 @@ def test_killed_meta_training_goes_on_from_its_last_check(data, tmp_path, monkey
     assert scores() == unbroken
     assert losses[7:] == losses[2:4]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("inverse_penalty", [0.1, 1.0, 10.0, 100.0])
+def test_the_logistic_baseline_agrees_with_scikit_learn(inverse_penalty):
+    centres, labels = torch.randn(4, 1, 12), torch.arange(4).repeat_interleave(5)
+    support, query = centres + torch.randn(4, 5, 12), centres[labels, 0] + torch.randn(20, 12)
+    mask = torch.arange(5) < torch.tensor([5, 2, 3, 5])[:, None]
+    method = BASELINES["logistic"](query, labels, [Batch(support, query, labels, mask=mask)])
+    method.inverse_penalty = inverse_penalty
+
+    def placed(x):  # scikit-learn would not penalise an intercept of its own.
+        return nn.functional.pad(nn.functional.normalize(x - method.centre), (0, 1), value=1.0)
+
+    theirs = LogisticRegression(C=inverse_penalty, fit_intercept=False, tol=1e-8, max_iter=1000)
+    theirs.fit(placed(support[mask]), labels[mask.flatten()])
+    ours = method(support, query, mask).logits.softmax(-1)
+    assert ours.numpy() == pytest.approx(theirs.predict_proba(placed(query)), abs=0.02)

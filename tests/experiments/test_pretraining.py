@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hdfa_plugins.data import ImageSet
-from hdfa_plugins.experiments.episodic.pretraining import pretrained_features
+from hdfa_plugins.experiments.episodic.recipes import pretrained_features
 from hdfa_plugins.experiments.training import Schedule
 from tests.data.layouts import pixels
 

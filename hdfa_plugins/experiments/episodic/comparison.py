@@ -21,11 +21,13 @@ from hdfa_plugins.experiments.episodic.features import Remembering, SharedFeatur
 from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
 from hdfa_plugins.experiments.results import Result, check_methods, comparing
 from hdfa_plugins.experiments.variants import VARIANTS
+from hdfa_plugins.layers.search import Wanted
 from hdfa_plugins.learn2learn import Evaluation, FewShotLearner, FewShotTasks, OpenSetTasks
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._episodes import Count
 from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
+from hdfa_plugins.learn2learn._layers import best_layers, few_shot_merit
 from hdfa_plugins.learn2learn._learner import refuse_overlap
 
 METHODS = (*VARIANTS, *BASELINES)
@@ -49,6 +51,7 @@ class Comparison:
     changes: Mapping[str, Any] = field(default_factory=dict)  # to HDFA's settings
     transductive: bool = False  # whether HDFA and `whitened` each get a second row, so answered
     brief: bool = True  # as in `Variant.settings`
+    layers: Wanted = "auto"  # of the backbone, which every method reads
     checkpoints: Path | None = None  # Long meta-training goes on from its last check, given a name.
 
     def results(self, methods: Mapping[str, str | Own]) -> list[Result]:
@@ -63,13 +66,22 @@ class Comparison:
                 )
             rows |= {f"{name}-transductive": (method, True) for name, method in able.items()}
         if self.backbone is None:
+            if self.layers and self.layers != "auto":
+                raise ValueError("layers names submodules, but there is no backbone. Leave it out.")
             return self._scored(rows, Encoder(None, self.device), time.perf_counter)
         shared = SharedFeatures(self.backbone, self.device)
         on_features = replace(self, tasks=SplitTasks(*map(shared.of, self.tasks)))
         encoder, (train, val, test) = Remembering(shared.encoder.device), on_features.tasks
+        validated = min(len(val), VALIDATION_EPISODES)
+        found = shared.encoder.find_layers(self.tasks.train, self.layers)
+        if found and self.layers == "auto":
+            read = *encoder.classes(train), list(encoder.batches(val, validated))
+            with encoder.autocast_backbone_only():
+                shared.keep_layers(best_layers(found, partial(few_shot_merit, *read)))
+            encoder = Remembering(encoder.device)
         # No method is charged for what all of them share.
         encoder.classes(train)
-        encoder.batches(val, min(len(val), VALIDATION_EPISODES))
+        encoder.batches(val, validated)
         encoder.batches(test, len(test))
         return on_features._scored(rows, encoder, lambda: time.perf_counter() - shared.seconds)
 

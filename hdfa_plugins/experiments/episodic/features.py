@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from hdfa_plugins._support.devices import present_autocast
 from hdfa_plugins._support.messages import import_learn2learn
 from hdfa_plugins.episodic.learner import Batch
+from hdfa_plugins.layers.reading import Layer, narrowed
 from hdfa_plugins.learn2learn import FewShotTasks
 from hdfa_plugins.learn2learn._apart import digest
 from hdfa_plugins.learn2learn._encoder import Encoder
@@ -64,6 +65,12 @@ class SharedFeatures:
         self._known: dict[str, Tensor] = {}
         # The methods switch the caller's autocast off, which is meant for the backbone.
         self._autocast = present_autocast(self.encoder.device)
+
+    def keep_layers(self, kept: tuple[Layer, ...]) -> None:
+        """Read only these of the layers from now on."""
+        reader = self.encoder.reader
+        self._known = {key: narrowed(reader.layers, kept, x) for key, x in self._known.items()}
+        reader.layers = kept
 
     def of(self, tasks: FewShotTasks) -> FewShotTasks:
         """The same tasks, with features in place of their samples."""
