@@ -3,7 +3,7 @@ BIN := .venv/bin
 LEARN2LEARN := --no-deps learn2learn==0.2.0 gym cloudpickle -C--build-option=build_ext
 FLOORS := .cache/floors
 
-.PHONY: install demo test lint floors gpu results
+.PHONY: install demo test lint floors gpu full-scale results
 
 install: .venv/.installed
 
@@ -38,6 +38,10 @@ floors:
 gpu: install
 	@$(BIN)/python -c 'import torch; raise SystemExit(0 if torch.cuda.is_available() else "PyTorch finds no CUDA GPU.")'
 	$(BIN)/pytest -q -n 4 -m gpu tests/gpu; status=$$?; $(BIN)/python -m benchmarks.cost.gpu && exit $$status
+
+# The published CELLS from pixels, JOBS at a time, as in CELLS="cifar100,B50-S5 cifar-fs".
+full-scale: install
+	$(BIN)/python -m benchmarks.published.overview '$(DATA)' --scale full --only '$(CELLS)' --jobs $(or $(JOBS),6)
 
 # Writes the result PAGES again, or all of them. After a kill, finished runs are not repeated.
 results: install

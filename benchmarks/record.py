@@ -26,7 +26,7 @@ class Record:
     def measure(self, runs: Mapping[str, Callable[[], Scores]], only: str, again: bool) -> None:
         """Do the runs whose names have every word of `only`; those on record, only if `again`."""
         for name, run in runs.items():
-            if _words(only) <= _words(name) and (again or name not in self.read()):
+            if words(only) <= words(name) and (again or name not in self.read()):
                 entry = {"commit": pages.COMMIT, "machine": pages.machine(), "scores": run()}
                 with one_writer(self.path), atomic_path(self.path) as scratch:
                     kept = dict(sorted((self.read() | {name: entry}).items()))
@@ -43,5 +43,5 @@ class Record:
         )
 
 
-def _words(text: str) -> set[str]:
+def words(text: str) -> set[str]:
     return set(text.replace(",", " ").replace(":", " ").split())

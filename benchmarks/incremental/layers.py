@@ -31,7 +31,7 @@ class Pair(NamedTuple):
     epochs: int = 0  # With none, the network is frozen.
 
 
-_DINO, _MINILM = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
+DINO, _MINILM = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
 _BERT = "distilbert/distilbert-base-uncased"
 PAIRS = {
     "ResNet18, CIFAR-100": Pair(
@@ -41,10 +41,10 @@ PAIRS = {
         partial(models.from_timm, "resnet50.a1_in1k"), partial(models.omniglot, size=48), 80, 5, 10
     ),
     "DINOv2-small, CIFAR-100": Pair(
-        partial(models.Encoded, _DINO), partial(models.cifar, size=84), 50, 5, 20
+        partial(models.Encoded, DINO), partial(models.cifar, size=84), 50, 5, 20
     ),
     "DINOv2-small, Omniglot": Pair(
-        partial(models.Encoded, _DINO), partial(models.omniglot, size=84), 80, 5, 10
+        partial(models.Encoded, DINO), partial(models.omniglot, size=84), 80, 5, 10
     ),
     "MiniLM, Banking77": Pair(
         partial(models.Encoded, _MINILM),

@@ -33,6 +33,15 @@ class Encoded(nn.Module):
         return self.head((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
 
+def with_lora(name: str) -> nn.Module:
+    """An `Encoded` transformer, in which only the head and LoRA's matrices train."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model = Encoded(name)
+    inject_adapter_in_model(LoraConfig(r=8, target_modules=["query", "value"]), model.encoder)
+    return model
+
+
 def from_timm(name: str) -> nn.Module:
     import timm
 

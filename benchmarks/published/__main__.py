@@ -1,4 +1,4 @@
-"""python -m benchmarks.published TABLE --recipe small|paper --data ROOT"""
+"""python -m benchmarks.published TABLE --recipe small|paper|strong --data ROOT"""
 
 import sys
 from enum import StrEnum
@@ -22,17 +22,21 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 class Recipe(StrEnum):
     small = "small"
     paper = "paper"
+    strong = "strong"
 
 
 @app.command()
 def main(
     table: TableName,
-    recipe: Annotated[Recipe, Option(help="For a CPU, or the paper's.")] = Recipe.small,
+    recipe: Annotated[Recipe, Option(help="For a CPU, the paper's, or our best.")] = Recipe.small,
     data: Annotated[Path, Option(help="The folder that holds the data sets.")] = Path(
         ".cache/data"
     ),
     only: Annotated[str, Option(help="Words that a cell must have, as in cifar100,B50-S5.")] = "",
     methods: Annotated[str, Option(help="In place of the table's own, as in replay,hdfa.")] = "",
+    weights: Annotated[
+        Path | None, Option(help="The backbone, already trained on the base classes.")
+    ] = None,
     seed: int = 0,
     seeds: Annotated[int, Option(min=1, help="Average so many, from --seed on.")] = 1,
     device: Annotated[str, Option(help="By default a GPU, if there is one.")] = "",
@@ -46,9 +50,10 @@ def main(
 ) -> None:
     """Run a table of the HDFA paper, and print our figures beside the published ones."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if recipe == "paper" and device == "cpu" and not trial:
-        print("The paper recipe is meant for a GPU, and this run is on a CPU.", file=sys.stderr)
-    plan = Plan(recipe.value, data.expanduser(), cache.expanduser(), seed, device, download, trial)
+    if recipe != "small" and device == "cpu" and not trial:
+        print(f"The {recipe} recipe is meant for a GPU, and this run is on a CPU.", file=sys.stderr)
+    folders = data.expanduser(), cache.expanduser()
+    plan = Plan(recipe.value, *folders, seed, device, download, trial, weights)
     try:
         if cells:
             print(listing(choose_cells(table.value, plan.recipe, _words(only)), plan))

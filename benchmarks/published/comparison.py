@@ -15,6 +15,7 @@ from benchmarks.published import cost, datasets, runs, tables
 from benchmarks.published.tables import Cell
 from hdfa_plugins.experiments.episodic import comparison as episodes
 from hdfa_plugins.experiments.episodic import zero_shot
+from hdfa_plugins.experiments.fingerprints import file_digest
 from hdfa_plugins.experiments.incremental import methods as incremental_methods
 from hdfa_plugins.experiments.results import check_methods
 
@@ -43,6 +44,7 @@ def choose_cells(table: str, recipe: str, only: Sequence[str]) -> list[Cell]:
     if recipe == "small":
         # With one backbone for all, the second few-shot table would repeat the first.
         cells = [c for c in cells if (c.task, c.backbone) != ("fewshot", "resnet18")]
+        cells = [c for c in cells if c != tables.FROZEN_VIT]
     words = {word.lower() for word in only}
     if chosen := [cell for cell in cells if words <= set(str(cell).lower().split())]:
         return chosen
@@ -63,9 +65,22 @@ def compare(
     methods = methods or tables.TABLES[table].methods
     for cell in cells:
         check_methods(methods, _METHODS[cell.task])
+    if plan.weights:
+        _check_one_network(cells)
     plans = (replace(plan, seed=plan.seed + k) for k in range(seeds))
     found = ([row for cell in cells for row in _rows(table, own, cell, methods)] for own in plans)
     return [_mean(same) for same in zip(*found, strict=True)]
+
+
+def _check_one_network(cells: Sequence[Cell]) -> None:
+    """A network that has learned one cell's base classes may have seen another's test classes."""
+    if any(c.task in ("zeroshot", "classification") or c == tables.FROZEN_VIT for c in cells):
+        raise ValueError("--weights is for the cells that train a network on base classes.")
+    if len(bases := {(c.dataset, c.numbers.get("B"), c.backbone) for c in cells}) > 1:
+        raise ValueError(
+            f"--weights is one network, and these cells need {len(bases)} different ones. Choose "
+            "cells with the same base classes, by --only."
+        )
 
 
 def _mean(rows: Sequence[Row]) -> Row:
@@ -84,7 +99,7 @@ def _rows(table: str, plan: runs.Plan, cell: Cell, methods: Sequence[str]) -> It
     if table != "cost":
         for method in methods:
             scores = _scores(plan, cell, method, timed=False)
-            for metric in (m for m in tables.METRICS[cell.task] if scores[m] is not None):
+            for metric in (m for m in tables.metrics(cell) if scores[m] is not None):
                 ci95 = scores.get("ci95" if metric == "accuracy" else f"{metric}_ci95")
                 yield row(method, metric, scores[metric], ci95, published(method, metric))
         return
@@ -107,8 +122,9 @@ def _published(cell: Cell, method: str, metric: str) -> float | None:
 def _scores(plan: runs.Plan, cell: Cell, method: str, timed: bool) -> dict[str, float]:
     print(f"{cell}: {method}", file=sys.stderr, flush=True)
     how = (plan.recipe, plan.trial, plan.seed, plan.device, plan.size(cell), plan.training(cell))
+    data = datasets.identity(plan.data(cell)) + (file_digest(plan.weights) if plan.weights else "")
     work = partial(cost.measure if timed else runs.run, plan, cell, method)
-    return once((cell, method, timed, *how), work, datasets.identity(plan.data(cell)), plan.cache)
+    return once((cell, method, timed, *how), work, data, plan.cache)
 
 
 def markdown(rows: Sequence[Row]) -> str:

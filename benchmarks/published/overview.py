@@ -1,110 +1,121 @@
-"""Every published cell on one page. Those that DATA and two cores allow are run."""
+"""Run the published cells, and write them all on one page.
+
+--scale small takes the recipe for a CPU, and --scale full the strong recipe from pixels, which needs
+a GPU. --scale given starts the full-scale recipes from the trained networks in DATA.
+"""
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import pages
-from benchmarks.inputs import UNPACKED, arguments, cifar_images
+from benchmarks.inputs import UNPACKED, arguments, cifar_images, network_weights
+from benchmarks.parallel import in_parallel
 from benchmarks.published.comparison import compare
+from benchmarks.published.page import Run, write
 from benchmarks.published.runs import Plan
-from benchmarks.published.tables import NAMES, TABLES, Cell, differences, figures
-from benchmarks.record import Record, Scores
+from benchmarks.published.tables import FROZEN_VIT, TABLES, Cell
+from benchmarks.record import Record, Scores, words
+from hdfa_plugins._support.atomic import one_writer
+from hdfa_plugins.cli.options import parse_device
+from hdfa_plugins.experiments.variants import LADDER
 
-_EPISODIC = ("hdfa", "paper", "whitened", "protonet")
-METHODS = {"incremental": ("hdfa", "paper", "gaussian"), "fewshot": _EPISODIC, "openset": _EPISODIC}
-DATA_SETS = ("cifar100", "cifar-fs", "fc100")
-TITLES = {
-    "incremental": "Classes that keep arriving",
-    "fewshot": "Few-shot episodes",
-    "openset": "Open-set episodes",
-    "zeroshot": "Zero-shot",
-    "classification": "Ordinary classification",
+_EPISODIC = ("hdfa", "paper", "whitened", "logistic", "protonet")
+METHODS = {
+    "incremental": ("hdfa", "paper", "gaussian"),
+    "further": ("hdfa", "gaussian"),
+    "fewshot": _EPISODIC,
+    "openset": _EPISODIC,
+    "classification": TABLES["classification"].methods,
 }
-_OURS_ALONE = {"incremental": ("ece", "bytes_per_class")}
-_PLAN = Plan("small", UNPACKED, Path(".cache/runs"), download=False)
+DATA_SETS = ("cifar100", "cifar-fs", "fc100", "tiny-imagenet", "mini-imagenet", "cifar10")
+ABLATED = ("incremental tiny-imagenet B100-S5", "fewshot mini-imagenet")
+# The trained networks in DATA, by the recipe, the data set and the number of base classes.
+NETWORKS = {
+    ("paper", "cifar100", 50): "cifar100-b50-adam",
+    ("strong", "cifar100", 50): "cifar100-b50-strong",
+    ("strong", "cifar100", 10): "cifar100-b10-strong",
+    ("paper", "cifar-fs", None): "cifar-fs-strong",
+    ("strong", "cifar-fs", None): "cifar-fs-strong",
+}
+_PLAN = Plan("small", UNPACKED, Path(".cache/runs"))
 
 
-def why_not(cell: Cell) -> str:
-    if cell.dataset not in DATA_SETS:
-        return "its images are not in DATA"
-    return (
-        "its backbone needs a GPU" if (cell.task, cell.backbone) == ("fewshot", "resnet18") else ""
-    )
+def every_run() -> Iterator[tuple[str, Run]]:
+    """Each with the name of its table."""
+    for table, methods in METHODS.items():
+        for cell in (cell for cell in TABLES[table].cells if _is_run(cell)):
+            own = (*methods, "ranpac") if cell == FROZEN_VIT else methods
+            for recipe in ("strong", "paper"):
+                if cell != FROZEN_VIT and _network(recipe, cell):
+                    yield from ((table, Run(cell, method, recipe, True)) for method in own)
+            yield from ((table, Run(cell, method, "strong")) for method in own)
+            if cell != FROZEN_VIT:
+                own = (*own, *LADDER[:-1]) if str(cell).startswith(ABLATED) else own
+                yield from ((table, Run(cell, method, "small")) for method in own)
 
 
-def runs() -> Iterator[tuple[Cell, str]]:
-    for task, methods in METHODS.items():
-        cells = (cell for cell in TABLES[task].cells if not why_not(cell))
-        yield from ((cell, method) for cell in cells for method in methods)
+def _is_run(cell: Cell) -> bool:
+    """The second few-shot table enlarges small images to 224 px, and adds nothing to the first."""
+    return cell.dataset in DATA_SETS and (cell.task, cell.backbone) != ("fewshot", "resnet18")
 
 
-def measure(data: Path, cell: Cell, method: str) -> Scores:
+def _network(recipe: str, cell: Cell) -> str | None:
+    return NETWORKS.get((recipe, cell.dataset, cell.numbers.get("B")))
+
+
+def measure(data: Path, table: str, run: Run) -> Scores:
     """Each metric's value, and half the width of its 95% interval."""
-    _lay_out(data, cell.dataset)
-    rows = compare(cell.task, _PLAN, str(cell).split(), [method])
+    with one_writer(UNPACKED):
+        _lay_out(data, run.cell.dataset)
+        name = _network(run.recipe, run.cell) if run.given else None
+        weights = network_weights(data, name) if name else None
+    plan = replace(_PLAN, recipe=run.recipe, weights=weights, device=str(parse_device(None)))
+    rows = compare(table, plan, str(run.cell).split(), [run.method])
     return {row.metric: [row.ours, row.ci95] for row in rows}
 
 
 def _lay_out(data: Path, name: str) -> None:
     """CIFAR-FS and FC100 are CIFAR-100's images, in folders by their split of the classes."""
+    if name not in ("cifar100", "cifar-fs", "fc100") or (UNPACKED / name).exists():
+        return
     images = cifar_images(data).resolve()
-    if not (UNPACKED / name).exists():
-        split, scratch = json.loads((data / "splits" / f"{name}.json").read_text()), f"{name}.part"
+    if name != "cifar100":
+        split = json.loads((data / "splits" / f"{name}.json").read_text())
+        scratch = UNPACKED / f"{name}.part"
         for part in ("train", "val", "test"):
             for file in (f for label in split[part] for f in images.glob(f"*/{label}/*")):
-                link = (
-                    UNPACKED / scratch / part / file.parent.name / f"{file.parts[-3]}-{file.name}"
-                )
+                link = scratch / part / file.parent.name / f"{file.parts[-3]}-{file.name}"
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.unlink(missing_ok=True)
                 link.hardlink_to(file)
-        (UNPACKED / scratch).rename(UNPACKED / name)
+        scratch.rename(UNPACKED / name)
 
 
-def section(task: str, found: dict[str, Scores]) -> str:
-    methods, rows = METHODS.get(task, ("hdfa", "paper")), []
-
-    def ours(cell: Cell, method: str, metric: str) -> str:
-        if (scores := found.get(f"{cell}: {method}")) is None:
-            return "not run"
-        value, half = scores[metric]
-        text = f"{value / 1e3:,.0f}" if metric == "bytes_per_class" else f"{value:.1f}"
-        return text + (f" ± {half:.1f}" if half else "")
-
-    for cell in TABLES[task].cells:
-        theirs = {m: v for (c, method, m), v in figures().items() if (c, method) == (cell, "paper")}
-        metrics = [m for m in theirs if m not in ("iteration_seconds", "memory_mb")]
-        for metric in [*metrics, *(() if why_not(cell) else _OURS_ALONE.get(task, ()))]:
-            name = {"bytes_per_class": "kB a class", **NAMES}.get(metric, metric.replace("_", " "))
-            published = f"{theirs[metric]:.1f} ({cell.backbone})" if metric in theirs else ""
-            cells = [ours(cell, method, metric) for method in methods]
-            cells[0] += f": {why_not(cell)}" * bool(why_not(cell))
-            rows.append([" ".join(filter(None, cell[1:3])), name, published, *cells])
-    heading = ["Cell", "Metric", "Published", *(NAMES.get(m, f"`{m}`") for m in methods)]
-    cell = TABLES[task].cells[0]
-    notes = differences(task, cell, "small", "gaussian") if task in METHODS else []
-    return "\n\n".join([f"## {TITLES[task]}", pages.markdown(heading, rows), *notes])
+def _record(data: Path, table: str, run: Run, again: bool) -> None:
+    """The page is written after each run, so that a kill leaves it true."""
+    record = Record("published")
+    record.measure({str(run): partial(measure, data, table, run)}, "", again)
+    write(record, [run for _, run in every_run()])
 
 
 def main() -> None:
-    args, record = arguments(__doc__, only="", again=False), Record("published")
-    jobs = {
-        f"{cell}: {method}": partial(measure, args.data, cell, method) for cell, method in runs()
-    }
-    record.measure(jobs, args.only, args.again)
-    pages.write_page(
-        "published",
-        "Beside the paper's tables",
-        "The published figures are from Yu et al., *Hyperbolic Dual Feature Augmentation for "
-        "Open-Environment*. Ours are from the `small` recipe on the whole data, with one seed. The "
-        "protocols differ as each section says, so they neither reproduce nor refute the paper's. "
-        "± is a 95% interval over 2,000 episodes. On CIFAR-100's 10,000 test images it is about "
-        "± 1. The paper's ablation and cost tables have commands, and have not been run.",
-        *(section(task, record.scores()) for task in TITLES),
-        origin=record.origin(),
-    )
+    args = arguments(__doc__, scale="small", only="", again=False, jobs=1)
+    wanted = [words(choice) for choice in args.only.split() or [""]]
+    chosen = [
+        (args.data, table, run, args.again)
+        for table, run in every_run()
+        if run.scale == args.scale and any(own <= words(str(run)) for own in wanted)
+    ]
+    if not chosen:
+        raise SystemExit(
+            f"No run has the scale {args.scale!r} and the words {args.only!r}. The scales are "
+            "small, given and full, and the words are like cifar100,B50-S5."
+        )
+    # Runs with one base network wait for it in turn, so those of different cells come first.
+    chosen.sort(key=lambda job: job[2].method != "hdfa")
+    in_parallel(_record, chosen, args.jobs)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """One method on one cell of a table, by a recipe."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +9,8 @@ import torch
 
 from benchmarks.elsewhere import classification_run
 from benchmarks.published import datasets
-from benchmarks.published.tables import SIZES, Cell
+from benchmarks.published.frozen_vit import FROZEN, vit_features
+from benchmarks.published.tables import FROZEN_VIT, SIZES, Cell
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
 from hdfa_plugins.experiments.dividing import train_test_mask
 from hdfa_plugins.experiments.episodic import recipes as episodic_recipes
@@ -36,12 +36,13 @@ class Plan:
     device: str = "cpu"
     download: bool = True
     trial: bool = False
+    weights: Path | None = None  # of a backbone that has learned the base classes
 
     def data(self, cell: Cell) -> Any:
         return _load(self, cell.dataset, cell.task == "zeroshot")
 
     def backbone(self, cell: Cell) -> str:
-        if self.recipe == "paper":
+        if self.recipe != "small":
             return cell.backbone
         own = cell.task in ("incremental", "classification")
         pretraining = episodic_recipes.RECIPES[self.recipe].pretraining
@@ -65,11 +66,12 @@ class Plan:
         """How the network is trained: the task's own recipe, or a pretraining schedule."""
         if cell.task == "incremental":
             stages = incremental_recipes.RECIPES[self.recipe]
+            stages = stages.for_classes(SIZES[cell.dataset][0], cell.numbers["B"])
             assert stages.base is not None
             base, step = self.schedule(stages.base), self.schedule(stages.step)
             return replace(stages, base=base, step=step, stretches=not self.trial)
         if cell.task == "classification":
-            recipe = classification_run.RECIPES[self.recipe]
+            recipe = classification_run.RECIPES["small" if self.recipe == "small" else "paper"]
             return replace(recipe, schedule=self.schedule(recipe.schedule))
         return self.schedule(episodic_recipes.RECIPES[self.recipe].pretraining.schedule)
 
@@ -83,8 +85,7 @@ class Plan:
 
     def split(self, cell: Cell) -> tuple[int, int]:
         """The numbers of base classes and of steps."""
-        base, steps = (6, 2) if self.trial else map(int, re.findall(r"\d+", cell.setting))
-        return base, steps
+        return (6, 2) if self.trial else (cell.numbers["B"], cell.numbers["S"])
 
     def stream(self, cell: Cell) -> Stream:
         return open_stream(self.data(cell), *self.split(cell), size=self.size(cell))
@@ -110,15 +111,21 @@ def run(plan: Plan, cell: Cell, method: str) -> Result:
         )[0]
     common["changes"] = plan.changes()
     if cell.task == "incremental":
-        stream, recipe = plan.stream(cell), plan.training(cell)
-        return run_incremental(stream, recipe, methods, cache=plan.cache, **common)[0]
+        common["changes"] |= {"exemplars": cell.numbers["E"]} if "E" in cell.numbers else {}
+        if cell == FROZEN_VIT:
+            frozen = vit_features(data, plan.device, plan.cache)
+            return run_incremental(open_stream(frozen, *plan.split(cell)), FROZEN, methods, **common)[0]
+        common |= {"shots": cell.numbers.get("K"), "weights": plan.weights, "cache": plan.cache}
+        return run_incremental(plan.stream(cell), plan.training(cell), methods, **common)[0]
     if cell.task == "zeroshot":
-        if plan.recipe == "paper":
-            data = replace(data, features=_imagenet_features(plan, cell).features)
+        if plan.recipe != "small":
+            features = _imagenet_features(replace(plan, recipe="paper"), cell).features
+            data = replace(data, features=features)
         return run_zero_shot(data, methods=methods, **common)[0]
-    features = _features(plan, cell._replace(setting=""))
+    # Cells that differ only in their episodes share their features.
+    features = _features(plan, cell._replace(task="fewshot", setting=""))
     common |= plan.episodes(cell) | {"open_set": cell.task == "openset", "cache": plan.cache}
-    common["brief"] = plan.recipe == "small"
+    common["brief"] = plan.recipe != "paper"
     return run_episodes(features, class_split(plan, cell), methods=methods, **common)[0]
 
 
@@ -167,4 +174,5 @@ def _pretrained(plan: Plan, cell: Cell, images: ImageSet, rows: torch.Tensor) ->
         cache=plan.cache,
         backbone=plan.backbone(cell),
         schedule=plan.training(cell),
+        weights=plan.weights,
     )

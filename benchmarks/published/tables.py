@@ -2,9 +2,11 @@
 
 figures.csv has the figures of Yu et al., "Hyperbolic Dual Feature Augmentation for
 Open-Environment", under our names for the methods, each with the number of its table there.
+best.csv has the highest figures that we found elsewhere, where they are above that paper's.
 """
 
 import csv
+import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +22,11 @@ class Cell(NamedTuple):
 
     def __str__(self) -> str:
         return " ".join(filter(None, self))
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """Of an incremental setting: B base classes, S steps, E exemplars and K shots a class."""
+        return {letter: int(n) for letter, n in re.findall(r"([BSEK])(\d+)", self.setting)}
 
 
 class Table(NamedTuple):
@@ -39,6 +46,7 @@ _CIFAR = _incremental("cifar100", "B50-S5", "B50-S10", "B40-S20")
 _TINY = _incremental("tiny-imagenet", "B100-S5", "B100-S10", "B100-S20")
 _IMAGENETS = _episodic("fewshot", "resnet12", "mini-imagenet", "tiered-imagenet")
 _OPEN_SET = _episodic("openset", "resnet12", "mini-imagenet", "cifar-fs")
+FROZEN_VIT = Cell("incremental", "cifar100", "B10-S9-E0", "vit-b16")
 TABLES = {
     "incremental": Table(_CIFAR + _TINY),
     "openset": Table(_OPEN_SET),
@@ -51,6 +59,11 @@ TABLES = {
     "classification": Table(
         [Cell("classification", "cifar10", "", "wrn-28-10")],
         ("cross-entropy", "isda", "no-aug", "hfa", "paper"),
+    ),
+    # Protocols that other papers use, and that the HDFA paper lacks.
+    "further": Table(
+        [*_incremental("cifar100", "B50-S5-E0", "B10-S9", "B10-S9-E0", "B60-S8-K5"), FROZEN_VIT],
+        ("gaussian", "hdfa"),
     ),
     "ablation": Table(_TINY + _IMAGENETS, LADDER),
     "cost": Table([_IMAGENETS[0], _OPEN_SET[2], _CIFAR[2]]),
@@ -65,6 +78,7 @@ NAMES = {
     "5-draws": "Neural ODEs with five draws",
     "gaussian": "Gaussians on the frozen network",
     "ece": "calibration error",
+    "harmonic": "harmonic mean",
     "auroc": "AUROC",
 }
 COST_BASELINE = "paper-no-aug"
@@ -84,12 +98,34 @@ SIZES = {
 } | dict.fromkeys(("cifar100", "mini-imagenet", "cifar-fs", "fc100"), (100, 60_000))
 
 
+def metrics(cell: Cell) -> tuple[str, ...]:
+    return METRICS[cell.task] + ("harmonic",) * ("K" in cell.numbers)
+
+
+class Rival(NamedTuple):
+    method: str  # with its source
+    network: str
+    memory: str
+
+
+@cache
+def best_figures() -> dict[tuple[Cell, Rival], dict[str, float]]:
+    """By their metrics."""
+    found: dict[tuple[Cell, Rival], dict[str, float]] = {}
+    for row in _rows("best.csv"):
+        found.setdefault((Cell(*row[:4]), Rival(*row[6:])), {})[row[4]] = float(row[5])
+    return found
+
+
+def _rows(name: str) -> list[list[str]]:
+    with (Path(__file__).parent / name).open(encoding="utf-8") as file:
+        return list(csv.reader(file))[1:]
+
+
 @cache
 def figures() -> dict[tuple[Cell, str, str], float]:
     """The published value of each cell, method and metric."""
-    with (Path(__file__).parent / "figures.csv").open(encoding="utf-8") as file:
-        _, *rows = csv.reader(file)
-    return {(Cell(*row[:4]), row[4], row[5]): float(row[6]) for row in rows}
+    return {(Cell(*row[:4]), row[4], row[5]): float(row[6]) for row in _rows("figures.csv")}
 
 
 TRIAL = "A trial: a step or two on a few small images. Its figures mean nothing."
@@ -141,6 +177,16 @@ _PAPER_RECIPE = {
     "fewshot": _PRETRAINING,
     "openset": _PRETRAINING,
 }
+_STRONG_RECIPE = {
+    "incremental": "The strong recipe trains the base network with rotated images as virtual "
+    "classes, colour jitter and Cutout, and reads its last three stages.",
+    "fewshot": f"{_PRETRAINING} The strong recipe reads several stages and views.",
+}
+_STRONG_RECIPE["openset"] = _STRONG_RECIPE["fewshot"]
+_FROZEN = (
+    "The network is google/vit-base-patch16-224, which knows ImageNet and does not train. All "
+    "methods read its class token after three of its blocks."
+)
 _CLASSIFICATION = (
     "HDFALoss has running statistics and the geodesic loss, and no ODEs: the paper does not say "
     "how they would be trained here, nor give a schedule. The row of HFA is also our default."
@@ -158,14 +204,16 @@ _ITERATION = (
 
 def differences(table: str, cell: Cell, recipe: str, method: str) -> list[str]:
     """How a run departs from the published protocol, whatever the data."""
+    if cell == FROZEN_VIT:
+        return [_FROZEN]
     notes = [_SMALL_ZERO_SHOT if cell.task == "zeroshot" else _SMALL] if recipe == "small" else []
     if cell.task == "classification":
         notes.append(_CLASSIFICATION)
     elif method in VARIANTS:
         notes.append(_CORE if VARIANTS[method].of_paper else _DEFAULT)
-    if recipe == "paper" and cell.task in _PAPER_RECIPE:
-        notes.append(_PAPER_RECIPE[cell.task])
-    if (recipe, cell.task, cell.backbone) == ("paper", "fewshot", "resnet18"):
+    if recipe != "small" and cell.task in _PAPER_RECIPE:
+        notes.append((_PAPER_RECIPE if recipe == "paper" else _STRONG_RECIPE)[cell.task])
+    if recipe != "small" and (cell.task, cell.backbone) == ("fewshot", "resnet18"):
         notes += [_ENLARGED] * (cell.dataset != "cub")
     if table == "cost":
         return [*notes, _COST, _ITERATION]

@@ -65,11 +65,12 @@ def cil(
         source = FeatureSet(source.features, source.labels, source.class_names, None)
     _check_weights(weights, source)
     order = read_class_order(class_order, source.class_names) if class_order else None
+    base = len(source.class_names) // 2 if base is None else base
     plan = FEATURES if isinstance(source, FeatureSet) else RECIPES[recipe]
+    plan = plan.for_classes(len(source.class_names), base)
     if epochs:
         plan = replace(plan, step=replace(plan.step, epochs=epochs), stretches=False)
     plan = replace(plan, backbone=backbone) if backbone and plan.pretrained else plan
-    base = len(source.class_names) // 2 if base is None else base
     size = size or (64 if plan.backbone == "resnet18" and "tiny" in data.lower() else plan.size)
     stream = open_stream(source, base, steps, size=size, validate=validate, order=order)
     options: Any = {"device": target, "changes": overrides, "cache": cache / "runs"}

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import Subset
 
 from hdfa_plugins import Settings
 from hdfa_plugins._support.modules import seeded
@@ -140,7 +141,8 @@ class Texts(nn.Module):
 
 def test_a_texts_answer_does_not_depend_on_the_padding():
     data = [(chr(65 + k) * (2 + n) + "x" * (n % 3), k) for k in range(12) for n in range(5)]
-    train, validation = (FewShotTasks(part, ways=3, episodes=6) for part in (data[:30], data[30:]))
+    parts = Subset(data, range(30)), Subset(data, range(30, 60))
+    train, validation = (FewShotTasks(part, ways=3, episodes=6) for part in parts)
     learner = FewShotLearner(Texts(), layers=["bert.encoder.layer.0"]).fit(train, validation)
     alone, padded = (
         learner.predict(["AA", "BBB"], [0, 1], query).logits[0]

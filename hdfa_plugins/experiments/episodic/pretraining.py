@@ -1,6 +1,7 @@
 """Pretraining a backbone on the base classes of episodes."""
 
 from dataclasses import replace
+from contextlib import nullcontext
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from hdfa_plugins._support.messages import progress, require_memory
+from hdfa_plugins._support.atomic import one_writer
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.experiments.backbones import Backbone, make_backbone
@@ -67,5 +69,7 @@ def pretrain(
 
     key = network_name(__file__, device, pixels, labels, plan, seed)
     checkpoint = cache and cache / f"pretrained-{key}.safetensors"
-    train(network.to(device), loss, pixels, labels, plan.schedule, seed, checkpoint)
+    # A process that needs the same network waits for this one, and then finds it trained.
+    with one_writer(checkpoint) if checkpoint else nullcontext():
+        train(network.to(device), loss, pixels, labels, plan.schedule, seed, checkpoint)
     return backbone

@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
+from hdfa_plugins._support.atomic import one_writer
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche._virtual import VirtualClasses
 from hdfa_plugins.experiments.backbones import Adapted, Backbone, make_backbone
@@ -34,6 +36,7 @@ from hdfa_plugins.experiments.training import (
 from hdfa_plugins.experiments.weights import trained_backbone
 from hdfa_plugins.layers.search import Wanted
 
+_COLD_START = 0.25  # With at most this share of base classes, most is learned in the steps.
 _HEAD_DECAY = 5e-4  # of a head that is fitted to given weights: the recipes' usual weight decay
 
 
@@ -51,6 +54,13 @@ class Recipe:
     layers: Wanted = "auto"  # as for `HDFAPlugin`
     # With these, the base network is trained through the plugin, and on distorted images.
     virtual_classes: VirtualClasses = None
+    cold_start: tuple[Schedule, Schedule] | None = None  # `base` and `step`, after few base classes
+
+    def for_classes(self, classes: int, base: int) -> "Recipe":
+        """The recipe for so many `classes`, of which `base` come first."""
+        if self.cold_start is None or base > _COLD_START * classes:
+            return self
+        return replace(self, base=self.cold_start[0], step=self.cold_start[1])
 
 
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
@@ -71,6 +81,7 @@ RECIPES = {
         Schedule(56, 0.2, 160, warm_up=0.05),
         Schedule(8, 0.02),
         virtual_classes="rotations",
+        cold_start=(Schedule(75, 0.2, 160, warm_up=0.05), Schedule(12, 0.05)),
     ),
     "pretrained": Recipe(
         "resnet18.a1_in1k",
@@ -152,13 +163,17 @@ def base_network(
         how += recipe.virtual_classes, code_digest()
     name = network_name(__file__, device, pixels, labels, *how)
     checkpoint = cache and cache / f"base-{name}.safetensors"
-    if virtual := recipe.virtual_classes:
-        return network, train_with_plugin(network, stream, recipe.base, virtual, seed, checkpoint)
 
     def loss(images: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(network(images)[:, : stream.sizes[0]], targets)
 
-    return network, train(network, loss, pixels, labels, recipe.base, seed, checkpoint)
+    # A process that needs the same network waits for this one, and then finds it trained.
+    with one_writer(checkpoint) if checkpoint else nullcontext():
+        if virtual := recipe.virtual_classes:
+            seconds = train_with_plugin(network, stream, recipe.base, virtual, seed, checkpoint)
+        else:
+            seconds = train(network, loss, pixels, labels, recipe.base, seed, checkpoint)
+    return network, seconds
 
 
 def _with_head(

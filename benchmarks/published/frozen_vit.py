@@ -1,0 +1,51 @@
+"""The features of a frozen vision transformer, as the plugin would read them from the model.
+
+A network that does not train gives the same features in every experience. So they are made once,
+where a run from pixels would make the test images' again after each.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from benchmarks.incremental.models import Encoded
+from benchmarks.published.datasets import identity
+from hdfa_plugins._support.atomic import atomic_path
+from hdfa_plugins._support.messages import progress
+from hdfa_plugins._support.modules import seeded
+from hdfa_plugins.data import FeatureSet, ImageSet
+from hdfa_plugins.experiments.fingerprints import PACKAGE, code_digest, fingerprint
+from hdfa_plugins.experiments.incremental.recipes import FEATURES
+from hdfa_plugins.experiments.incremental.setup import ToTheHead
+from hdfa_plugins.experiments.training import has_bfloat16, mixed_precision
+from hdfa_plugins.layers.search import TRIAL_SAMPLES, find_layers
+
+MODEL, SIZE = "google/vit-base-patch16-224", 224
+FROZEN = replace(FEATURES, step=replace(FEATURES.step, epochs=0))
+_BATCH, _FILE = 20, 1000  # images. A CPU takes hours, so each file is kept as soon as it is made.
+
+
+@torch.no_grad()
+def vit_features(images: ImageSet, device: str, cache: Path) -> FeatureSet:
+    target, everything = torch.device(device), torch.arange(len(images))
+    network = ToTheHead(Encoded(MODEL), ("head",)).eval().to(target)
+
+    def inputs(rows: Tensor) -> Tensor:
+        return images.decode(SIZE, rows).to(target) / 127.5 - 1
+
+    with seeded(0, target):
+        examples = inputs(everything[:TRIAL_SAMPLES])
+        network.layers = find_layers(network.model, lambda: network(examples), "auto")
+    code = code_digest(Path(__file__), PACKAGE / "layers" / "reading.py")
+    name = fingerprint(identity(images), network.layers, has_bfloat16(target), code)
+    parts = []
+    for rows in progress(everything.split(_FILE), "Extracting features"):
+        if not (path := cache / f"vit-{name}" / f"{int(rows[0])}.safetensors").exists():
+            with mixed_precision(target), atomic_path(path) as scratch:
+                features = torch.cat([network(inputs(some)) for some in rows.split(_BATCH)])
+                save_file({"features": features.float().cpu()}, scratch)
+        parts.append(load_file(path)["features"])
+    return FeatureSet(torch.cat(parts), images.labels, images.class_names, images.is_train)
