@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from benchmarks.cost.waiting import INDEXING
@@ -112,13 +112,32 @@ class Emulated(TorchDispatchMode):
         return run(func, *args, **(kwargs or {}))
 
 
+_listeners: list[Callable[[str, int, int], None]] = []
+
+
+@contextmanager
+def copies_noted(note: Callable[[str, int, int], None]) -> Iterator[None]:
+    """Call `note(name, launches, synchronisations)` at each copy that no dispatch mode sees."""
+    _listeners.append(note)
+    try:
+        yield
+    finally:
+        _listeners.remove(note)
+
+
+def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    for note in _listeners:
+        note("a copy of Python's numbers", 1, not non_blocking)
+    with _disable_current_modes():
+        host(target).copy_(host(source))
+    return target
+
+
 # torch.tensor(..., device=) and list indices bypass modes. Print with t.cpu().
 _aten = torch.library.Library("aten", "IMPL")
 for _op in (aten.empty.memory_format, aten.empty_strided.default):
     _aten.impl(_op, lambda *a, _op=_op, **k: run(_op, *a, **k), "PrivateUse1")
-_aten.impl(
-    "_copy_from", lambda s, d, non_blocking=False: (host(d).copy_(host(s)), d)[1], "PrivateUse1"
-)
+_aten.impl("_copy_from", copy_from, "PrivateUse1")
 # As on CUDA, Module.to keeps the Parameter objects that an optimiser already holds.
 _aten.impl("_has_compatible_shallow_copy_type", lambda a, b: True, "CompositeImplicitAutograd")
 # The back end has no allocator, so a deep copy must not clone the storage itself.

@@ -25,9 +25,11 @@ def clustered(*shape: int, device: str) -> Tensor:
     return (0.5 * torch.randn(*shape[:-2], 1, shape[-1]) + torch.randn(shape)).to(device)
 
 
-def fit(device: str, classes: int = CLASSES, **changes: Any) -> Step:
-    x = clustered(classes, SAMPLES, WIDTH, device=device).flatten(0, 1)
-    return partial(HDFA(**changes).fit, x, np.arange(classes).repeat(SAMPLES))
+def fit(
+    device: str, classes: int = CLASSES, samples: int = SAMPLES, width: int = WIDTH, **changes: Any
+) -> Step:
+    x = clustered(classes, samples, width, device=device).flatten(0, 1)
+    return partial(HDFA(**changes).fit, x, np.arange(classes).repeat(samples))
 
 
 def answer(device: str, **changes: Any) -> Step:
@@ -84,6 +86,7 @@ def meta_step(device: str, **changes: Any) -> Step:
 JOBS: dict[str, Callable[..., Step]] = {
     "Fit 1,000 classes of 20 × 128": fit,
     "One answer among them": answer,
+    "Fit 100 classes of 500 × 512": partial(fit, classes=100, samples=500, width=512),
     "A 5-way 5-shot episode": partial(episode, gradient=False),
     "An episode with its gradient": episode,
     "8 episodes with their gradient": partial(episode, batch=(BATCH,)),

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 
+WITH_FLOAT64 = {"cpu", "cuda", "meta"}  # types of device
+
+
 def in_float64(values: Tensor) -> Tensor:
     """On the same device where that has float64, and otherwise on the CPU."""
-    has_float64 = values.device.type in ("cpu", "cuda", "meta")
-    return (values if has_float64 else values.cpu()).to(torch.float64)
+    return (values if values.device.type in WITH_FLOAT64 else values.cpu()).to(torch.float64)
 
 
 def like(values: Tensor, other: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 tests/support/test_torch_internals.py fails, naming the one at fault, when torch changes them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 _copies = WeakIdKeyDictionary()
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 def is_traced() -> bool:
@@ -33,12 +34,25 @@ def wanted(ctx: Any) -> list[bool]:
 
 def on_host(values: Tensor) -> Tensor:
     """`values.cpu()`, which a device is asked for only once until they change."""
-    if values.is_cpu or is_traced() or values.is_inference():
+    if is_traced() or values.is_inference():
         return values
     version, copy = _copies.get(values, (None, None))
     if version != values._version:
-        _, copy = _copies[values] = values._version, values.cpu()
+        _, copy = _copies[values] = values._version, values.detach().cpu()
     return copy
+
+
+def zero_unless(keep: Tensor, tensors: Iterable[Tensor]) -> None:
+    """Set the tensors to zero unless `keep` is true, in one launch for each device and precision.
+
+    Their bits are multiplied as integers, since a NaN times zero would stay a NaN.
+    """
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        kind = _INTEGERS[tensor.element_size()]
+        groups.setdefault((tensor.device, kind), []).append(tensor.view(kind))
+    for (device, kind), bits in groups.items():
+        torch._foreach_mul_(bits, keep.to(device, kind))
 
 
 def stored_values(tensor: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ def locate_head(feed: Feeder, network: nn.Module, data: Samples, head: str | Non
 
 class Attachment(Continual):
     feed: Feeder
+    shows_previous = False  # whether the user reads the previous network's features
 
     def __init__(
         self, feed: Feeder, data: Samples, settings: Settings, head: str | None, layers: Wanted
@@ -112,7 +113,7 @@ class BatchFeatures:
         self._state, self._hook = state, FeatureHook(state.network, state.heads, state.layers)
         self._feed = state.feed.of(strategy)
         self._features: Features | None = None
-        self._previous: Tensor | None = None
+        self._previous: Features | None = None
         self._virtual: VirtualSamples | None = None
         if virtual is not None:
             real = state.classifier.classes
@@ -141,10 +142,15 @@ class BatchFeatures:
         state, present = self._state, self.features().last
         if state.previous is None:  # Either there was no earlier network, or it is this one.
             return present.detach() if len(state.trainer.statistics) else None
+        state.shows_previous = True
+        return self.previous().last
+
+    @torch.no_grad()
+    def previous(self) -> Features:
+        """The whole batch's, by the previous network."""
+        assert self._state.previous is not None
         if self._previous is None:
-            with torch.no_grad():
-                batch = self._feed.strategy.mbatch
-                self._previous = self._feed.features(state.previous, batch).last
+            self._previous = self._feed.features(self._state.previous, self._feed.strategy.mbatch)
         return self._previous
 
     def _of_all(self) -> Features:

@@ -1,6 +1,7 @@
 """The plugin's callbacks."""
 
 import traceback
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -81,7 +82,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         self._experience: Experience | None = None  # the one in hand
         self._pending: list[Samples] = []  # of an online stream
         self._seen: set[int] = set()
-        self._terms: dict[str, tuple[Tensor, int]] = {}  # their sums since they were published
+        # By the terms' names: their sums since they were published, and the steps in those.
+        self._terms: dict[tuple[str, ...], tuple[Tensor, int]] = {}
         self._watched: BatchFeatures | None = None
         self._guard: EvaluationGuard | None = None
         self._scorer: tuple[nn.Module, Ensemble] | None = None  # during an evaluation
@@ -191,9 +193,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     def before_backward(self, strategy: Any, **kwargs: Any) -> None:
         if self._stepper is not None and self._watched is not None:
-            for name, value in self._stepper.add_losses(strategy, self._watched).items():
-                total, count = self._terms.get(name, (value * 0, 0))
-                self._terms[name] = total + value, count + 1
+            names, values = self._stepper.add_losses(strategy, self._watched)
+            total, count = self._terms.get(names, (0, 0))
+            self._terms[names] = values + total, count + 1
 
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
         if self._stepper is not None:
@@ -324,7 +326,11 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         terms, self._terms = self._terms, {}
         if self._stepper is not None:
             self._stepper.faults.check()
-        values = {name: float(total) / count for name, (total, count) in terms.items()}
+        sums, steps = Counter[str](), Counter[str]()
+        for names, (totals, count) in terms.items():
+            sums.update(dict(zip(names, totals.tolist(), strict=True)))
+            steps.update(dict.fromkeys(names, count))
+        values = {name: sums[name] / steps[name] for name in sums}
         for name, value in (values | {"curvature": self._state.classifier.curvature}).items():
             metric = MetricValue(self, f"HDFA/{name}", value, strategy.clock.train_iterations)
             strategy.evaluator.publish_metric_value(metric)

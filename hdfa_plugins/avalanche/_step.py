@@ -1,8 +1,7 @@
 """One training step: exemplars in the batch, HDFA's loss terms, and its own optimiser."""
 
 from collections.abc import Iterable, Mapping
-from functools import reduce
-from operator import add
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -13,10 +12,11 @@ from torch.nn.utils import get_total_norm
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
-from hdfa_plugins._support.torch_internals import step_unless, stored_values
+from hdfa_plugins._support.torch_internals import step_unless, stored_values, zero_unless
 from hdfa_plugins.avalanche._attachment import Attachment, BatchFeatures
 from hdfa_plugins.avalanche._feeding import flat, joined
 from hdfa_plugins.continual.backbone import FeatureHook
+from hdfa_plugins.continual.rehearsal import Distilled
 from hdfa_plugins.continual.samples import spread_over
 from hdfa_plugins.continual.targets import IGNORED
 
@@ -25,27 +25,27 @@ class Faults:
     """On a CPU, `note` raises at once. Elsewhere `check` does, and `shield` serves until then."""
 
     def __init__(self) -> None:
-        self._first: dict[str, Tensor] = {}  # the step at which each value was first not finite
+        # For each list of names: 0 where a value has always been finite, and else 1 / (1 + the
+        # step at which it first was not).
+        self._first: dict[tuple[str, ...], Tensor] = {}
 
-    def note(self, step: int, values: Mapping[str, Tensor]) -> None:
-        for name, value in values.items():
-            now = torch.where(value.detach().isfinite().all(), torch.inf, step)
-            self._first[name] = now.minimum(self._first.get(name, now))
+    def note(self, step: int, names: tuple[str, ...], values: Tensor) -> None:
+        now = (0 * values.detach().float()).nan_to_num(1 / (1 + step))
+        self._first[names] = now.maximum(self._first.get(names, now))
         if now.is_cpu:
             self.check()
 
     def shield(self, parameters: Iterable[Tensor]) -> None:
         """Take away their gradients, if there has been a fault."""
         if self._first:
-            fault = torch.stack(list(self._first.values())).amin().isfinite()
-            for gradient in (p.grad for p in parameters if p.grad is not None):
-                stored_values(gradient).masked_fill_(fault.to(gradient.device), 0)
+            gradients = (stored_values(p.grad) for p in parameters if p.grad is not None)
+            zero_unless(torch.cat(list(self._first.values())).amax() == 0, gradients)
 
     def check(self) -> None:
         first, self._first = self._first, {}
-        steps = torch.stack(list(first.values())).tolist() if first else [torch.inf]
-        if (step := min(steps)) < torch.inf:
-            name = list(first)[steps.index(step)]
+        marks = torch.cat(list(first.values())).tolist() if first else [0]
+        if (mark := max(marks)) > 0:
+            name, step = [*chain(*first)][marks.index(mark)], 1 / mark - 1
             if name == "features":
                 raise ValueError(
                     f"The features that enter the head hold NaN or infinity at step {step:.0f}. "
@@ -148,8 +148,8 @@ class Stepper:
         self._replayed = both is not None
         return collated if both is None else both
 
-    def add_losses(self, strategy: Any, in_hand: BatchFeatures) -> dict[str, Tensor]:
-        """Add the weighted terms to `strategy.loss`, and return them unweighted."""
+    def add_losses(self, strategy: Any, in_hand: BatchFeatures) -> tuple[tuple[str, ...], Tensor]:
+        """Add the weighted terms to `strategy.loss`, and return their names and plain values."""
         state, settings, rehearsal = self.state, self.state.settings, self.rehearsal
         labels, features, virtual = strategy.mb_y, in_hand.features().joined, in_hand.virtual()
         if labels.shape[:1] != features.shape[:1] or labels.ndim > 1 + labels.is_floating_point():
@@ -168,31 +168,24 @@ class Stepper:
             parts.append(self._replay_apart(strategy))
         if virtual is not None:
             parts.append(self._with_room_for(*virtual))
-        batches, own_features, own_labels = zip(*parts, strict=True)
-        step, features = strategy.clock.train_iterations, flat(torch.cat(own_features))
-        self.faults.note(step, {"features": features})
-        features = rehearsal.take(features)
-
-        terms = {}
-        if state.owned or virtual or (parts[1:] and not state.own):
-            terms["cross_entropy"] = rehearsal.cross_entropy(features, own_labels)
-        if rehearsal.augments:
-            with seeded(step_seed(strategy, settings.seed), state.feed.device):
-                terms["augmentation"] = rehearsal.augmentation()
+        real = len(parts) - (virtual is not None)
+        every_label = [own for *_, own in parts]
+        features = flat(torch.cat([own for _, own, _ in parts]) if parts[1:] else features)
+        classified = every_label if state.owned or virtual or (parts[1:] and not state.own) else []
+        distilled = None
         if state.previous is not None and features.requires_grad and settings.distillation_weight:
-            sizes = list(map(len, own_labels))
-            pieces = list(zip(batches, features.split(sizes), map(_ids, own_labels), strict=True))
-            pairs = [self._with_previous(*own) for own in pieces[rehearsal.distilled_batches]]
-            present, previous = map(torch.cat, zip(*pairs, strict=True))
-            terms["distillation"] = rehearsal.distillation(present, previous)
+            distilled = self._distilled(in_hand, parts[:real])
 
-        self.faults.note(step, {"strategy's own": strategy.loss} | terms)
-        weights = rehearsal.weights()
-        if terms:
-            self._own.watch(total := reduce(add, (weights[name] * t for name, t in terms.items())))
+        step, seed = strategy.clock.train_iterations, step_seed(strategy, settings.seed)
+        sums = [x.detach().sum(dtype=torch.float32) for x in (features, strategy.loss)]
+        self.faults.note(step, ("features", "strategy's own"), torch.stack(sums))
+        names, values = rehearsal.losses(step, seed, features, classified, distilled)
+        if names:
+            self.faults.note(step, tuple(names), values[1:])
+            self._own.watch(total := values[0])
             strategy.loss = strategy.loss + total
         self.acted, self._steps = True, self._steps + 1
-        return {name: term.detach().float() for name, term in terms.items()}
+        return tuple(names), values.detach()[1:]
 
     def check_gradients(self, strategy: Any) -> None:
         self.faults.shield([*strategy.model.parameters(), *self._own.parameters])
@@ -244,18 +237,33 @@ class Stepper:
         assert features is not None
         return batch, features.joined, labels
 
-    def _with_previous(self, batch: Any, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The present and the previous network's features, of the samples that are distilled."""
+    def _distilled(self, in_hand: BatchFeatures, parts: list[tuple[Any, Tensor, Tensor]]) -> Distilled:
+        """Of the step's `parts`, each a batch with its features and labels."""
+        starts, found = accumulate((len(labels) for *_, labels in parts), initial=0), []
+        for (batch, _, labels), start in [*zip(parts, starts, strict=False)][
+            self.rehearsal.distilled_batches
+        ]:
+            rows, counted = self.rehearsal.distilled_rows(_ids(labels))
+            if not start and self.state.shows_previous:  # Then one pass serves the user too.
+                previous = in_hand.previous().joined[rows]
+            else:
+                previous = self._previous(batch, rows, len(labels))
+            found.append(Distilled(rows + start if start else rows, previous, counted))
+        if not found[1:]:
+            return found[0]
+        return Distilled(*(None if t[0] is None else torch.cat(t) for t in zip(*found, strict=True)))
+
+    @torch.no_grad()
+    def _previous(self, batch: Any, rows: Tensor, count: int) -> Tensor:
+        """The previous network's features, of those `rows` of a batch of `count` samples."""
         state = self.state
         assert state.previous is not None
-        if state.sliceable:
-            rows = self.rehearsal.distilled_rows(labels)
-            # A plugin that adds samples to a batch may leave its task labels as they were.
-            whole = {path: leaf for path, leaf in leaves(batch).items() if len(leaf) == len(labels)}
-            some = {path: leaf[rows].contiguous() for path, leaf in whole.items()}
-            batch, features = with_leaves(batch, some), features[rows]
-        with torch.no_grad():
-            return features, state.feed.features(state.previous, batch).joined
+        if not state.sliceable or len(rows) == count:
+            return state.feed.features(state.previous, batch).joined[rows]
+        # A plugin that adds samples to a batch may leave its task labels as they were.
+        whole = {path: leaf for path, leaf in leaves(batch).items() if len(leaf) == count}
+        some = {path: leaf[rows.to(leaf.device)] for path, leaf in whole.items()}
+        return state.feed.features(state.previous, with_leaves(batch, some)).joined
 
     def _draw(self, strategy: Any, count: int) -> Any:
         exemplars = self.state.exemplars

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support import distributed
 from hdfa_plugins._support.devices import full_precision
-from hdfa_plugins._support.modules import rows_of
+from hdfa_plugins._support.modules import rows_of, seeded
 from hdfa_plugins.continual.consolidation import follow_drift
 from hdfa_plugins.continual.ensemble import Drift
 from hdfa_plugins.continual.procedure import Continual
@@ -139,9 +139,13 @@ class PaperRehearsal(Rehearsal):
         for weights in (self.classifier.weight, self.synthetic, self.targets.weight):
             weights.copy_(self._on_sphere(weights))
 
-    def distilled_rows(self, labels: Tensor) -> slice | Tensor:
-        old = torch.isin(labels, self.model.statistics.classes)
-        return old if self._has_exemplars and old.any() else slice(None)
+    def distilled_rows(self, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The old classes' samples, up to half of the batch. Counting them would wait for a GPU."""
+        if not self._has_exemplars:
+            return super().distilled_rows(labels)
+        is_new = ~(labels[:, None] == self.model.statistics.classes).any(1)
+        rows = is_new.byte().argsort(stable=True)[: (len(labels) + 1) // 2]
+        return rows, is_new[rows] == is_new[rows[:1]]
 
     def take(self, features: Tensor) -> Tensor:
         """Only the network's gradient is weighted down: SGD would slow the weights too."""
@@ -158,33 +162,34 @@ class PaperRehearsal(Rehearsal):
             * (1 if self.owned else self.gradient_scale()),
         }
 
-    def _rehearsed(self, remembered: ClassNormals) -> ClassNormals:
+    def _draw(self, seed: int) -> Tensor | None:
+        """The places of a few exemplars of each class."""
+        if self._pool is None:
+            return None
+        with seeded(seed, self._pool.device):
+            places = shuffled_places(self._counts, self._pool.shape[1])
+        return places[:, : self.model.settings.rehearse_from]
+
+    @torch.no_grad()
+    def _rehearsed(self, drawn: Tensor | None) -> ClassNormals:
         """The ODEs may reshape the classes, but not widen them on average.
 
         Wider ones speed up the inner loop that trained the ODEs. Here they would crowd out the
         new classes' real samples.
         """
-        classes = remembered if self._pool is None else self._from_exemplars(self._pool)
+        classes = super()._rehearsed(drawn)
+        if self._pool is not None and drawn is not None:
+            samples = self._pool.take_along_dim(drawn[..., None], 1)
+            moments = self._moments.with_samples(samples, drawn < self._counts)
+            classes = self.model.estimator(moments, self._pairs).all_classes()
         gain = (self._moments.spectrum.sum() / classes.variance().sum(-1).mean()).clamp_max(1)
         return classes._replace(
             diagonal=classes.diagonal * gain, factor=classes.factor * gain.sqrt()
         )
 
-    @torch.no_grad()
-    def _from_exemplars(self, pool: Tensor) -> ClassNormals:
-        shots = self.model.settings.rehearse_from
-        places = shuffled_places(self._counts, pool.shape[1])[:, :shots]
-        with full_precision(places.device):
-            drawn = pool.take_along_dim(places[..., None], 1)
-            moments = self._moments.with_samples(drawn, places < self._counts)
-            return self.model.estimator(moments, self._pairs).all_classes()
-
-    def distillation(self, features: Tensor, previous: Tensor) -> Tensor:
-        """The mean squared geodesic distance. Unsquared, it is as steep near the target."""
-        embed = self.classifier.transform
-        with full_precision(features.device):
-            gaps = distance_at(embed(features), embed(previous), self.classifier.kappa)
-        return _DISTILLATION_UNIT * gaps.square().mean()
+    def _distillation(self, x: Tensor, previous: Tensor, projector: Tensor | None) -> Tensor:
+        """The squared geodesic distance. Unsquared, it is as steep near the target."""
+        return _DISTILLATION_UNIT * distance_at(x, previous, self.classifier.kappa).square()
 
     def _on_sphere(self, weights: Tensor) -> Tensor:
         return self.classifier.from_tangent(on_sphere(self.classifier.to_tangent(weights)))

@@ -32,6 +32,10 @@ class Targets:
             self.weight = nn.Parameter(nn.functional.pad(self.weight.detach(), (0, 0, 0, more)))
             self._met = nn.functional.pad(self._met, (0, more))
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Those that `losses` reads."""
+        return self.classifier.classes, self._met, self._columns
+
     def losses(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's cross-entropy, and whether it has one. Labels are ids, or shares by id."""
         real, first_virtual = self.classifier.classes, logits.shape[1] - len(self.weight)
@@ -40,7 +44,7 @@ class Targets:
         counted = target != IGNORED
         if len(self.weight):
             every = torch.arange(first_virtual, logits.shape[1], device=ids.device)
-            self._met = self._met | (target[:, None] == every).any(0)
+            self._met |= (target[:, None] == every).any(0)
             logits = logits + nn.functional.pad(_NEVER * ~self._met, (first_virtual, 0))
         if labels.ndim == 2:
             # Label smoothing also gives a share to classes that have yet to arrive.

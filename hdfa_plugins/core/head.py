@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.devices import full_precision
+from hdfa_plugins._support.devices import at_once, full_precision
 from hdfa_plugins._support.modules import StoredModule, check_finite, rows_of
 from hdfa_plugins._support.structures import under
 from hdfa_plugins._support.torch_internals import on_host
@@ -16,7 +16,7 @@ from hdfa_plugins.core.preprocessing import FeatureTransform
 from hdfa_plugins.core.settings import ReadoutName, Settings
 
 _RUNNING_SAMPLES = 2048  # The centre follows about so many of the latest training features.
-_CHUNK_NUMBERS = 2**22  # that the products of one chunk of queries may hold
+_CHUNK_FILLS = 8  # The products of one chunk of queries hold this many times `at_once` numbers.
 
 
 class FittedState(StoredModule):
@@ -220,7 +220,8 @@ class HyperbolicClassifier(StoredModule):
     def chunk(self) -> int:
         """How many queries to score at once. Each meets about every vector that is held."""
         vectors = sum(t.numel() for t in self.fit.buffers()) // self.in_features
-        return max(16, _CHUNK_NUMBERS // (vectors + 16 * len(self.classes) + self.in_features))
+        each = vectors + 16 * len(self.classes) + self.in_features
+        return max(16, _CHUNK_FILLS * at_once(self.weight.device, each))
 
     def chunks(self, features: Tensor) -> Sequence[Tensor]:
         """An exported program takes any number of rows, so it cannot count pieces of them."""

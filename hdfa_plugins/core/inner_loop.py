@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.cuda_graphs import replayed
 from hdfa_plugins._support.devices import at_once, full_precision, identity_like
+from hdfa_plugins._support.graph_cache import can_capture
 from hdfa_plugins._support.modules import outside_inference, seeded
 from hdfa_plugins.core.batched import take_rows
 from hdfa_plugins.core.distributions import ClassDistributions, ClassNormals, Readout
@@ -56,14 +57,14 @@ def fit_weights(
         return weights
     descend, inputs = partial(_descend, settings, trace), distributions._replace(density=None)
     with full_precision(weights.device):
-        if replays(settings) and trace is None:
+        if replays(settings, weights) and trace is None:
             return replayed(("inner loop", settings), descend, inputs, weights)
         return descend(inputs, weights)
 
 
-def replays(settings: Settings) -> bool:
+def replays(settings: Settings, example: Tensor) -> bool:
     """Whether to use CUDA graphs. Their backward pass computes again, so nothing may be drawn."""
-    return settings.cuda_graph and settings.loss != "sampled"
+    return settings.cuda_graph and settings.loss != "sampled" and can_capture([example])
 
 
 def repeatable(settings: Settings, device: torch.device) -> AbstractContextManager[object]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hdfa_plugins._support.devices import in_float64, like
 from hdfa_plugins._support.modules import StoredModule
-from hdfa_plugins._support.torch_internals import is_traced
+from hdfa_plugins._support.torch_internals import is_traced, on_host
 
 # From this many dimensions on, features are treated as a network's, and below it as a table's.
 WIDE = 48
@@ -94,9 +94,9 @@ class FeatureTransform(StoredModule):
                 f"{len(self.centre)}. Use the backbone that it was fitted with."
             )
         x = self._doubled(features.to(torch.promote_types(features.dtype, self.centre.dtype)))
-        if is_traced() or not x.is_cpu:  # Neither can read the flag without waiting.
+        if is_traced():  # A trace cannot read the flag.
             x = torch.where(self.tukey, tukey(x, self.tukey_softness), x)
-        elif self.tukey:
+        elif on_host(self.tukey):
             x = tukey(x, self.tukey_softness)
         return ((_asinh(x, self.asinh) - self.shift) / self.unit).to(self.centre.dtype)
 

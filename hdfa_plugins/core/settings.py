@@ -186,7 +186,7 @@ class Settings:
     rehearse_from: Plugin[Staged[int]] = 0
     refit: Incremental[bool] = True
     keep_first: Plugin[Refitted[bool]] = True
-    cuda_graph: bool = False
+    cuda_graph: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:

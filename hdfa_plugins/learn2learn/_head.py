@@ -74,7 +74,8 @@ class HDFAHead(nn.Module):
         self.register_buffer("prototypes", None, persistent=False)
         self.register_load_state_dict_pre_hook(_take_core)
         self._support: tuple[Tensor, Tensor | None] | None = None  # padded, and its mask
-        self._fitted: Fitted | None = None  # left to each call where graphs replay it
+        self._fitted: Fitted | None = None
+        self._replays = False  # whether the fit is left to the next call, as part of one graph
         self._batched = False
         if support is not None and labels is not None:
             self.fit_(support, labels)
@@ -101,14 +102,17 @@ class HDFAHead(nn.Module):
         self.classes, padded, mask = (_by_episode if self._batched else by_class)(support, labels)
         # Assigned, never updated in place: clone_module's copies share what they start with.
         self._support = padded, mask
-        self._fitted = None if replays(self.core.settings) else self.core.fit(padded, mask)
+        self._fitted, self._replays = None, replays(self.core.settings, padded)
+        if not self._replays:
+            self._fit()
         self.prototypes = centred(padded, mask)[1]
         return self.prototypes
 
     def forward(self, query: Tensor) -> Tensor:
         core, query = self._placed(), self._features(query)
-        if self._fitted is not None:
-            return core.logits(self._fitted, query)
+        if not self._replays:
+            return core.logits(self._fit(), query)
+        self._replays = False  # Further queries for this support share one fit.
 
         def logits(support: Any, query: Tensor) -> Tensor:
             with outside_inference():
@@ -119,11 +123,14 @@ class HDFAHead(nn.Module):
 
     def unknown_score(self, query: Tensor) -> Tensor:
         """(Q,): higher for a query that is of none of the support's classes."""
-        core = self._placed()
-        assert self._support is not None
-        with outside_inference():
-            fitted = self._fitted or core.fit(*self._support)
-        return core.score(fitted, self._features(query)).unknown
+        return self._placed().score(self._fit(), self._features(query)).unknown
+
+    def _fit(self) -> Fitted:
+        assert self.core is not None and self._support is not None
+        if self._fitted is None:
+            with outside_inference(), torch.set_grad_enabled(self._support[0].requires_grad):
+                self._fitted = self.core.fit(*self._support)
+        return self._fitted
 
     def _placed(self) -> EpisodicLearner:
         """The core. `.to` has moved the prototypes, but knows nothing of what was fitted."""

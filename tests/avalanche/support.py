@@ -149,3 +149,8 @@ def protected(strategy, benchmark=None):
     score = run(strategy, benchmark or classic(**HARD))
     assert score > ENOUGH, score
     return watch.added[-1] > 1e-4
+
+
+def plugins_cross_entropy(rehearsal, features, labels):
+    rehearsal.classifier.settled.fill_(True)
+    return rehearsal.losses(0, 0, features, labels, None)[1][1]

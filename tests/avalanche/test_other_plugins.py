@@ -10,6 +10,8 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.continual.rehearsal import Rehearsal
+from tests.avalanche.support import plugins_cross_entropy
+from functools import partial
 from hdfa_plugins.core.model import Model
 from hdfa_plugins.core.settings import Settings
 from tests.avalanche.support import (
@@ -74,7 +76,7 @@ def test_soft_labels_weigh_the_cross_entropies_of_their_classes():
     model, x = Model.of_width(4, Settings()), torch.randn(5, 4)
     model.classifier.add_classes([3, 1])
     model.classifier.weight.data.normal_()
-    loss = Rehearsal(model, owned=True, arriving=2).cross_entropy
+    loss = partial(plugins_cross_entropy, Rehearsal(model, owned=True, arriving=2))
     soft = torch.tensor([0, 0.25, 0, 0.75]).expand(5, 4)
     one, three = (loss(x, [torch.full((5,), k)]) for k in (1, 3))
     torch.testing.assert_close(loss(x, [soft]), one / 4 + 3 * three / 4)

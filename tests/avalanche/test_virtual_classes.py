@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from hdfa_plugins import Settings
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.continual.rehearsal import Rehearsal
+from tests.avalanche.support import plugins_cross_entropy
 from hdfa_plugins.core.model import Model
 from tests.avalanche.support import blobs, classic, mlp, naive
 
@@ -81,7 +82,7 @@ def test_a_label_between_known_ones_is_a_class_of_its_own(rehearsal):
         head.distance_logits(head.transform(x), weights), torch.tensor([0, 2, 1])
     )
     for given in (labels, one_hot(labels, 8).float()):
-        assert_close(rehearsal.cross_entropy(x, [given]), expected)
+        assert_close(plugins_cross_entropy(rehearsal, x, [given]), expected)
 
 
 @pytest.mark.parametrize("hidden", [-100, -1, 3, 9])
@@ -89,4 +90,4 @@ def test_labels_that_the_criterion_ignores_have_no_loss(hidden, rehearsal):
     x, labels = torch.randn(3, 4), torch.tensor([1, 5, hidden])
     rehearsal.targets.ignore_index = max(3, hidden)
     rehearsal.targets.make_room(labels, 10)
-    assert_close(rehearsal.cross_entropy(x, [labels]), rehearsal.cross_entropy(x[:2], [labels[:2]]))
+    assert_close(plugins_cross_entropy(rehearsal, x, [labels]), plugins_cross_entropy(rehearsal, x[:2], [labels[:2]]))

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.cost.waiting import waits
-from hdfa_plugins._support import cuda_graphs
+from hdfa_plugins._support import graph_cache
 
 COPIES = {torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.new_tensor}
 
@@ -71,10 +71,13 @@ def install(monkeypatch):
         "Stream": lambda: stream,
         "current_stream": lambda: stream,
         "stream": nullcontext,
-        "device": nullcontext,
+        "current_device": lambda: 0,
+        "is_current_stream_capturing": lambda: False,
+        "memory_reserved": lambda: 0,
+        "get_device_properties": lambda: SimpleNamespace(total_memory=2**32),
         "device_of": nullcontext,
     }
     for name, part in parts.items():
         monkeypatch.setattr(torch.cuda, name, part)
-    monkeypatch.setattr(cuda_graphs, "_on_gpu", lambda tensor: True)
-    cuda_graphs._graph.cache_clear()
+    monkeypatch.setattr(graph_cache, "_on_gpu", lambda tensor: True)
+    graph_cache._cache.cache_clear()

@@ -67,3 +67,11 @@ def test_found_inf_skips_a_fused_step(kind):
         if plain.grad.isfinite().all():
             reference.step()
         torch.testing.assert_close(ours, plain)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_foreach_mul_clears_even_nan(keep):
+    given = [torch.tensor([[1.5, torch.nan]] * 2, dtype=t).mT for t in (torch.half, torch.float)]
+    internals.zero_unless(torch.tensor(keep), changed := [t.clone() for t in given])
+    expected = given if keep else list(map(torch.zeros_like, given))
+    torch.testing.assert_close(changed, expected, equal_nan=True)

@@ -5,8 +5,11 @@ derivatives, and a Triton version in this package, which is imported when first 
 """
 
 import importlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
 from itertools import compress
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -21,17 +24,17 @@ class HandWritten(NamedTuple):
     """`forward(*inputs)` gives outputs and what to save; `backward(gradient, *inputs, *saved)`
     gives each input's gradient, which may have a broadcast shape. Only the first output has one.
 
-    An operation without a `backward` is chosen only where no gradient is wanted.
+    An operation without a `backward` is chosen only where no gradient is wanted, and any only for
+    the inputs that it `takes`.
     """
 
     forward: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
     backward: Callable[..., Sequence[Tensor | None]] | None = None
+    takes: Callable[..., bool] = lambda *inputs: True
 
 
 Backend = Literal["auto", "torch", "triton"]
 
-# Becomes True once tests/gpu has passed on a GPU. Until then "auto" means PyTorch everywhere.
-_TRITON_BY_DEFAULT = False
 # The kernels hold a row in registers.
 _MAX_ROW = 2**14
 
@@ -46,7 +49,7 @@ def use_backend(backend: Backend = "auto") -> Iterator[dict[str, str]]:
             pairwise_distance(x, w)
         print(ran)  # {'pairwise_distance': 'triton'}
 
-    The kernels compute in float32. Float64 input, empty input, rows longer than 16,384 and code
+    "auto" takes the kernels on a GPU that can run them. They compute in float32. Float64 input, empty input, rows longer than 16,384 and code
     under `torch.compile` or `torch.func` take PyTorch whatever is asked.
     """
     if backend not in get_args(Backend):
@@ -68,15 +71,33 @@ def dispatch(
     if is_traced():
         return reference(*inputs)
     backend, ran = _choices[-1]
-    asked = backend == "triton" or (backend == "auto" and _TRITON_BY_DEFAULT and inputs[0].is_cuda)
+    asked = backend == "triton" or (backend == "auto" and _has_kernels(inputs[0].device))
     ran[name], operation = "torch", in_place
     if asked and all(map(_suits_kernels, inputs)):
         kernel = _kernel(name, inputs[0].device)
-        if kernel.backward or not (
-            torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
-        ):
+        differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
+        if (kernel.backward or not differentiated) and kernel.takes(*inputs):
             ran[name], operation = "triton", kernel
     return reference(*inputs) if operation is None else _Fused.apply(operation, reference, *inputs)
+
+
+@cache
+def _has_kernels(device: torch.device) -> bool:
+    """Whether "auto" takes them: on a GPU from Ampere on, where Triton can run a trial kernel."""
+    if device.type != "cuda" or not find_spec("triton"):
+        return False
+    if torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    try:
+        _kernel("expmap0", device).forward(*torch.ones(2, 1, 1, device=device, dtype=torch.float32))
+    except Exception as error:  # Triton needs a C compiler, and a driver that it knows.
+        warnings.warn(
+            f"HDFA's Triton kernels cannot run here ({error}). PyTorch takes their place, which is "
+            "slower and gives the same results.",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def _suits_kernels(t: Tensor) -> bool:
