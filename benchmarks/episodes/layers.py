@@ -26,7 +26,11 @@ def classes_of(pair: Pair, data: Path, validate: bool) -> list[TensorDataset]:
     groups = [rows[:SAMPLES] for rows in by_label(labels).values()]
     with seeded(0):
         train, validation, test = torch.randperm(len(groups))[: sum(CLASSES)].split(CLASSES)
-    parts = (train[len(test) :], validation, train[: len(test)]) if validate else (train, validation, test)
+    parts = (
+        (train[len(test) :], validation, train[: len(test)])
+        if validate
+        else (train, validation, test)
+    )
     chosen = (torch.cat([groups[k] for k in part]) for part in parts)
     return [TensorDataset(inputs(rows), labels[rows]) for rows in chosen]
 
@@ -61,13 +65,15 @@ def main() -> None:
             rows.append([name, ", ".join(f"`{layer}`" for layer in layers) or "none", *cells])
             means.append([gain.mean for _, gain in found])
             print(rows[-1], flush=True)
-    rows.append(["Mean", "", *(text for gain in np.mean(means, 0) for text in ("", f"{gain:+.1f}"))])
+    rows.append(
+        ["Mean", "", *(text for gain in np.mean(means, 0) for text in ("", f"{gain:+.1f}"))]
+    )
     columns = (text for shots in SHOTS for text in (f"Last layer, {shots}-shot", "Gain"))
     write_page(
         "episode_layers",
         "Earlier layers in episodes",
-        'The accuracy of `FewShotLearner(backbone, layers=[])` in five-way episodes, and what "auto" '
-        f"gains on it. Of each data set, {CLASSES[0]} classes of {SAMPLES} samples train, "
+        "The accuracy of `FewShotLearner(backbone, layers=[])` in five-way episodes, and what "
+        f'"auto" gains on it. Of each data set, {CLASSES[0]} classes of {SAMPLES} samples train, '
         f"{CLASSES[1]} validate and {CLASSES[2]} test. The layers were chosen on {CHOOSING} "
         f"validation episodes of one shot. ± is a 95% interval over {args.episodes:,} episodes.",
         markdown(["Backbone and data", "Layers kept", *columns], rows),

@@ -1,4 +1,4 @@
-"""A pretrained transformer with LoRA, as classes arrive: the plugin beside the field's baselines."""
+"""A pretrained transformer with LoRA, as classes arrive: the plugin beside baselines."""
 
 from functools import partial
 from pathlib import Path

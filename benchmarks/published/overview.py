@@ -1,7 +1,7 @@
 """Run the published cells, and write them all on one page.
 
---scale small takes the recipe for a CPU, and --scale full the strong recipe from pixels, which needs
-a GPU. --scale given starts the full-scale recipes from the trained networks in DATA.
+--scale small takes the recipe for a CPU. --scale full takes the strong recipe from pixels, on a
+GPU. --scale given starts the full-scale recipes from the trained networks in DATA.
 """
 
 import json

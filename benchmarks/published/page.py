@@ -23,8 +23,8 @@ _INTRODUCTION = (
     "found a higher published figure, its row comes first. Our rows are of the whole data, with "
     "the seed 0. ± is a 95% interval over 2,000 episodes, which all methods share. On 10,000 test "
     "images it is about ± 1. The [recipes](../../docs/benchmarks.md#recipes) [differ from the "
-    "papers' protocols](../../docs/benchmarks.md#where-the-protocols-differ), so a published figure "
-    "is a landmark, and only our own rows compare like with like.",
+    "papers' protocols](../../docs/benchmarks.md#where-the-protocols-differ), so a published "
+    "figure is a landmark, and only our own rows compare like with like.",
     "A *given* network was trained on an H100 by a prototype of the recipe, and stored in 8 bits. "
     "The prototype also blended pairs of images as virtual classes, for 50 base classes. `small` "
     "is six convolutions at 32 px, with a schedule for a CPU.",
@@ -56,7 +56,9 @@ class Run(NamedTuple):
 
     def memory(self, scores: Scores) -> str:
         exemplars = self.cell.numbers.get("E", Settings().exemplars) * (self.method in VARIANTS)
-        networks = "2 networks" if self.method == "hdfa" and self.cell != FROZEN_VIT else "1 network"
+        networks = (
+            "2 networks" if self.method == "hdfa" and self.cell != FROZEN_VIT else "1 network"
+        )
         size = scores["bytes_per_class"][0] / 1e3
         return f"{exemplars or 'no'} exemplars; {networks}; {size:,.0f} kB"
 
@@ -98,7 +100,9 @@ def _entries(
     ours = {run: scores for run, scores in found.items() if run.cell == cell}
     for method in dict.fromkeys(["paper", *(run.method for run in ours)]):
         printed = {
-            m: f"{v:.1f}" for (c, own, m), v in tables.figures().items() if (c, own) == (cell, method)
+            m: f"{v:.1f}"
+            for (c, own, m), v in tables.figures().items()
+            if (c, own) == (cell, method)
         }
         if printed:
             yield f"Published: {_name(method)}", cell.backbone, "20 exemplars", "", printed

@@ -114,13 +114,15 @@ def run(plan: Plan, cell: Cell, method: str) -> Result:
         common["changes"] |= {"exemplars": cell.numbers["E"]} if "E" in cell.numbers else {}
         if cell == FROZEN_VIT:
             frozen = vit_features(data, plan.device, plan.cache)
-            return run_incremental(open_stream(frozen, *plan.split(cell)), FROZEN, methods, **common)[0]
+            return run_incremental(
+                open_stream(frozen, *plan.split(cell)), FROZEN, methods, **common
+            )[0]
         common |= {"shots": cell.numbers.get("K"), "weights": plan.weights, "cache": plan.cache}
         return run_incremental(plan.stream(cell), plan.training(cell), methods, **common)[0]
     if cell.task == "zeroshot":
         if plan.recipe != "small":
-            features = _imagenet_features(replace(plan, recipe="paper"), cell).features
-            data = replace(data, features=features)
+            imagenet = _imagenet_features(replace(plan, recipe="paper"), cell)
+            data = replace(data, features=imagenet.features)
         return run_zero_shot(data, methods=methods, **common)[0]
     # Cells that differ only in their episodes share their features.
     features = _features(plan, cell._replace(task="fewshot", setting=""))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
 WITH_FLOAT64 = {"cpu", "cuda", "meta"}  # types of device
 
 

@@ -40,7 +40,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     """Adds HDFA to a strategy: `plugins=[HDFAPlugin()]`.
 
     The feature is the input of the layer that makes the model's logits, or of the submodule
-    that `head` names, with some earlier `layers` beside it. Keyword arguments change single fields of `settings`.
+    that `head` names, with some earlier `layers` beside it.
 
     Avalanche's metrics see HDFA's predictions. `model(x)` does not give them, unless the model
     ends in a `HyperbolicClassifier`; `predictor()` does.

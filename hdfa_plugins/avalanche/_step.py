@@ -1,6 +1,6 @@
 """One training step: exemplars in the batch, HDFA's loss terms, and its own optimiser."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import accumulate, chain
 from typing import Any
 
@@ -237,7 +237,9 @@ class Stepper:
         assert features is not None
         return batch, features.joined, labels
 
-    def _distilled(self, in_hand: BatchFeatures, parts: list[tuple[Any, Tensor, Tensor]]) -> Distilled:
+    def _distilled(
+        self, in_hand: BatchFeatures, parts: list[tuple[Any, Tensor, Tensor]]
+    ) -> Distilled:
         """Of the step's `parts`, each a batch with its features and labels."""
         starts, found = accumulate((len(labels) for *_, labels in parts), initial=0), []
         for (batch, _, labels), start in [*zip(parts, starts, strict=False)][
@@ -251,7 +253,8 @@ class Stepper:
             found.append(Distilled(rows + start if start else rows, previous, counted))
         if not found[1:]:
             return found[0]
-        return Distilled(*(None if t[0] is None else torch.cat(t) for t in zip(*found, strict=True)))
+        fields = zip(*found, strict=True)
+        return Distilled._make(None if own[0] is None else torch.cat(own) for own in fields)
 
     @torch.no_grad()
     def _previous(self, batch: Any, rows: Tensor, count: int) -> Tensor:

@@ -223,7 +223,9 @@ class Rehearsal:
     def augments(self) -> bool:
         return self._classes is not None and self.model.settings.augmentation_weight > 0
 
-    def _augmentation(self, group: Group, weights: Tensor, drawn: Tensor | None, seed: int) -> Tensor:
+    def _augmentation(
+        self, group: Group, weights: Tensor, drawn: Tensor | None, seed: int
+    ) -> Tensor:
         """The infinite-augmentation loss of a group of remembered and synthetic classes."""
         if self.model.settings.loss == "sampled":
             with seeded(seed, weights.device):
@@ -253,7 +255,9 @@ class Rehearsal:
         for places in (every[start : len(of_classes) : count] for start in range(count)):
             own = of_classes[places]
             order = torch.cat([own, every[~torch.isin(every, own)]])
-            self._groups.append(Group(places, order, self._bound(places, None) if is_fixed else None))
+            self._groups.append(
+                Group(places, order, self._bound(places, None) if is_fixed else None)
+            )
         return self._groups
 
     def _draw(self, seed: int) -> Tensor | None:

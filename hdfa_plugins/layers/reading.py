@@ -46,7 +46,8 @@ class LayerHooks:
         self._outputs: dict[str, Any] = {}
         self._masks: dict[Mask | None, Tensor | None] = {}
         masks = {layer.mask for layer in layers if layer.mask}
-        modules = {name: _submodule(network, name) for name, *_ in (*layers, *masks)}
+        names = [*(layer.name for layer in layers), *(mask.module for mask in masks)]
+        modules = {name: _submodule(network, name) for name in names}
         for layer in layers:
             note = partial(self._note_output, layer.name)
             self._hooks.enter_context(modules[layer.name].register_forward_hook(note))

@@ -95,7 +95,8 @@ class Encoder:
                 return self.reader.last(samples)
 
         self.reader.layers = ()
-        if wanted and (wanted != "auto" or list(self.backbone.parameters())):
+        has_weights = next(self.backbone.parameters(), None) is not None
+        if wanted and (wanted != "auto" or has_weights):
             samples = next(in_chunks(tasks._episode(0).query, TRIAL_SAMPLES, self.device))
             with evaluating(self.backbone), self._autocast():
                 self.reader.last(samples)  # The first pass may run twice, to settle the output.

@@ -111,7 +111,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
                 backbone_lr, train_mode = 0.0, False
             with self._training(self.settings, backbone_lr, train_mode) as training:
                 features, rows, episodes = self._read_with_layers(train, validation)
-                options = {"boost": boost, "open_set": bool(validation.unknown)}
+                options: Any = {"boost": boost, "open_set": bool(validation.unknown)}
                 measure = partial(measure_base_classes, settings=self.settings, **options)
                 core, of_head = measure(features, rows, episodes), None
                 if encoder.reader.layers and not self.settings.meta_steps:
@@ -197,7 +197,9 @@ class FewShotLearner(Learner[EpisodicLearner]):
         (features, rows), episodes = encoder.classes(train), self._validation_batches(validation)
         if not (automatic and found):
             return features, rows, episodes
-        encoder.reader.layers = best_layers(found, partial(few_shot_merit, features, rows, episodes))
+        encoder.reader.layers = best_layers(
+            found, partial(few_shot_merit, features, rows, episodes)
+        )
         narrow = partial(narrowed, found, encoder.reader.layers)
         return narrow(features), rows, narrowed_batches(narrow, episodes)
 

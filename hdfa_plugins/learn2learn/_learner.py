@@ -54,7 +54,7 @@ class Learner(Generic[Core]):
 
     @property
     def layers(self) -> list[str]:
-        """The submodules that are read beside the backbone's output. `fit` finds those of "auto"."""
+        """The submodules read beside the backbone's output. `fit` finds those of "auto"."""
         if self._trained is None:
             return [] if self._wanted == "auto" else list(self._wanted)
         return [layer.name for layer in self._encoder.reader.layers]

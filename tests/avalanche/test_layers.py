@@ -61,7 +61,7 @@ def test_a_users_plugin_gets_features_of_the_heads_width():
 
 
 def test_samples_lie_where_the_heads_input_does(trained):
-    (plugin, _), (x, y) = trained, blobs().tensors
+    (plugin, _), (x, _) = trained, blobs().tensors
     drawn, real = plugin.sample(200)[0].view(10, -1, 2), plugin._state.network[:4](x)
     assert_close(drawn.mean(1), real.view(10, -1, 2).mean(1), atol=0.15, rtol=0)
 

@@ -1,6 +1,7 @@
 """Beside the user's own plugins, in any order, and what the plugin offers them."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,6 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.continual.rehearsal import Rehearsal
-from tests.avalanche.support import plugins_cross_entropy
-from functools import partial
 from hdfa_plugins.core.model import Model
 from hdfa_plugins.core.settings import Settings
 from tests.avalanche.support import (
@@ -23,6 +22,7 @@ from tests.avalanche.support import (
     mlp,
     modern,
     naive,
+    plugins_cross_entropy,
     protected,
     quick,
     same_state,

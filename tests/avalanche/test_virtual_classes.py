@@ -11,9 +11,8 @@ from torch.testing import assert_close
 from hdfa_plugins import Settings
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.continual.rehearsal import Rehearsal
-from tests.avalanche.support import plugins_cross_entropy
 from hdfa_plugins.core.model import Model
-from tests.avalanche.support import blobs, classic, mlp, naive
+from tests.avalanche.support import blobs, classic, mlp, naive, plugins_cross_entropy
 
 X, Y = blobs(seed=1).tensors
 
@@ -90,4 +89,7 @@ def test_labels_that_the_criterion_ignores_have_no_loss(hidden, rehearsal):
     x, labels = torch.randn(3, 4), torch.tensor([1, 5, hidden])
     rehearsal.targets.ignore_index = max(3, hidden)
     rehearsal.targets.make_room(labels, 10)
-    assert_close(plugins_cross_entropy(rehearsal, x, [labels]), plugins_cross_entropy(rehearsal, x[:2], [labels[:2]]))
+    assert_close(
+        plugins_cross_entropy(rehearsal, x, [labels]),
+        plugins_cross_entropy(rehearsal, x[:2], [labels[:2]]),
+    )

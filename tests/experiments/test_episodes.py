@@ -3,18 +3,17 @@ import json
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from torch import nn
-
-from hdfa_plugins.episodic.learner import Batch
-from hdfa_plugins.experiments.episodic.baselines import BASELINES
 from sklearn.metrics import roc_auc_score
+from torch import nn
 
 from hdfa_plugins import Settings
 from hdfa_plugins.core import meta_training as meta
 from hdfa_plugins.data import ClassSplit, FeatureSet
+from hdfa_plugins.episodic.learner import Batch
 from hdfa_plugins.experiments.dividing import zero_shot_set
 from hdfa_plugins.experiments.episodic import comparison as episodes
 from hdfa_plugins.experiments.episodic import zero_shot
+from hdfa_plugins.experiments.episodic.baselines import BASELINES
 from hdfa_plugins.experiments.variants import VARIANTS
 from tests.learn2learn.support import ATTRIBUTES, TEST, TRAIN, VAL, Blobs
 

@@ -75,7 +75,7 @@ class Comparison:
         validated = min(len(val), VALIDATION_EPISODES)
         found = shared.encoder.find_layers(self.tasks.train, self.layers)
         if found and self.layers == "auto":
-            read = *encoder.classes(train), list(encoder.batches(val, validated))
+            read: Any = *encoder.classes(train), list(encoder.batches(val, validated))
             with encoder.autocast_backbone_only():
                 shared.keep_layers(best_layers(found, partial(few_shot_merit, *read)))
             encoder = Remembering(encoder.device)

@@ -1,6 +1,5 @@
 """Pretraining a backbone on the base classes of episodes."""
 
-from dataclasses import replace
 from contextlib import nullcontext
 from fractions import Fraction
 from pathlib import Path
@@ -10,15 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from hdfa_plugins._support.messages import progress, require_memory
 from hdfa_plugins._support.atomic import one_writer
 from hdfa_plugins._support.modules import seeded
-from hdfa_plugins.data import FeatureSet, ImageSet
+from hdfa_plugins.data import ImageSet
 from hdfa_plugins.experiments.backbones import Backbone, make_backbone
 from hdfa_plugins.experiments.pixels import distort
-from hdfa_plugins.experiments.training import Schedule, network_name, run_network, train
-from hdfa_plugins.experiments.weights import trained_backbone
-from hdfa_plugins.service.extraction import extract_features
+from hdfa_plugins.experiments.training import Schedule, network_name, train
 
 
 class Pretraining(NamedTuple):

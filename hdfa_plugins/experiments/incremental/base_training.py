@@ -1,6 +1,7 @@
-"""Training a base network with the plugin's virtual classes, as a user would in Avalanche."""
+"""Training a network on the base classes: plainly, or with the plugin's virtual classes."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,27 +9,66 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
-from torch import nn
+from torch import Tensor, nn
 
+from hdfa_plugins._support.atomic import one_writer
 from hdfa_plugins._support.messages import progress
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.avalanche._virtual import VirtualClasses
+from hdfa_plugins.experiments.fingerprints import code_digest
 from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
 from hdfa_plugins.experiments.incremental.streams import Stream
 from hdfa_plugins.experiments.pixels import Distorted, Still
-from hdfa_plugins.experiments.training import Schedule, mixed_precision, resume, save_epoch
+from hdfa_plugins.experiments.training import (
+    Schedule,
+    mixed_precision,
+    network_name,
+    resume,
+    save_epoch,
+    train,
+)
 
 
-def train_with_plugin(
+def train_base(
     network: nn.Module,
     stream: Stream,
     schedule: Schedule,
     virtual_classes: VirtualClasses,
     seed: int,
-    checkpoint: Path | None = None,
+    cache: Path | None,
 ) -> float:
-    """Train on the base classes, less the held-out images, and return the seconds that took.
+    """Train in place, and return the seconds that took. A network under `cache` is reused.
+
+    The network never sees the held-out tenth, so that it serves validation and test alike.
+    """
+    rows, device = stream.base & ~stream.held_out, next(network.parameters()).device
+    pixels, labels = stream.inputs[rows], stream.labels[rows]
+    how = [*network.state_dict().values(), schedule, seed]
+    if virtual_classes:  # All of the plugin's code then has a part in the network.
+        how += virtual_classes, code_digest()
+    name = network_name(__file__, device, pixels, labels, *how)
+    checkpoint = cache and cache / f"base-{name}.safetensors"
+
+    def loss(images: Tensor, targets: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(network(images)[:, : stream.sizes[0]], targets)
+
+    # A process that needs the same network waits for this one, and then finds it trained.
+    with one_writer(checkpoint) if checkpoint else nullcontext():
+        if virtual_classes:
+            return _train_with_plugin(network, stream, schedule, virtual_classes, seed, checkpoint)
+        return train(network, loss, pixels, labels, schedule, seed, checkpoint)
+
+
+def _train_with_plugin(
+    network: nn.Module,
+    stream: Stream,
+    schedule: Schedule,
+    virtual_classes: VirtualClasses,
+    seed: int,
+    checkpoint: Path | None,
+) -> float:
+    """As a user would in Avalanche, and on distorted images.
 
     A run goes on from its `checkpoint`. The plugin's own weights then start afresh, so the result
     is like an unbroken run's, but not the same.

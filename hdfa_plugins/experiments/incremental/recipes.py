@@ -3,7 +3,6 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,12 +12,11 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
-from hdfa_plugins._support.atomic import one_writer
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche._virtual import VirtualClasses
 from hdfa_plugins.experiments.backbones import Adapted, Backbone, make_backbone
 from hdfa_plugins.experiments.fingerprints import code_digest, fingerprint
-from hdfa_plugins.experiments.incremental.base_training import train_with_plugin
+from hdfa_plugins.experiments.incremental.base_training import train_base
 from hdfa_plugins.experiments.incremental.comparison import Comparison
 from hdfa_plugins.experiments.incremental.methods import METHODS
 from hdfa_plugins.experiments.incremental.protocol import Protocol
@@ -29,9 +27,7 @@ from hdfa_plugins.experiments.results import Result, check_methods, versions
 from hdfa_plugins.experiments.training import (
     Schedule,
     has_bfloat16,
-    network_name,
     run_network,
-    train,
 )
 from hdfa_plugins.experiments.weights import trained_backbone
 from hdfa_plugins.layers.search import Wanted
@@ -69,7 +65,7 @@ RECIPES = {
     "small": Recipe("multiscale", Schedule(40, 0.1), Schedule(4, 0.02, batch_size=64), layers=()),
     # The paper prints SGD for the base network and 3e-4 afterwards, which end far below its
     # figures. The base schedule is that of its baseline, IL2A (Zhu et al., 2021).
-    # benchmarks/results/reproduction.md compares rates for the steps.
+    # benchmarks/results/recipes.md compares rates for the steps.
     "paper": Recipe(
         "resnet18",
         Schedule(100, 1e-3, 256, 2e-4, cosine=False, tenfold_fall_every=45, adam=True),
@@ -155,25 +151,7 @@ def base_network(
     network = nn.Sequential(parts).to(device)
     if recipe.base is None:
         return network, 0.0
-    # It never sees the held-out tenth, so that one network serves validation and test alike.
-    rows = stream.base & ~stream.held_out
-    pixels, labels = stream.inputs[rows], stream.labels[rows]
-    how: tuple[object, ...] = sum(stream.sizes), recipe.backbone, recipe.base, seed
-    if recipe.virtual_classes:  # All of the plugin's code then has a part in the network.
-        how += recipe.virtual_classes, code_digest()
-    name = network_name(__file__, device, pixels, labels, *how)
-    checkpoint = cache and cache / f"base-{name}.safetensors"
-
-    def loss(images: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(network(images)[:, : stream.sizes[0]], targets)
-
-    # A process that needs the same network waits for this one, and then finds it trained.
-    with one_writer(checkpoint) if checkpoint else nullcontext():
-        if virtual := recipe.virtual_classes:
-            seconds = train_with_plugin(network, stream, recipe.base, virtual, seed, checkpoint)
-        else:
-            seconds = train(network, loss, pixels, labels, recipe.base, seed, checkpoint)
-    return network, seconds
+    return network, train_base(network, stream, recipe.base, recipe.virtual_classes, seed, cache)
 
 
 def _with_head(

@@ -49,8 +49,9 @@ def use_backend(backend: Backend = "auto") -> Iterator[dict[str, str]]:
             pairwise_distance(x, w)
         print(ran)  # {'pairwise_distance': 'triton'}
 
-    "auto" takes the kernels on a GPU that can run them. They compute in float32. Float64 input, empty input, rows longer than 16,384 and code
-    under `torch.compile` or `torch.func` take PyTorch whatever is asked.
+    "auto" takes the kernels on a GPU that can run them. They compute in float32. Float64 input,
+    empty input, rows longer than 16,384 and code under `torch.compile` or `torch.func` take PyTorch
+    whatever is asked.
     """
     if backend not in get_args(Backend):
         raise ValueError(f"The back end must be auto, torch or triton, but it is {backend!r}.")
