@@ -25,7 +25,7 @@ _FREE |= {aten._unsafe_view, aten.unsafe_split, aten.squeeze_, aten.unsqueeze_, 
 
 # cuSOLVER takes these one matrix at a time, in about so many launches each. It has a batched
 # eigendecomposition only for small matrices. The numbers fit an H100's counts of two fits.
-_LOOPED = {aten.linalg_qr: 30, aten._linalg_eigh: 100, aten._linalg_svd: 100}
+_LOOPED = {aten.linalg_qr: 35, aten._linalg_eigh: 100, aten._linalg_svd: 100}
 _BATCHED_UP_TO = 32
 
 
@@ -48,6 +48,8 @@ class Counting(Emulated):
         result = run(func, *args, **kwargs)
         given, made = _on_device((args, kwargs)), _on_device(result)
         is_work = (given or made) and not func.is_view and func.overloadpacket not in _FREE
+        is_empty = isinstance(result, Tensor) and not result.numel()
+        is_work = is_work and (waits(func, args, kwargs) or not is_empty)
         if is_work and not self.is_paused:
             copies = _blocking_copies(func, args, kwargs, result)
             self.note(str(func), _launches(func, args), copies + waits(func, args, kwargs))

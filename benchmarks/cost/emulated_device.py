@@ -126,7 +126,7 @@ def copies_noted(note: Callable[[str, int, int], None]) -> Iterator[None]:
 
 
 def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
-    for note in _listeners:
+    for note in _listeners if source.numel() else ():
         note("a copy of Python's numbers", 1, not non_blocking)
     with _disable_current_modes():
         host(target).copy_(host(source))

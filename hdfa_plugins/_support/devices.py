@@ -18,12 +18,23 @@ def in_float64(values: Tensor) -> Tensor:
 
 def like(values: Tensor, other: Tensor) -> Tensor:
     """In the dtype of `other`, and only then on its device."""
-    return values.to(other.dtype).to(other.device)
+    return sent(values.to(other.dtype), other.device)
+
+
+def sent(values: Any, device: torch.device) -> Tensor:
+    """A tensor, an array or a list on the `device`. The host does not wait for a copy to a GPU."""
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
+    return tensor.to(device, non_blocking=queues_copies(device))
+
+
+def queues_copies(device: torch.device) -> bool:
+    """Whether a copy to it needs no wait. The host would read too soon, and MPS too late."""
+    return device.type not in ("cpu", "mps")
 
 
 def at_once(device: torch.device, each: int = 1) -> int:
     """How many things of `each` numbers to take together: a cache's fill, or enough for a GPU."""
-    return max(1, (2**19 if device.type == "cpu" else 2**24) // max(1, each))
+    return max(1, (2**19 if device.type == "cpu" else 2**25) // max(1, each))
 
 
 def shuffled(values: Tensor, generator: torch.Generator) -> Tensor:

@@ -85,13 +85,17 @@ def require_covariance_memory(dim: int) -> None:
     )
 
 
-def require_room_for_classes(classes: int, rank: int, dim: int) -> None:
-    """A fit holds about five copies of the classes' covariance factors at once."""
+def require_few_classes(classes: int) -> None:
     if classes > MOST_CLASSES:
         raise ValueError(
             f"There are {classes:,} classes, and the limit is {MOST_CLASSES:,}. Check that the "
             "labels are classes and not sample numbers, or share them among several classifiers."
         )
+
+
+def require_room_for_classes(classes: int, rank: int, dim: int) -> None:
+    """A fit holds about five copies of the classes' covariance factors at once."""
+    require_few_classes(classes)
     require_memory(
         20 * classes * (rank + 8) * dim,
         f"Fitting {classes:,} classes of {dim:,} dimensions",

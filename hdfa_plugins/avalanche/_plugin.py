@@ -11,6 +11,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
 from torch import Tensor, nn
 
+from hdfa_plugins._support.messages import require_few_classes
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.avalanche._attachment import Attachment, BatchFeatures, PaperAttachment
@@ -154,6 +155,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         with seeded(self.settings.seed, feeder.device):
             feeder.find_editors(data, self)
             data = feeder.labelled(data, targets)
+        assert data.labels is not None
+        ids = data.labels.unique().tolist()
+        require_few_classes(len(self._seen.union(ids)))
         kind = Attachment if self.settings.refit else PaperAttachment
         state = self._state or kind(feeder, data, self.settings, self._head, self._layers)
         self._state = state
@@ -161,8 +165,7 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         state.keep_finished()
         if not self._pending:
             state.check_width(data)
-        assert data.labels is not None
-        state.grow(ids := data.labels.unique().tolist())
+        state.grow(ids)
         state.start_classes(data, [k for k in ids if k not in self._seen])
         self._seen.update(ids)
         if not self._pending:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 from torch import Tensor
 
-from hdfa_plugins._support.devices import at_once, full_precision
+from hdfa_plugins._support.devices import at_once, full_precision, queues_copies, sent
 from hdfa_plugins._support.distributed import alone
 from hdfa_plugins._support.messages import progress, require_room_for_classes, some
 from hdfa_plugins.core.learning import absorb
@@ -151,14 +151,14 @@ class Rows:
         part = self._read(rows)
         if not part.amax().maximum(-part.amin()) <= _LARGEST:
             self._refuse()
-        return part if part.is_cpu and device.type == "cpu" else part.float().to(device)
+        return part if part.is_cpu and device.type == "cpu" else sent(part.float(), device)
 
     def blocks(self, size: int, device: torch.device) -> Iterator[Tensor]:
         return (self.take(slice(at, at + size), device) for at in range(0, len(self), size))
 
     def _read(self, rows: np.ndarray | slice) -> Tensor:
         if isinstance(self._values, Tensor):
-            part = self._values[rows if isinstance(rows, slice) else torch.from_numpy(rows)]
+            part = self._values[rows if isinstance(rows, slice) else sent(rows, self.device)]
             return part.to(torch.promote_types(part.dtype, torch.float32))
         values = self._values[rows]
         values = (values.toarray() if issparse(values) else values)[:, self._order]
@@ -234,7 +234,8 @@ class Arrival:
 
     def new_model(self, settings: Settings, early: EarlyRows = NO_ROWS) -> Model:
         """A model that has learned only the `early` rows, with a transform that suits these too."""
-        model = Model.of_width(self.rows.width, settings).to(self._device)
+        model = Model.of_width(self.rows.width, settings)
+        model.to(self._device, non_blocking=queues_copies(self._device))
         x, labels = self._reference
         if len(early.ids):
             earlier = Arrival(Rows(early.features), early.ids, early.weights, self._device)
@@ -286,7 +287,7 @@ class Arrival:
         rows = self._used[:: 1 + len(self._used) // REFERENCE_SAMPLES]
         x = self.rows.take(rows, self._device)
         places = distinct(x, np.zeros(len(x), int))[0]
-        return x[places], torch.from_numpy(self._places[rows[places]]).to(x.device)
+        return x[sent(places, x.device)], torch.from_numpy(self._places[rows[places]])
 
     def _blocks(self, model: Model, ids: list[int]) -> Iterator[Block]:
         """The samples, embedded, without their outliers."""

@@ -118,10 +118,14 @@ def _linear_map(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
 
 def _regression(source: Tensor, target: Tensor, ridge: float, kept: float) -> tuple[Tensor, Tensor]:
     """The map between centred features, and its leave-one-out errors: residual / (1 − leverage)."""
-    gram, identity = source.mT @ source, identity_like(source.shape[1], source)
-    penalty = ridge * gram.trace() / min(source.shape) + 1e-12
-    solved = torch.linalg.solve(gram + penalty * identity, source.mT)
-    matrix = kept * identity + solved @ (target - kept * source)
+    is_wide = len(source) < source.shape[1]
+    rows = source if is_wide else source.mT  # The smaller of two Gram matrices serves.
+    gram = rows @ rows.mT
+    gram.diagonal().add_(ridge * gram.trace() / len(gram) + 1e-12)
+    solved = torch.linalg.solve(gram, rows)
+    solved = solved.mT if is_wide else solved
+    matrix = solved @ (target - kept * source)
+    matrix.diagonal().add_(kept)
     leverage = (source * solved.mT).sum(1, keepdim=True) + 1 / len(source)
     return matrix, (target - source @ matrix) / (1 - leverage).clamp_min(0.05)
 

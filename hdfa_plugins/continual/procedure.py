@@ -135,7 +135,7 @@ class Continual:
         """Give the new classes `ids` their first weights. Here, `begin` does that for all."""
 
     def rehearsal(self, arriving: int) -> Rehearsal:
-        return Rehearsal(self.trainer, self.owned, arriving)
+        return Rehearsal(self.trainer, self.owned, arriving, self._earlier_basis)
 
     def finish(self, experience: Experience) -> None:
         """Take in the experience's data. If that fails, nothing here has changed."""
@@ -188,7 +188,7 @@ class Continual:
             if held_out:
                 known = check_and_learn(known, feed, network, data.subset(held_out))
                 for part in known.models:
-                    part.refit()
+                    part.refit(basis=part.basis)  # So few samples hardly turn the axes.
             else:
                 dilute_temperature(known, data.labels.to(feed.device))
             if no_exemplars:
@@ -210,7 +210,7 @@ class Continual:
         with self._repeatable():
             some = data.subset(spread_over(len(data), _WARM_START_SAMPLES))
             gather(fitted, self.feed, self.network, some)
-            fitted.refit()
+            fitted.refit(basis=self._earlier_basis)
         classifier.transform.load_state_dict(fitted.classifier.transform.state_dict())
         classifier.geometry = fitted.classifier.geometry
         classifier.weight.data = fitted.classifier.weight.data
@@ -249,6 +249,10 @@ class Continual:
 
     def _has_left(self, earlier: nn.Module | None) -> bool:
         return earlier is not None and not same_features(earlier, self.network, self.heads)
+
+    @property
+    def _earlier_basis(self) -> Tensor | None:
+        return self.finished.model.basis if self.finished else None
 
     @property
     def _keeps_first(self) -> bool:

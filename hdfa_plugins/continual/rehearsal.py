@@ -60,13 +60,15 @@ class Rehearsal:
     """The remembered classes' distributions, estimated once and rehearsed at every step.
 
     Synthetic classes have weights here and not in the classifier, which never predicts them. The
-    classifier is `owned` unless it is a layer of the user's network.
+    classifier is `owned` unless it is a layer of the user's network. `basis` is its last fit's.
     """
 
     may_drift = True  # whether the weights are refitted afterwards, so that features may move
     distilled_batches = slice(None)  # of the strategy's batch and, if run apart, the exemplars'
 
-    def __init__(self, model: Model, owned: bool, arriving: int) -> None:
+    def __init__(
+        self, model: Model, owned: bool, arriving: int, basis: Tensor | None = None
+    ) -> None:
         self.model, self.classifier, self.owned = model, model.classifier, owned
         self.synthetic = nn.Parameter(self.classifier.weight.detach()[:0].clone())
         self.targets, self._name = Targets(self.classifier), uuid.uuid4()
@@ -84,7 +86,7 @@ class Rehearsal:
             self.projector = nn.Parameter(self.synthetic.new_zeros(width, width))
         if model.settings.augment:
             with full_precision(self.synthetic.device):
-                self._estimate()
+                self._estimate(basis)
 
     def __getstate__(self) -> dict[str, object]:
         """The groups' losses are functions, which a copy makes anew."""
@@ -173,8 +175,8 @@ class Rehearsal:
         return torch.cat([(values @ term_weights)[None], values.detach()])
 
     @torch.no_grad()
-    def _estimate(self) -> None:
-        settings, moments = self.model.settings, self.model.moments()
+    def _estimate(self, basis: Tensor | None) -> None:
+        settings, moments = self.model.settings, self.model.moments(basis=basis)
         assert moments.basis is not None
         distributions = self.model.estimator(moments)
         self._moments, self._basis = moments, moments.basis

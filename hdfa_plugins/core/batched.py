@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hdfa_plugins._support.devices import at_once, identity_like, in_float64, like
+from hdfa_plugins._support.devices import at_once, identity_like, in_float64, like, sent
 from hdfa_plugins.geometry.numerics import cholesky, exact_inner
 
 HostArray = NDArray[Any]
@@ -24,6 +24,7 @@ _POWER_ITERATIONS = 2
 # In choosing the leading directions, a column counts for at most this many times the median one's
 # spread. Otherwise a wide table's columns of large units would take all the directions.
 _LOUDEST_COLUMN = 4.0
+_BATCHED_UP_TO = 32  # rows, in cuSOLVER's eigendecomposition
 
 
 def padded_places(counts: HostArray) -> tuple[HostArray, HostArray]:
@@ -55,13 +56,13 @@ def groups_by(*keys: HostArray) -> list[HostArray]:
 def packed(rows: Tensor, present: HostArray) -> Tensor:
     """Of (C, N, d) rows, those that are `present` (C, N), followed by as few zeros as will do."""
     order = (~present).argsort(1, kind="stable")[:, : present.sum(1).max()]
-    kept = rows[np.arange(len(rows))[:, None], order]
+    kept = take_rows(rows, sent(order, rows.device))
     return kept * column(np.take_along_axis(present, order, 1), rows)
 
 
 def column(numbers: HostArray, like: Tensor) -> Tensor:
     """The numbers with a last dimension of 1, in the dtype and on the device of `like`."""
-    return torch.from_numpy(numbers[..., None].copy()).to(like.dtype).to(like.device)
+    return sent(torch.from_numpy(numbers[..., None].copy()).to(like.dtype), like.device)
 
 
 def take_rows(values: Tensor, places: Tensor) -> Tensor:
@@ -91,17 +92,40 @@ def leading_directions(rows: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         typical = spread.masked_fill(spread == 0, torch.nan).nanmedian(-1, True).values
         scaled = rows / spread.clamp_min(_LOUDEST_COLUMN * typical.nan_to_num(1.0))
     elif count > dim:
-        scaled = rows = torch.linalg.qr(rows, mode="r").R
+        scaled = rows = like(torch.linalg.qr(rows.cpu(), mode="r").R, rows)
     if rows.shape[-2] > 2 * (rank + OVERSAMPLING):
-        span = torch.linalg.qr(scaled @ _fixed_start(dim, rank + OVERSAMPLING).to(rows)).Q
+        span = _orthonormal(scaled @ like(_fixed_start(dim, rank + OVERSAMPLING), rows))
         for _ in range(_POWER_ITERATIONS):
-            span = torch.linalg.qr(scaled @ (scaled.mT @ span)).Q
+            span = _orthonormal(scaled @ (scaled.mT @ span))
         scaled = span.mT @ scaled
-    vectors = torch.linalg.eigh(in_float64(scaled @ scaled.mT)).eigenvectors
+    vectors = eigh_of_each(scaled @ scaled.mT)[1]
     kept = like(vectors.flip(-1)[..., :rank], rows)
     kept = kept if span is None else span @ kept
     factor = kept.mT @ rows
     return factor, rows[..., :0, :] if rank == min(count, dim) else rows - kept @ factor
+
+
+def _orthonormal(columns: Tensor) -> Tensor:
+    """Orthonormal columns with the same span, by Cholesky QR (Fukaya et al., 2014) in float64.
+
+    A GPU runs this as a batch, and Householder's QR one matrix at a time. Columns that add nothing
+    to the span come out short.
+    """
+    x = in_float64(columns)
+    gram = x.mT @ x
+    gram.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(1e-300)
+    root = torch.linalg.cholesky_ex(gram).L
+    return like(torch.linalg.solve_triangular(root.mT, x, upper=True, left=False), columns)
+
+
+def eigh_of_each(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues and eigenvectors of many small symmetric matrices, in float64.
+
+    cuSOLVER takes a hundred launches for each matrix that is too large for its batched solver. The
+    host solves those, and then holds the results.
+    """
+    is_looped = matrices.shape[-1] > _BATCHED_UP_TO and matrices.shape[:-2].numel() > 1
+    return torch.linalg.eigh(in_float64(matrices.cpu() if is_looped else matrices))
 
 
 @lru_cache(4)

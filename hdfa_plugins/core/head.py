@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.devices import at_once, full_precision
+from hdfa_plugins._support.devices import at_once, full_precision, sent
 from hdfa_plugins._support.modules import StoredModule, check_finite, rows_of
 from hdfa_plugins._support.structures import under
 from hdfa_plugins._support.torch_internals import on_host
@@ -146,7 +146,7 @@ class HyperbolicClassifier(StoredModule):
             raise ValueError(
                 f"Class ids index the logits, so they count from 0, but one is {new[0]}."
             )
-        self.classes = torch.cat([self.classes, self.classes.new_tensor(new)])
+        self.classes = torch.cat([self.classes, sent(new, self.classes.device)])
         grown = nn.functional.pad(self.weight.detach(), (0, 0, 0, len(new)))
         self.weight = nn.Parameter(grown, self.weight.requires_grad)
 

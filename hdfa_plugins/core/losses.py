@@ -226,6 +226,8 @@ class LogitVariance:
         self.hard_negatives, self.axis = hard_negatives, axis
         self.exact = _DiagonalForms(classes.diagonal, axis)
         count, rank = self.factor.shape[-3:-1]
+        if rank and hard_negatives is not None:
+            self.both = _DiagonalForms(torch.stack([classes.diagonal, self.variance]), axis)
         if rank and axis is not None and self._meets_all(count):
             self.axis_image = inner(self.factor, axis.unsqueeze(-2))
 
@@ -241,11 +243,11 @@ class LogitVariance:
         A class's hard negatives are the weights of least `remoteness`.
         """
         count, rank = self.factor.shape[-3:-1]
-        squared = w * w
-        square, cross = self.exact(w, squared, beta)
         if rank == 0:
+            square, cross = self.exact(w, beta)
             return square, cross, _diagonal(square)
         if self.hard_negatives is None or self._meets_all(w.shape[-2]):
+            square, cross = self.exact(w, beta)
             images = inner(self.factor.flatten(-3, -2), w).unflatten(-2, (count, rank))
             if beta is not None:
                 images = images + beta.unsqueeze(-2) * self.axis_image
@@ -257,9 +259,9 @@ class LogitVariance:
         _diagonal(ranking).fill_(-torch.inf)  # The class itself comes first.
         near = ranking.topk(self.hard_negatives + 1, largest=False).indices
         images = self._near_images(w, near, beta)
-        near_square = square.gather(-1, near) + square_sum(images).squeeze(-1)
-        near_cross = cross.gather(-1, near) + dot(images, images[..., :1, :]).squeeze(-1)
-        square, cross = _DiagonalForms(self.variance, self.axis)(w, squared, beta)
+        (exact_square, square), (exact_cross, cross) = self.both(w, beta)
+        near_square = exact_square.gather(-1, near) + square_sum(images).squeeze(-1)
+        near_cross = exact_cross.gather(-1, near) + dot(images, images[..., :1, :]).squeeze(-1)
         own_square = _diagonal(square).expand_as(square)
         return (
             square.scatter(-1, near, near_square),
@@ -289,9 +291,9 @@ class _DiagonalForms:
             self.pushed = diagonal * axis
             self.axis_square = dot(self.pushed, axis)
 
-    def __call__(self, w: Tensor, squared: Tensor, beta: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(self, w: Tensor, beta: Tensor | None) -> tuple[Tensor, Tensor]:
         own_w = w[..., : self.diagonal.shape[-2], :]
-        square, cross = inner(self.diagonal, squared), inner(self.diagonal * own_w, w)
+        square, cross = inner(self.diagonal, w * w), inner(self.diagonal * own_w, w)
         if beta is None:
             return square, cross
         with_w = inner(self.pushed, w)  # PᵀD W_m

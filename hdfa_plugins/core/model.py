@@ -46,6 +46,11 @@ class Model(StoredModule):
     def awaits_meta_training(self) -> bool:
         return self.settings.meta_steps > 0 and not self.meta_trained
 
+    @property
+    def basis(self) -> Tensor | None:
+        """The principal axes of the last fit, if its density has kept them."""
+        return self.classifier.fit.basis if len(self.classifier.fit.basis) else None
+
     def fork(self) -> "Model":
         """A copy that shares the large tensors, which are replaced but never changed in place."""
         parts = (self.statistics, self.classifier.fit)
@@ -94,34 +99,38 @@ class Model(StoredModule):
         return moments._replace(origin=origin @ moments.basis)
 
     @torch.no_grad()
-    def refit(self, only: Tensor | None = None) -> None:
-        """Estimate every class, and fit its weight. Given ids, `only` their weights change."""
+    def refit(self, only: Tensor | None = None, basis: Tensor | None = None) -> None:
+        """Estimate every class, and fit its weight. Given ids, `only` their weights change.
+
+        An earlier fit's `basis` spares finding the principal axes, which is most of a wide fit.
+        """
         classifier, ids = self.classifier, self.statistics.classes
         with repeatable(self.settings, ids.device), full_precision(ids.device):
             if only is None:
                 self.restandardise(self.statistics)
-            moments = self.moments()
+            moments = self.moments(basis=basis)
             basis, distributions = moments.basis, self.estimator(moments)
             assert basis is not None
-            _require_finite(distributions.kappa, *distributions.real[:3])
+            chosen = slice(None) if only is None else torch.isin(ids, only).nonzero()[:, 0]
+            weights, density = moments.mean[:0], distributions.density
+            if len(ids[chosen]):
+                weights = fit_weights(distributions, self.settings)[: len(ids)] @ basis.mT
+            arrays = density.arrays().values() if density else ()
+            _require_finite(distributions.kappa, *distributions.real[:3], weights, *arrays)
 
             classifier.add_classes(ids.tolist())
             rows = rows_of(classifier.classes, ids)
-            chosen = slice(None) if only is None else torch.isin(ids, only).nonzero()[:, 0]
-            if len(ids[chosen]):
-                weights = fit_weights(distributions, self.settings)[: len(ids)] @ basis.mT
-                _require_finite(weights)
+            if len(weights):
                 fitted_scale = distributions.inner_loop.readout_scale
                 scale = fitted_scale if only is None else classifier.geometry[1]
                 classifier.set_weights(ids[chosen], weights[chosen], scale)
             curvature = distributions.kappa.square().clamp(1e-8, 10).flatten()
             classifier.geometry = torch.cat([curvature, classifier.geometry[1:]])
 
-            if density := distributions.density:
+            if density:
                 # The classifier's weights are the ones that count: `only` may have kept some.
                 weights = classifier.to_tangent(classifier.weight[rows]) @ basis
                 density = density.for_weights(weights)
-                _require_finite(*density.arrays().values())
         classifier.fit.set(rows, basis, density)
 
     def remove(self, ids: list[int]) -> None:

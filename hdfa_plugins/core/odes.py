@@ -153,8 +153,12 @@ class SetODE(StoredModule):
             layers = self.attend.weight, self.attend.bias, self.write.weight, self.write.bias
             fixed = self.read_inputs(_limited(x)), self.read_state.weight, *layers
             fixed += tuple(neighbours or ())  # type: ignore[assignment]
-            state = runge_kutta(lambda _, z: dispatch("ode_field", _field, z, *fixed), state, 1)
+            state = dispatch("ode_step", _solved, state, *fixed)
         return dict(zip(self.state, _limited(state).split(1, -1), strict=True))
+
+
+def _solved(state: Tensor, *fixed: Tensor) -> Tensor:
+    return runge_kutta(lambda _, z: _field(z, *fixed), state, 1)
 
 
 def _field(z: Tensor, drive: Tensor, read: Tensor, *others: Tensor) -> Tensor:

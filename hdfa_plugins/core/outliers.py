@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hdfa_plugins._support.devices import queues_copies, sent
 from hdfa_plugins.core.preprocessing import WIDE, FeatureTransform, typical_deviation
 from hdfa_plugins.core.statistics import ClassStatistics
 
@@ -74,15 +75,16 @@ class OutlierThreshold(NamedTuple):
 
 def robust_transform(x: Tensor, labels: Tensor, nonlinear: bool) -> tuple[FeatureTransform, Tensor]:
     """A transform that is fitted to (N, d) samples without their outliers, and those samples."""
-    transform = FeatureTransform(x.shape[1]).to(x.device)
+    transform = FeatureTransform(x.shape[1]).to(x.device, non_blocking=queues_copies(x.device))
+    prepared = x.to(transform.centre.dtype)
     # Heavy tails look like outliers until they are transformed, so at first only the worst rows go.
     for limit in (_HEAVIEST_TAIL, 1):
-        prepared = transform.prepare(x)
         distances = OutlierThreshold.of(prepared, transform).distances(prepared)
         kept = (distances <= limit).cpu().nonzero()[:, 0]
         if limit == 1 and len(kept) == len(x):
             break
-        x, labels = (x[kept], labels[kept]) if len(kept) else (x, labels)
-        transform = FeatureTransform(x.shape[1]).to(x.device)
+        x, labels = (x[sent(kept, x.device)], labels[kept]) if len(kept) else (x, labels)
+        transform = FeatureTransform(x.shape[1]).to(x.device, non_blocking=queues_copies(x.device))
         transform.fit(x, labels, nonlinear, soft=False)
+        prepared = transform.prepare(x)
     return transform, x

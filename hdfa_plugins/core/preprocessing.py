@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins._support.devices import in_float64, like, sent
 from hdfa_plugins._support.modules import StoredModule
 from hdfa_plugins._support.torch_internals import is_traced, on_host
 
@@ -44,7 +44,7 @@ class ColumnStatistics(NamedTuple):
     centre: Tensor  # (d,): the mean of the class means
     within: Tensor  # (d,): the variances within classes
     between: Tensor  # (d,): the variances of the class means
-    dof: float  # the degrees of freedom behind `within`
+    dof: Tensor  # the degrees of freedom behind `within`
     classes: int
 
 
@@ -143,16 +143,20 @@ class FeatureTransform(StoredModule):
         `soft` where gradients will flow through the result.
         """
         x = in_float64(features)
-        if 0 < (largest := float(x.abs().amax(1).median())) < _TINY:
+        measured = x.abs().amax(1).median(), (x < 0).any(1).to(x).mean()
+        largest, signed_rows = torch.stack(measured).tolist()
+        if 0 < largest < _TINY:
             self.doublings = self.doublings.new_tensor([-math.frexp(largest)[1]])
             x = self._doubled(x)
-        signed_rows = (x < 0).any(1).to(x).mean()
-        use_tukey = (signed_rows <= _SIGNED_ROWS) & (x.shape[1] >= WIDE) & nonlinear
+        use_tukey = signed_rows <= _SIGNED_ROWS and x.shape[1] >= WIDE and nonlinear
         softness = use_tukey * soft * TUKEY_SOFTNESS * x.abs().mean()
-        self.tukey, self.tukey_softness = use_tukey.to(self.tukey), like(softness, self.unit)
+        self.tukey, self.tukey_softness = (
+            torch.full_like(self.tukey, use_tukey),
+            like(softness, self.unit),
+        )
         x = tukey(x, softness) if use_tukey else x
         if nonlinear and labels is not None:
-            self.asinh = like(choose_asinh(x, labels.to(x.device)), self.asinh)
+            self.asinh = like(choose_asinh(x, labels), self.asinh)
             self.labelled = torch.ones_like(self.labelled)
             x = _asinh(x, in_float64(self.asinh))
         # The middle of the quartiles makes a constant column exactly zero, and stores no sample.
@@ -162,7 +166,7 @@ class FeatureTransform(StoredModule):
         far_from_zero = high - low <= low.abs().minimum(high.abs())
         shift = (low.lerp(high, 0.5) * far_from_zero).to(self.shift.dtype)
         unit = typical_deviation((x - shift).abs().amax(1, keepdim=True))[0]
-        unit = unit if len(x) > 1 and unit > 0 else shift.abs().max()
+        unit = unit.where((unit > 0) & (len(x) > 1), shift.abs().max())
         # A power of two, so that rounding does not depend on which data came first.
         unit = unit.where(unit > 0, 1).log2().floor().exp2()
         self.shift, self.unit = shift.to(self.shift), like(unit, self.unit)
@@ -180,7 +184,7 @@ class FeatureTransform(StoredModule):
         varies = total > (1e-6 * centre).square() + 1e-35
         separation = between / variance.clamp_min(1e-35)
         decisive = (separation / _DECISIVE - 1).clamp(0, 1) * self.labelled
-        evidence = max(1, dof, min(4, classes - 1))
+        evidence = dof.clamp_min(max(1, min(4, classes - 1)))
         self.centre, self.gain = centre, column_gains(variance, varies, evidence, decisive)
         self.typical_norm2 = (total * self.gain**2).sum()
 
@@ -273,8 +277,8 @@ def _asinh_gain(x: Tensor, labels: Tensor, parameters: Tensor) -> Tensor:
     centre, scale = parameters
     distance = (x - centre).abs()
     counted = ((x != 0) & (distance <= distance.quantile(0.99, 0, interpolation="lower"))).to(x)
-    groups = labels.unique(return_inverse=True)[1]
-    zeros = x.new_zeros(int(groups.max()) + 1, x.shape[1])
+    classes, groups = labels.unique(return_inverse=True)
+    groups, zeros = sent(groups, x.device), x.new_zeros(len(classes), x.shape[1])
     counts = zeros.index_add(0, groups, counted)
 
     def scatter(values: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.devices import in_float64, like
+from hdfa_plugins._support.devices import in_float64, like, sent
 from hdfa_plugins._support.messages import require_covariance_memory
 from hdfa_plugins._support.modules import StoredModule, rows_of
 from hdfa_plugins.core.batched import column, padded_places, places_by_class
@@ -28,6 +29,9 @@ from hdfa_plugins.core.summaries import (
 )
 
 _MOST_FACTOR_NUMBERS = 2**16  # of one class, so that 1,000 classes take at most 262 MB
+# Principal axes are found in float64 up to this width. Wider features are a network's, whose
+# variances float32 resolves, in half of the time.
+_MOST_IN_FLOAT64 = 1024
 _SUBCLUSTERS = tuple(f"subcluster_{name}" for name in Subclusters._fields)
 _OF_EACH_CLASS = ("classes", "count", "weight", "size", "mean", "factor", "residual", "sketch")
 
@@ -149,9 +153,12 @@ class ClassStatistics(StoredModule):
         return self.pooled_residual.addmm(flat.mT, flat)
 
     def by_column(self) -> ColumnStatistics:
-        centre, dof = self.mean.mean(0), float((self.size - 1).sum())
+        centre, dof = self.mean.mean(0), (self.size - 1).sum()
         scatter = self.pooled_residual.diagonal() + self.factor.norm(dim=(0, 1)) ** 2
-        within, between = scatter.clamp_min(0) / max(1, dof), (self.mean - centre).square().mean(0)
+        within, between = (
+            scatter.clamp_min(0) / dof.clamp_min(1),
+            (self.mean - centre).square().mean(0),
+        )
         return ColumnStatistics(centre, within, between, dof, len(self))
 
     @torch.no_grad()
@@ -178,6 +185,8 @@ class ClassStatistics(StoredModule):
         stays = ~torch.isin(self.classes, ids)
         for name in (*_OF_EACH_CLASS, *_SUBCLUSTERS):
             setattr(self, name, getattr(self, name)[stays])
+        used = int((self.subclusters.share > 0).any(0).sum())
+        self.set_subclusters(Subclusters(*(t[:, :used].contiguous() for t in self.subclusters)))
         self.pooled_residual = rescaled_pool(self.pooled_residual, self.residual, self._levels())
         stays = ~torch.isin(self.calibration_classes, ids)
         self.calibration = self.calibration[stays]
@@ -203,11 +212,11 @@ class ClassStatistics(StoredModule):
         # Without a gain the features are in the ball, where a coarser floor does no harm.
         floor = 1e-4 if gain is None else 1e-10
         gain, dof = self.mean.new_ones(self.mean.shape[1]) if gain is None else gain, self.size - 1
-        shared = self.pooled() * gain * gain[:, None] / dof.sum().clamp_min(1)
+        shared = self.pooled().mul_(gain).mul_(gain[:, None]).div_(dof.sum().clamp_min(1))
         if basis is None:
             spectrum, basis = principal_axes(shared, floor)
         else:
-            spectrum = (shared @ basis * basis).sum(0).clamp_min(0) + floor / len(basis)
+            spectrum = (shared @ basis).mul_(basis).sum(0).clamp_min(0) + floor / len(basis)
         rotation = gain[:, None] * basis
         mean, factor = (self.mean - centre) @ rotation, self.factor @ rotation
         # A class's residual is spread over the axes as the pooled residual is.
@@ -217,7 +226,7 @@ class ClassStatistics(StoredModule):
         factor *= dof.rsqrt()[..., None]
         residual = share[:, None] * pooled_residual / dof
         moments = Moments(self.size[:, None], mean, factor, residual, spectrum, basis, "classes")
-        if self.subclusters.share[:, 1:].any():
+        if self.subclusters.share.shape[1] > 1:
             return moments._replace(subclusters=self.subclusters.mapped(rotation))
         return moments
 
@@ -260,14 +269,18 @@ class ClassStatistics(StoredModule):
                 "These features are too large beside the earlier ones to be squared. Give all of "
                 "them in the same units."
             )
-        self.classes, self.count = map(self.count.new_tensor, (counts.label, counts.count))
-        self.weight, self.size = map(mean.new_tensor, (counts.weight, counts.size.clip(1)))
+        of_host = {"classes": counts.label, "count": counts.count, "weight": counts.weight}
+        for name, values in (
+            of_host | {"size": counts.size.clip(1), "sketch": counts.sketch}
+        ).items():
+            setattr(self, name, like(torch.tensor(values, device="cpu"), getattr(self, name)))
         self.mean, self.factor, self.residual = mean, factor, residual
-        self.sketch, levels = self.sketch.new_tensor(counts.sketch), self._levels()
+        levels = self._levels()
         pooled_residual = symmetric(summariser.pool.total(levels))
         self.pooled_residual = rescaled_pool(pooled_residual, residual, levels)
         self.set_subclusters(subclusters)
-        rows, places = padded_places(counts.calibration.clip(max=self.quota()))[1].nonzero()
+        kept = padded_places(counts.calibration.clip(max=self.quota()))[1]
+        rows, places = sent(np.stack(kept.nonzero()), mean.device)
         self.calibration, self.calibration_classes = calibration[rows, places], self.classes[rows]
 
 
@@ -306,11 +319,13 @@ def shuffled_places(counts: Tensor, width: int) -> Tensor:
 
 def principal_axes(covariance: Tensor, floor: float = 1e-4) -> tuple[Tensor, Tensor]:
     """Variances, largest first, and axes as columns. `floor` is spread over the variances."""
-    values, vectors = torch.linalg.eigh(in_float64(covariance))
+    is_wide = len(covariance) > _MOST_IN_FLOAT64
+    values, vectors = torch.linalg.eigh(covariance if is_wide else in_float64(covariance))
     spectrum = values.flip(0).clamp_min(0) + floor / len(values)
     return like(spectrum, covariance), like(vectors.flip(1), covariance).contiguous()
 
 
 def symmetric(matrix: Tensor) -> Tensor:
     """The matrix with its lower triangle mirrored, which is the part that a file holds."""
-    return matrix.tril() + matrix.tril(-1).mT
+    rows = torch.arange(len(matrix), device=matrix.device)
+    return matrix.where(rows[:, None] >= rows, matrix.mT)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hdfa_plugins._support.devices import in_float64, like
-from hdfa_plugins.core.batched import HostArray, column, padded_to, take_rows
+from hdfa_plugins._support.devices import like, sent
+from hdfa_plugins.core.batched import HostArray, column, eigh_of_each, packed, padded_to, take_rows
 from hdfa_plugins.core.preprocessing import WIDE, column_gains
 
 LEAST_SAMPLES = 3  # The samples of a smaller subcluster could be read back from its moments.
@@ -94,11 +94,10 @@ def cluster(
         )
 
     compared = points @ nn.functional.normalize(leading * gain, dim=-1).mT if projected else points
-    member = _bisecting_k_means(compared, share, halvings, (LEAST_SAMPLES - 1e-3) / sizes[:, 0])
-    used = member.sum(1) > 0
-    if (counts := used.sum(1).cpu().numpy()).max() < 2:
+    member, used = _bisecting_k_means(compared, share, halvings, (LEAST_SAMPLES - 1e-3) / size)
+    if (counts := used.sum(1)).max() < 2:
         return whole, counts
-    member = take_rows(member.mT, (~used).byte().argsort(stable=True)[:, : counts.max()]).mT
+    member = packed(member.mT, used).mT
 
     weights = _within_group(member)
     means = weights.mT @ points
@@ -107,7 +106,7 @@ def cluster(
     factors = _covariance_factors(deviations, factor, weights) / gain[:, None]
     # The means are rounded as a file holds them, so that a loaded copy answers alike.
     found = Subclusters(member.sum(1), (means / gain).bfloat16().to(offset), factors, spreads)
-    undivided = np.flatnonzero(counts < 2)
+    undivided = sent(np.flatnonzero(counts < 2), share.device)
     for field, of_whole in zip(found, whole, strict=True):
         field[undivided] = padded_to(of_whole[undivided], field.shape[1:])
     return found, counts
@@ -127,8 +126,10 @@ def _split(pieces: Subclusters, to_spread: Tensor) -> Subclusters:
     return Subclusters(*(torch.cat(pair, 1) for pair in zip(*halves, strict=True)))
 
 
-def _bisecting_k_means(points: Tensor, share: Tensor, halvings: int, least: Tensor) -> Tensor:
-    """Each of the (C, N, d) points' share, in the column of its group: (C, N, K).
+def _bisecting_k_means(
+    points: Tensor, share: Tensor, halvings: int, least: HostArray
+) -> tuple[Tensor, HostArray]:
+    """Each of the (C, N, d) points' share in its group's column (C, N, K), and which are `used`.
 
     Every group is halved across its direction of most variance, which the power method finds from
     its farthest point. No group's shares sum to less than `least` (C,), unless it is empty.
@@ -144,19 +145,25 @@ def _bisecting_k_means(points: Tensor, share: Tensor, halvings: int, least: Tens
         member = torch.cat([member * (along > 0), member * (along <= 0)], -1)
         for _ in range(_ITERATIONS):
             member = _lloyd_step(points, share, member)
-        member = _without_small_groups(points, share, member, least)
-    return member
+        used = _dissolve_small_groups(points, share, member, least)
+    return member, used
 
 
-def _without_small_groups(points: Tensor, share: Tensor, member: Tensor, least: Tensor) -> Tensor:
-    """Dissolve each class's smallest group, until none is below `least`."""
+def _dissolve_small_groups(
+    points: Tensor, share: Tensor, member: Tensor, least: HostArray
+) -> HostArray:
+    """Dissolve each class's smallest group in place, until none is below `least`.
+
+    This gives the groups (C, K) that are left.
+    """
     while True:
-        sums = member.sum(1)
-        smallest, group = sums.where(sums > 0, torch.inf).min(1)
-        if not len(rows := (smallest < least).nonzero()[:, 0]):
-            return member
-        others = torch.ones_like(sums).scatter(1, group[:, None], 0)[rows, None]
-        member[rows] = _lloyd_step(points[rows], share[rows], member[rows] * others)
+        used = (sums := member.sum(1).cpu().numpy()) > 0
+        smallest = np.where(used, sums, np.inf)
+        if not len(small := np.flatnonzero(smallest.min(1) < least)):
+            return used
+        others = np.arange(sums.shape[1]) != smallest[small].argmin(1)[:, None]
+        rows, kept = sent(small, share.device), column(others, share).mT
+        member[rows] = _lloyd_step(points[rows], share[rows], member[rows] * kept)
 
 
 def _lloyd_step(points: Tensor, share: Tensor, member: Tensor) -> Tensor:
@@ -179,7 +186,7 @@ def _covariance_factors(deviations: Tensor, factor: Tensor, weights: Tensor) -> 
         return factor.new_zeros(len(weights), weights.shape[-1], 0, dim)
     rows = torch.cat([deviations[:, :, None], factor], 2)
     covariance = (weights.mT @ (rows.mT @ rows).flatten(2)).unflatten(2, (dim, dim))
-    values, vectors = torch.linalg.eigh(in_float64(covariance))
+    values, vectors = eigh_of_each(covariance)
     roots = vectors * values.clamp_min(0).sqrt().unsqueeze(-2)
     return like(roots[..., -rank:].flip(-1).mT, rows)
 

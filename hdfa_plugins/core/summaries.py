@@ -5,6 +5,7 @@ depend on the others that came with it.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hdfa_plugins._support.devices import at_once
+from hdfa_plugins._support.devices import at_once, sent
 from hdfa_plugins.core.batched import (
     OVERSAMPLING,
     HostArray,
@@ -101,7 +102,8 @@ def gathered(places: Sequence[Place]) -> Summary:
         rows.append(row)
         targets.append(target)
     summaries, all_rows, all_targets = zip(*groups.values(), strict=True)
-    order = np.concatenate(all_targets).argsort()
+    order, device = np.concatenate(all_targets).argsort(), summaries[0].mean.device
+    indices = [sent([rows, targets], device) for _, rows, targets in groups.values()]
 
     def joined_on_host(arrays: Sequence[HostArray]) -> HostArray:
         return np.concatenate([a[rows] for a, rows in zip(arrays, all_rows, strict=True)])[order]
@@ -110,8 +112,8 @@ def gathered(places: Sequence[Place]) -> Summary:
         tensors = [t if used is None else t[:, : used.max()] for t in tensors]
         shape = map(max, zip(*(t.shape[1:] for t in tensors), strict=True))
         whole = tensors[0].new_zeros(len(places), *shape)
-        for tensor, rows, targets in zip(tensors, all_rows, all_targets, strict=True):
-            chosen = tensor if rows == list(range(len(tensor))) else tensor[rows]
+        for tensor, rows, (sources, targets) in zip(tensors, all_rows, indices, strict=True):
+            chosen = tensor if rows == list(range(len(tensor))) else tensor[sources]
             whole[targets, *map(slice, tensor.shape[1:])] = chosen
         return whole
 
@@ -131,21 +133,22 @@ class ResidualPool:
     """
 
     def __init__(self, like: Tensor) -> None:
-        self._zero, self._sums = torch.zeros_like(like), dict[float, Tensor]()
+        self._zero = like.new_zeros(()).expand_as(like)
+        self._sums = defaultdict[float, Tensor](lambda: like.new_zeros(like.shape))
 
     def add(self, scatter: Tensor, level: float) -> None:
         if math.isfinite(level):
-            self._sums[level] = self._sums.get(level, self._zero) + scatter
+            self._sums[level] += scatter
 
     def add_rows(self, rows: Tensor, levels: Tensor) -> None:
         """Add the scatters of (C, n, d) rows, each class's at its level."""
         for level in (levels := levels.cpu())[levels.isfinite()].unique():
-            flat = rows[levels == level].flatten(0, 1)
-            self.add(flat.mT @ flat, float(level))
+            flat = rows[sent((levels == level).nonzero()[:, 0], rows.device)].flatten(0, 1)
+            self._sums[float(level)].addmm_(flat.mT, flat)
 
     def total(self, levels: Tensor) -> Tensor:
-        highest = float(levels.nanmedian()) + _HIGHEST_LEVEL if self._sums else 0
-        return sum((s for level, s in self._sums.items() if level <= highest), self._zero)
+        highest = levels.nanmedian() + _HIGHEST_LEVEL
+        return sum((s.where(level <= highest, 0) for level, s in self._sums.items()), self._zero)
 
 
 def variance_levels(factor: Tensor, residual: Tensor, size: Tensor) -> Tensor:
@@ -220,7 +223,8 @@ class Summariser(NamedTuple):
             rows, present = padded_places(different[group])
             rows = np.flatnonzero(np.isin(owners, group))[rows]
             shares = weights[rows] * present / total[group, None]
-            summary = self._of_samples(Counts(*(c[group] for c in counts)), x[places[rows]], shares)
+            padded = x[sent(places[rows], x.device)]
+            summary = self._of_samples(Counts(*(c[group] for c in counts)), padded, shares)
             if not waits[group[0]]:
                 summary = _clustered(summary, *(key[group[0]] for key in plan))
             found |= summary.places()
@@ -320,7 +324,7 @@ def distinct(rows: Tensor, owners: HostArray) -> tuple[HostArray, HostArray, Hos
     sketches. They come owner after owner, in an order that does not depend on the given one.
     """
     bits = (rows + 0.0).contiguous().view(torch.int32).long()  # The sum turns −0 into 0.
-    hashes = ((bits ^ (bits >> 16)) * _multipliers(bits.shape[1]).to(bits.device)).sum(1)
+    hashes = ((bits ^ (bits >> 16)) * sent(_multipliers(bits.shape[1]), bits.device)).sum(1)
     keys = np.stack([hashes.cpu().numpy(), owners])
     order, which = np.lexsort(keys), np.empty(len(owners), int)
     first = np.append(True, (keys[:, order[1:]] != keys[:, order[:-1]]).any(0))

@@ -40,7 +40,7 @@ class BaseMetric(StoredModule):
     is on the principal axes of S, with radius about 1.
     """
 
-    basis: Tensor
+    basis: Tensor  # (d, d). Before `fit` it is empty, and the features keep their own axes.
     variances: Tensor
     class_means: Tensor
     shrinkage: Tensor
@@ -52,7 +52,7 @@ class BaseMetric(StoredModule):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.transform = FeatureTransform(dim)
-        self.register_buffer("basis", torch.eye(dim))
+        self.register_buffer("basis", torch.zeros(0, 0))
         self.register_buffer("variances", torch.full((dim,), 0.5 / dim))
         self.register_buffer("class_means", torch.zeros(0, dim))
         self.register_buffer("shrinkage", torch.tensor(4.0))
@@ -69,7 +69,8 @@ class BaseMetric(StoredModule):
         variances, basis = principal_axes(spread.mT @ spread / max(1, len(rows) - len(means)))
         # An axis's sign is arbitrary. Keeping it lets trained ODEs survive a refit.
         # Contiguous, as a loaded one is, so that both round alike.
-        self.basis = (basis * torch.where((basis * self.basis).sum(0) < 0, -1, 1)).contiguous()
+        cosines = (basis * self.basis).sum(0) if len(self.basis) else basis.diagonal()
+        self.basis = (basis * torch.where(cosines < 0, -1, 1)).contiguous()
         self.variances, self.class_means = variances, means @ self.basis
         self.adjust(float(self.shrinkage), float(self.boost))
 
@@ -90,7 +91,8 @@ class BaseMetric(StoredModule):
 
     def rotate(self, features: Tensor) -> Tensor:
         """The part of `forward` that the shrinkage and the boost do not change."""
-        return self.transform(features) @ self.basis
+        x = self.transform(features)
+        return x @ self.basis if len(self.basis) else x
 
     def base_directions(self, kept: Tensor | None = None) -> Tensor:
         """The base classes' means in the output space, at radius 1."""

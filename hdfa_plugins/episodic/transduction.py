@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from hdfa_plugins._support.devices import identity_like
-from hdfa_plugins._support.messages import require_memory
+from hdfa_plugins._support.devices import at_once
+from hdfa_plugins.geometry.numerics import dot
 
 # Chosen on the validation classes of CIFAR-FS, FC100 and Banking77, with even, skewed and unknown
 # queries. Nothing assumes that the classes have equal numbers of queries.
 _NEIGHBOURS = 5  # toward which each sample is drawn
 _STEPS = 5  # of soft k-means
 _SHARPNESS = 10.0  # from cosines to logits
+_LEAST_ROWS = 256  # of a product, below which it runs slowly
 
 
 def transduce(logits: Tensor, support: Tensor, query: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -47,13 +48,21 @@ def transduce(logits: Tensor, support: Tensor, query: Tensor, mask: Tensor | Non
 
 def _smoothed(points: Tensor) -> Tensor:
     """Unit vectors (..., N, d), each drawn toward its nearest others. Zeros stay zeros."""
-    count = points.shape[-2]
-    require_memory(
-        16 * points[..., 0].numel() * count,
-        f"Comparing {count:,} samples with each other",
-        "Give fewer queries at a time, or leave transductive off.",
-    )
-    cosines = points @ points.mT - 2 * identity_like(count, points)
-    nearest = cosines.topk(min(_NEIGHBOURS, count), -1)
-    links = torch.zeros_like(cosines).scatter(-1, nearest.indices, nearest.values.relu())
-    return normalize(points + (links + links.mT) @ points / 2, dim=-1)
+    rows = _nearest_others(points.detach())
+    drawn = points
+    for place in rows.split(1, -1):
+        others = points.gather(-2, index := place.expand_as(points))
+        weight = dot(points, others).relu() / 2
+        drawn = (drawn + weight * others).scatter_add(-2, index, weight * points)
+    return normalize(drawn, dim=-1)
+
+
+def _nearest_others(points: Tensor) -> Tensor:
+    """Their rows (..., N, k). A few points are compared at a time, which bounds the memory."""
+    count, found = points.shape[-2], []
+    most = max(_LEAST_ROWS, at_once(points.device, points[..., 0].numel()))
+    for start in range(0, count, most):
+        cosines = points[..., start : start + most, :] @ points.mT
+        cosines.diagonal(start, -2, -1).fill_(-2)
+        found.append(cosines.topk(min(_NEIGHBOURS, count - 1), -1).indices)
+    return torch.cat(found, -2)

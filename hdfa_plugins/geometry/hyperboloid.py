@@ -40,9 +40,15 @@ def stretch(z2: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def lift(x: Tensor, kappa: Tensor) -> Lifted:
+    gain, norm2, time = dispatch("lift", _lift, x, kappa).split(1, -1)
+    return Lifted(x * gain, norm2, time)
+
+
+def _lift(x: Tensor, kappa: Tensor) -> Tensor:
+    """sinh A / A, ‖X‖² and t, side by side."""
     norm2 = square_sum(x)
     gain, time = stretch(4 * kappa**2 * norm2)
-    return Lifted(x * gain, norm2 * gain**2, time)
+    return torch.cat([gain, norm2 * gain**2, time], -1)
 
 
 def translate(p: Tensor, x: Tensor, kappa: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from hdfa_plugins._support import distributed
-from hdfa_plugins._support.devices import full_precision, present_autocast
-from hdfa_plugins._support.messages import progress
+from hdfa_plugins._support.devices import full_precision, present_autocast, sent
+from hdfa_plugins._support.messages import progress, require_covariance_memory
 from hdfa_plugins._support.modules import (
     check_finite,
     evaluating,
@@ -21,7 +21,7 @@ from hdfa_plugins._support.modules import (
     seeded,
     training,
 )
-from hdfa_plugins.core.batched import places_by_class
+from hdfa_plugins.core.batched import places_by_class, places_in_class
 from hdfa_plugins.episodic.learner import Batch
 from hdfa_plugins.layers.reading import Layer
 from hdfa_plugins.layers.search import TRIAL_SAMPLES, Wanted, find_layers
@@ -31,7 +31,11 @@ from hdfa_plugins.learn2learn._tasks import FewShotTasks, Tasks
 
 _CHUNK, _WHOLE = 256, 2**30
 _EPISODES_AT_ONCE = 40
+_NUMBERS_AT_ONCE = 2**22  # in their features, which bounds the memory of large episodes
 _BASE_SAMPLES = 50_000
+# A support is padded to its largest class. It may then have this many rows, or this many times its
+# own, whichever is more.
+_PADDED_ROWS, _MOST_PADDING = 8192, 8
 
 
 class Encoder:
@@ -128,10 +132,12 @@ class Encoder:
         count, ranks = len(tasks.classes), distributed.world_size()
         limit = None if everything else most or max(20, _BASE_SAMPLES // count)
         rows = range(distributed.rank(), count, ranks)
-        mine = [
-            torch.cat([self(part) for part in tasks._samples(row, limit, _CHUNK)]).cpu()
-            for row in progress(rows, "Reading classes", show=self.show_progress)
-        ]
+        mine = []
+        for row in progress(rows, "Reading classes", show=self.show_progress):
+            mine.append(
+                torch.cat([self(part) for part in tasks._samples(row, limit, _CHUNK)]).cpu()
+            )
+            require_covariance_memory(mine[0].shape[1])
         shares = distributed.gather(mine)
         features = [shares[row % ranks][row // ranks] for row in range(count)]
         sizes = torch.tensor([len(part) for part in features])
@@ -159,7 +165,7 @@ class Encoder:
     def batches(self, tasks: FewShotTasks, count: int, title: str = "") -> Iterator[Batch]:
         """The first `count` episodes as features, a few at a time."""
         episodes = map(self.encode, self.episodes(tasks, range(count), title))
-        while some := list(islice(episodes, _EPISODES_AT_ONCE)):
+        while some := within(islice(episodes, _EPISODES_AT_ONCE), _NUMBERS_AT_ONCE):
             yield from stack(some)
 
     def encode(self, episode: Episode) -> Batch:
@@ -172,7 +178,17 @@ class Encoder:
         support, mask = pad_by_class(
             support, episode.support_labels.cpu().numpy(), (len(episode.classes),)
         )
-        return Batch(support, query, episode.query_labels.to(self.device), mask=mask)
+        return Batch(support, query, sent(episode.query_labels, self.device), mask=mask)
+
+
+def within(batches: Iterable[Batch], numbers: int) -> list[Batch]:
+    """The first of the `batches`, up to that with which their features hold so many `numbers`."""
+    taken = []
+    for batch in batches:
+        taken.append(batch)
+        if (numbers := numbers - batch.support.numel() - batch.query.numel()) <= 0:
+            break
+    return taken
 
 
 def _join(first: Any, second: Any) -> bool:
@@ -182,10 +198,16 @@ def _join(first: Any, second: Any) -> bool:
 def pad_by_class(
     features: Tensor, rows: np.ndarray, shape: tuple[int, ...]
 ) -> tuple[Tensor, Tensor | None]:
-    """Features by the `rows` of their classes, which take that shape. Equal shots need no mask."""
-    places, present = (t.reshape(*shape, -1) for t in places_by_class(rows))
-    mask = None if present.all() else torch.tensor(present, device=features.device)
-    return features[torch.tensor(places, device=features.device)], mask
+    """Features by the `rows` of their classes, which take that shape. Equal shots need no mask.
+
+    A class that dwarfs all others gives evenly spaced rows, which bounds the padding.
+    """
+    counts = np.bincount(rows)
+    most = max(_PADDED_ROWS, _MOST_PADDING * len(rows)) // len(counts)
+    kept = np.flatnonzero(places_in_class(rows) * most % counts[rows] < most)
+    places, present = (t.reshape(*shape, -1) for t in places_by_class(rows[kept]))
+    mask = None if present.all() else sent(present, features.device)
+    return features[sent(kept[places], features.device)], mask
 
 
 def stack(episodes: Iterable[Batch]) -> Iterator[Batch]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from hdfa_plugins._support.devices import sent
 from hdfa_plugins._support.distributed import follow_first_rank
 from hdfa_plugins._support.messages import check_counts, check_rate
 from hdfa_plugins._support.modules import seeded
@@ -19,7 +20,7 @@ from hdfa_plugins.episodic.fitting import measure_base_classes, meta_train_episo
 from hdfa_plugins.episodic.learner import Batch, EpisodicLearner
 from hdfa_plugins.episodic.thresholds import SAMPLES
 from hdfa_plugins.layers.reading import narrowed
-from hdfa_plugins.learn2learn._encoder import stack
+from hdfa_plugins.learn2learn._encoder import Encoder, stack, within
 from hdfa_plugins.learn2learn._episodes import Episode
 from hdfa_plugins.learn2learn._evaluation import Evaluation, evaluate
 from hdfa_plugins.learn2learn._head import HDFAHead, by_class, frozen
@@ -28,6 +29,7 @@ from hdfa_plugins.learn2learn._learner import Learner, refuse_overlap, require
 from hdfa_plugins.learn2learn._tasks import FewShotTasks, root_dataset
 
 VALIDATION_EPISODES = 240
+_VALIDATION_NUMBERS = 2**26  # Larger episodes vary less, so fewer of them are held.
 
 
 class Prediction(NamedTuple):
@@ -96,10 +98,10 @@ class FewShotLearner(Learner[EpisodicLearner]):
             )
         encoder, base = self._encoder, np.array(train.classes)
         settings, history = self._plan(backbone_lr, steps), None
-        read_validation = partial(self._validation_batches, validation)
+        read_validation = partial(validation_batches, encoder, validation)
 
         def encode(episode: Episode) -> Batch:
-            kept = torch.tensor(~np.isin(base, episode.query_classes), device=encoder.device)
+            kept = sent(~np.isin(base, episode.query_classes), encoder.device)
             return encoder.encode(episode)._replace(kept=kept)
 
         drawn = encoder.training_episodes(train, settings.meta_steps, settings.meta_batch)
@@ -135,7 +137,7 @@ class FewShotLearner(Learner[EpisodicLearner]):
         require(validation, FewShotTasks, "validation")
         check_rate(false_rejection)
         with self._training(self.settings):
-            episodes = self._validation_batches(validation)
+            episodes = validation_batches(self._encoder, validation)
             self._core.calibrate_rejection(episodes, false_rejection)
             if of_head := self._cores().get("of_head"):
                 last = partial(narrowed, self._encoder.reader.layers, ())
@@ -194,7 +196,10 @@ class FewShotLearner(Learner[EpisodicLearner]):
         # Meta-training is too slow to be done for the head too.
         wanted = () if automatic and self.settings.meta_steps else self._wanted
         found = encoder.find_layers(train, wanted)
-        (features, rows), episodes = encoder.classes(train), self._validation_batches(validation)
+        (features, rows), episodes = (
+            encoder.classes(train),
+            validation_batches(self._encoder, validation),
+        )
         if not (automatic and found):
             return features, rows, episodes
         encoder.reader.layers = best_layers(
@@ -215,11 +220,6 @@ class FewShotLearner(Learner[EpisodicLearner]):
     def _build(self, dim: int) -> EpisodicLearner:
         return EpisodicLearner(dim, self.settings)
 
-    @torch.no_grad()
-    def _validation_batches(self, tasks: FewShotTasks) -> list[Batch]:
-        count = min(len(tasks), VALIDATION_EPISODES)
-        return list(self._encoder.batches(tasks, count, "Reading validation episodes"))
-
     def _threshold(self, *shots: float) -> float:
         """For a support whose classes have these `shots`."""
         rejector, calibrated = self._core.rejector, self._notes.get("calibrated_for")
@@ -232,6 +232,12 @@ class FewShotLearner(Learner[EpisodicLearner]):
                 stacklevel=3,
             )
         return float(rejector.threshold)
+
+
+@torch.no_grad()
+def validation_batches(encoder: Encoder, tasks: FewShotTasks) -> list[Batch]:
+    count = min(len(tasks), VALIDATION_EPISODES)
+    return within(encoder.batches(tasks, count, "Reading validation episodes"), _VALIDATION_NUMBERS)
 
 
 def refuse_shared_classes(first: FewShotTasks, second: FewShotTasks, names: str) -> None:

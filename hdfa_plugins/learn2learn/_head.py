@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._migrations.state_dicts import head_settings
 from hdfa_plugins._support.cuda_graphs import replayed
+from hdfa_plugins._support.messages import require_few_classes
 from hdfa_plugins._support.modules import outside_inference, parameters_to_buffers
 from hdfa_plugins._support.structures import leaves, with_leaves
 from hdfa_plugins.classifier.inputs import index_labels, label_array
@@ -221,4 +222,5 @@ def _classes_of(labels: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     else:
         names, rows = index_labels(ids, len(ids))
         classes = label_array(names) if ids.dtype == object else np.array(names, ids.dtype)
+    require_few_classes(len(classes))
     return classes, rows

@@ -310,8 +310,7 @@ def small(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(pages, "RESULTS", tmp_path)
     monkeypatch.setitem(sys.modules, "benchmarks.cost.counting", stand_in_counts())
-    for module in ("learn2learn._few_shot", "experiments.episodic.comparison"):
-        monkeypatch.setattr(f"hdfa_plugins.{module}.VALIDATION_EPISODES", 2)
+    monkeypatch.setattr("hdfa_plugins.learn2learn._few_shot.VALIDATION_EPISODES", 2)
     monkeypatch.setattr("hdfa_plugins.episodic.thresholds._CLASSES", 10)
     for preset in (presets.PAPER, presets.PAPER_FEW_SHOT):
         monkeypatch.setitem(preset, "meta_steps", 1)

@@ -252,11 +252,10 @@ def report(cases, device, contexts):
 
 if __name__ == "__main__":
     from benchmarks.cost import emulated_device
-    from hdfa_plugins.experiments.episodic import comparison as episodes
     from hdfa_plugins.learn2learn import _few_shot
     from tests.devices import emulated_autocast  # noqa: F401
 
-    _few_shot.VALIDATION_EPISODES = episodes.VALIDATION_EPISODES = 4  # Emulation is slow.
+    _few_shot.VALIDATION_EPISODES = 4  # Emulation is slow.
 
     @contextlib.contextmanager
     def emulated(mode):

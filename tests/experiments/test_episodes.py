@@ -28,7 +28,6 @@ SMALL = {
 
 @pytest.fixture
 def data(monkeypatch):
-    monkeypatch.setattr(episodes, "VALIDATION_EPISODES", 20)
     monkeypatch.setattr("hdfa_plugins.learn2learn._few_shot.VALIDATION_EPISODES", 20)
     blobs = Blobs()
     return FeatureSet(blobs.x, blobs.rows, tuple(f"class {row}" for row in range(40)))

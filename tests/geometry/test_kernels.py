@@ -52,16 +52,17 @@ def test_every_kernel_compiles_as_it_is_launched(capability, monkeypatch):
         compiled.append(triton.compile(source, target, {"num_warps": num_warps}))
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
-    x, kappa = torch.ones(2, 512), torch.ones(1, 1)
-    layers = [torch.ones(shape) for shape in [(48, 16), (48, 144), 48, (16, 48), 16]]
+    x, kappa, rows = torch.ones(2, 512), torch.ones(1, 1), torch.ones(32, 64)
+    layers = [torch.ones(shape) for shape in [(64, 20), (64, 192), 64, (20, 64), 20]]
     given = {
         "expmap0": [x, kappa],
         "logmap0": [x, kappa],
+        "lift": [x, kappa],
         "geodesic_loss": [x] * 4 + [kappa] * 2,
         "paper_loss": [x] * 4 + [kappa] * 2,
         "inner_step": [x] * 3 + [kappa] * 3,
         "energies": [torch.ones(2, 56, 512), x],
-        "ode_field": [x[:, :16], x[:, :48], *layers, x[:, :4].long(), x[:, :4]],
+        "ode_step": [rows[:, :20], rows, *layers, rows[:, :4].long(), rows[:, :4]],
     }
     for name, operation in _table.OPERATIONS.items():
         x.requires_grad_(name == "pairwise_distance")

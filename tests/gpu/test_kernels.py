@@ -15,7 +15,7 @@ from hdfa_plugins.core.inner_loop import by_autograd, descend_normalised
 from hdfa_plugins.core.losses import augmentation_loss
 from hdfa_plugins.core.odes import Neighbours
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
-from hdfa_plugins.geometry.hyperboloid import translate
+from hdfa_plugins.geometry.hyperboloid import lift, translate
 from hdfa_plugins.learn2learn import HDFAHead
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -26,6 +26,7 @@ OPERATIONS = {
     "pairwise_distance": pairwise_distance,
     "expmap0": lambda x, y, c: expmap0(x, c),
     "logmap0": lambda x, y, c: logmap0(x, c),
+    "lift": lambda x, y, c: torch.cat(lift(x.to(c), (-c).sqrt()), -1),
     "mobius_add": mobius_add,
     "translate": lambda x, y, c: translate(x.to(c), y.to(c), (-c).sqrt()),
 }
@@ -82,7 +83,7 @@ def test_half_precision(name, dtype):
 @each_operation
 @pytest.mark.parametrize("c", [-1e-8, -10.0])
 def test_zero_equal_and_far_vectors_stay_finite(name, c):
-    longest = 0.5 if name == "translate" else 1e4  # The core bounds its radius.
+    longest = 0.5 if name in ("translate", "lift") else 1e4  # The core bounds its radius.
     x = normalize(torch.randn(4, 5)) * torch.tensor([0, 1e-6, 0.3, longest])[:, None]
     if name in ("logmap0", "mobius_add"):
         x = expmap0(x, c)
@@ -90,7 +91,8 @@ def test_zero_equal_and_far_vectors_stay_finite(name, c):
     with use_backend("triton"):
         got = derivatives(OPERATIONS[name], inputs, second=False)
     assert all(t.isfinite().all() for t in got)
-    torch.testing.assert_close(got[0], OPERATIONS[name](*inputs), rtol=1e-4, atol=1e-3)
+    with use_backend("torch"):
+        torch.testing.assert_close(got[0], OPERATIONS[name](*inputs), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("longest", [1.0, 60.0])
@@ -133,7 +135,8 @@ def test_a_meta_training_step_gives_pytorchs_gradients():
         got = episodes.step()
     assert {ran[name] for name in ("geodesic_loss", "translate", "pairwise_distance")} == {"triton"}
     assert ran["inner_step"] == "torch"  # Its kernel has no backward pass.
-    torch.testing.assert_close(got, episodes.step(), rtol=2e-3, atol=2e-5)
+    with use_backend("torch"):
+        torch.testing.assert_close(got, episodes.step(), rtol=2e-3, atol=2e-5)
 
 
 def check_forward(name, function, *inputs):
@@ -170,15 +173,20 @@ def test_energies(batch, rank, queries):
     ("name", "shape", "neighbours"),
     [("task", (1,), 0), ("classes", (2, 19), 4), ("subclusters", (3,), 0)],
 )
-def test_an_odes_field(name, shape, neighbours):
-    def states(values, *others):
-        ode = getattr(pretrained_odes(), name).to(values)
-        named = dict(zip(ode.inputs, values, strict=False))
-        return ode(named, Neighbours(*others) if neighbours else None, True, True)
-
+def test_an_odes_step(name, shape, neighbours):
     rows = torch.randint(shape[-1], (*shape, neighbours))
-    inputs = torch.rand(31, *shape, 1) + 0.1, rows, torch.rand(rows.shape).softmax(-1)
-    check_forward("ode_field", states, *inputs)
+
+    def states(values, shares, learns=False):
+        ode = getattr(pretrained_odes(), name).to(values).requires_grad_(learns)
+        named = dict(zip(ode.inputs, values, strict=False))
+        near = Neighbours(rows.to(values.device), shares) if neighbours else None
+        return torch.cat(list(ode(named, near, True, True).values()), -1)
+
+    inputs = torch.rand(31, *shape, 1) + 0.1, torch.rand(rows.shape).softmax(-1)
+    check("ode_step", states, inputs)
+    with use_backend("triton") as ran:
+        states(*(t.to(DEVICE) for t in inputs), learns=True)
+    assert ran["ode_step"] == "torch"
 
 
 def test_the_default_reaches_every_kernel_that_no_map_or_other_loss_owns():
@@ -191,4 +199,5 @@ def test_the_default_reaches_every_kernel_that_no_map_or_other_loss_owns():
         got = HDFA(inner_steps=1).fit(x, y).predict_proba(x[:2])
     reached = {name for name, backend in (in_training | ran).items() if backend == "triton"}
     assert OPERATIONS.keys() - reached == {"expmap0", "logmap0", "mobius_add", "paper_loss"}
-    assert abs(got - HDFA(inner_steps=1).fit(x, y).predict_proba(x[:2])).max() < 1e-3
+    with use_backend("torch"):
+        assert abs(got - HDFA(inner_steps=1).fit(x, y).predict_proba(x[:2])).max() < 1e-3

@@ -26,7 +26,7 @@ from hdfa_plugins.learn2learn import Evaluation, FewShotLearner, FewShotTasks, O
 from hdfa_plugins.learn2learn._encoder import Encoder
 from hdfa_plugins.learn2learn._episodes import Count
 from hdfa_plugins.learn2learn._evaluation import evaluate
-from hdfa_plugins.learn2learn._few_shot import VALIDATION_EPISODES
+from hdfa_plugins.learn2learn._few_shot import validation_batches
 from hdfa_plugins.learn2learn._layers import best_layers, few_shot_merit
 from hdfa_plugins.learn2learn._learner import refuse_overlap
 
@@ -72,16 +72,15 @@ class Comparison:
         shared = SharedFeatures(self.backbone, self.device)
         on_features = replace(self, tasks=SplitTasks(*map(shared.of, self.tasks)))
         encoder, (train, val, test) = Remembering(shared.encoder.device), on_features.tasks
-        validated = min(len(val), VALIDATION_EPISODES)
         found = shared.encoder.find_layers(self.tasks.train, self.layers)
         if found and self.layers == "auto":
-            read: Any = *encoder.classes(train), list(encoder.batches(val, validated))
+            read: Any = *encoder.classes(train), validation_batches(encoder, val)
             with encoder.autocast_backbone_only():
                 shared.keep_layers(best_layers(found, partial(few_shot_merit, *read)))
             encoder = Remembering(encoder.device)
         # No method is charged for what all of them share.
         encoder.classes(train)
-        encoder.batches(val, validated)
+        validation_batches(encoder, val)
         encoder.batches(test, len(test))
         return on_features._scored(rows, encoder, lambda: time.perf_counter() - shared.seconds)
 
@@ -209,7 +208,7 @@ def run_baseline(
 ) -> Evaluation:
     """A baseline gets the base features and the validation episodes that HDFA gets."""
     with encoder.autocast_backbone_only(), seeded(tasks.test.seed, encoder.device):
-        validation = list(encoder.batches(tasks.val, min(len(tasks.val), VALIDATION_EPISODES)))
+        validation = validation_batches(encoder, tasks.val)
         method, threshold = make(*encoder.classes(tasks.train), validation), math.inf
         if tasks.val.unknown:
             known = [

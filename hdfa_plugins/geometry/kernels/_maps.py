@@ -1,7 +1,7 @@
 # Triton reads a kernel's annotations as its own types, so only constants have them.
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""exp₀, log₀ and Möbius addition, of ball points and of tangent vectors. One program a vector."""
+"""exp₀, log₀, the lift to the hyperboloid, and Möbius addition. One program a vector."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,6 +52,33 @@ def _radial_backward(V, KAPPA, G, DV, DKAPPA, dim, BLOCK: tl.constexpr, INVERSE:
     dq = slope * tl.sum(g * v)
     tl.store(DV + at, gain * g + (2 * kappa * kappa * dq) * v, inside)
     tl.store(DKAPPA + row, 2 * kappa * norm2 * dq)
+
+
+@triton.jit
+def _lift_forward(X, KAPPA, OUT, dim, BLOCK: tl.constexpr):
+    row, at, inside = row_of(dim, BLOCK)
+    x, k4 = tl.load(X + at, inside, 0.0), 4 * tl.load(KAPPA + row) * tl.load(KAPPA + row)
+    norm2 = tl.sum(x * x)
+    gain, _ = sinhc(k4 * norm2)
+    tl.store(OUT + 3 * row, gain)
+    tl.store(OUT + 3 * row + 1, norm2 * gain * gain)
+    tl.store(OUT + 3 * row + 2, tl.sqrt(1 + k4 * norm2 * gain * gain))
+
+
+@triton.jit
+def _lift_backward(X, KAPPA, G, DX, DKAPPA, dim, BLOCK: tl.constexpr):
+    row, at, inside = row_of(dim, BLOCK)
+    x, kappa = tl.load(X + at, inside, 0.0), tl.load(KAPPA + row)
+    d_gain, d_norm2, d_time = (
+        tl.load(G + 3 * row),
+        tl.load(G + 3 * row + 1),
+        tl.load(G + 3 * row + 2),
+    )
+    norm2, k4 = tl.sum(x * x), 4 * kappa * kappa
+    gain, slope = sinhc(k4 * norm2)
+    dq = slope * (d_gain + 2 * d_norm2 * norm2 * gain) + d_time * gain / 2
+    tl.store(DX + at, 2 * (k4 * dq + d_norm2 * gain * gain) * x, inside)
+    tl.store(DKAPPA + row, 8 * kappa * norm2 * dq)
 
 
 @triton.jit
@@ -151,7 +178,7 @@ def _backward(
 ) -> Sequence[Tensor | None]:
     inputs = _broadcast(*inputs)
     found = [torch.empty_like(t) for t in inputs]
-    launch_rows(kernel, gradient.shape, *inputs, gradient.contiguous(), *found, **constants)
+    launch_rows(kernel, inputs[0].shape, *inputs, gradient.contiguous(), *found, **constants)
     return found
 
 
@@ -161,6 +188,16 @@ def radial_forward(*inputs: Tensor, inverse: bool) -> tuple[list[Tensor], list[T
 
 def radial_backward(gradient: Tensor, *inputs: Tensor, inverse: bool) -> Sequence[Tensor | None]:
     return _backward(_radial_backward, gradient, inputs, INVERSE=inverse)
+
+
+def lift_forward(*inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    x, kappa = _broadcast(*inputs)
+    launch_rows(_lift_forward, x.shape, x, kappa, out := x.new_empty(*x.shape[:-1], 3))
+    return [out], []
+
+
+def lift_backward(gradient: Tensor, *inputs: Tensor) -> Sequence[Tensor | None]:
+    return _backward(_lift_backward, gradient, inputs)
 
 
 def sum_forward(*inputs: Tensor, tangent: bool) -> tuple[list[Tensor], list[Tensor]]:

@@ -8,9 +8,9 @@ import triton
 from hdfa_plugins.geometry.kernels import (
     HandWritten,
     _distance,
-    _field,
     _losses,
     _maps,
+    _ode,
     _readout,
     _step,
 )
@@ -26,6 +26,7 @@ OPERATIONS = {
     "pairwise_distance": HandWritten(_distance.forward, _distance.backward),
     "expmap0": _variant(_maps.radial_forward, _maps.radial_backward, inverse=False),
     "logmap0": _variant(_maps.radial_forward, _maps.radial_backward, inverse=True),
+    "lift": HandWritten(_maps.lift_forward, _maps.lift_backward),
     "mobius_add": _variant(_maps.sum_forward, _maps.sum_backward, tangent=False),
     "translate": _variant(_maps.sum_forward, _maps.sum_backward, tangent=True),
     "geodesic_loss": _variant(_losses.forward, _losses.backward, geodesic=True),
@@ -33,5 +34,5 @@ OPERATIONS = {
     "riemannian_gradient": HandWritten(_step.riemannian_gradient),
     "inner_step": HandWritten(_step.step),
     "energies": HandWritten(_readout.energies),
-    "ode_field": HandWritten(_field.field),
+    "ode_step": HandWritten(_ode.forward, _ode.backward, _ode.takes),
 }
