@@ -62,7 +62,13 @@ class Recipe:
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
 RECIPES = {
     # Its backbone pools several layers by itself.
-    "small": Recipe("multiscale", Schedule(40, 0.1), Schedule(4, 0.02, batch_size=64), layers=()),
+    "small": Recipe(
+        "multiscale",
+        Schedule(25, 0.1, 80),
+        Schedule(4, 0.02, batch_size=64),
+        layers=(),
+        virtual_classes="rotations",
+    ),
     # The paper prints SGD for the base network and 3e-4 afterwards, which end far below its
     # figures. The base schedule is that of its baseline, IL2A (Zhu et al., 2021).
     # benchmarks/results/recipes.md compares rates for the steps.
