@@ -1,4 +1,4 @@
-"""Count the operations, the host synchronisations and the memory of each job. Needs no data."""
+"""Count the launches, the host synchronisations and the memory of each job. Needs no data."""
 
 import torch
 
@@ -16,20 +16,21 @@ def measure() -> dict[str, Counts]:
 def main() -> None:
     arguments(__doc__, data=False)
     rows = [
-        [name, f"{own.operations:,}", f"{own.synchronisations:,}", f"{own.peak_bytes / 1e6:.1f}"]
+        [name, f"{own.launches:,}", f"{own.synchronisations:,}", f"{own.peak_bytes / 1e6:.1f}"]
         for name, own in measure().items()
     ]
     write_page(
         "counts",
         "What each job asks of a GPU",
-        "The jobs run with default settings on an emulated device, in plain PyTorch, without "
-        "kernels or graphs. An operation is one that would launch work on the device; views are "
-        "free. At a synchronisation the host would wait for the device: it reads a value, the size "
-        "of a result or a solver's status. Memory is the most that the job's own tensors hold at "
-        "once. Episodes have 512 dimensions and 15 queries a class. A plugin step is Avalanche's "
-        "whole iteration, for a network of two layers, 60 classes and 64 new samples. The first "
-        "eight steps of an experience synchronise once or twice more, to read the labels.",
-        markdown(["Job", "Operations", "Host synchronisations", "Peak memory, MB"], rows),
+        "The jobs run with default settings on an emulated device, with kernels but without "
+        "graphs. Views launch nothing, and a solver counts as the loop that cuSOLVER makes of it. "
+        "At a synchronisation the host would wait for the device: it reads a value, the size of a "
+        "result or a solver's status, or makes a blocking copy. Memory is the most that the job's "
+        "own tensors hold at once. Episodes have 512 dimensions and 15 queries a class. A plugin "
+        "step is Avalanche's whole iteration, for a network of two layers, 60 classes and 64 new "
+        "samples. The first eight steps of an experience synchronise once or twice more, to read "
+        "the labels.",
+        markdown(["Job", "Launches", "Host synchronisations", "Peak memory, MB"], rows),
     )
 
 

@@ -20,8 +20,8 @@ from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distanc
 _WARM_UP = 4  # calls, after which a graph has been captured
 
 
-def on_kernels(step: Step) -> Step:
-    return within(partial(use_backend, "triton"), step)
+def in_pytorch(step: Step) -> Step:
+    return within(partial(use_backend, "torch"), step)
 
 
 def timed(device: str, *steps: Step) -> list[Cost]:
@@ -32,15 +32,15 @@ def timed(device: str, *steps: Step) -> list[Cost]:
 
 def job_rows(device: str) -> Iterator[list[str]]:
     for name, prepare in progress(JOBS.items(), "Jobs"):
-        plain, graphed = prepare(device), prepare(device, cuda_graph=True)
-        eager, *others = timed(device, plain, on_kernels(plain), graphed, on_kernels(graphed))
-        for how, ours in zip(("kernels", "graphs", "kernels and graphs"), others, strict=True):
-            yield beside(f"{name}, with {how}", ours, "eager PyTorch", eager)
+        plain = prepare(device, cuda_graph=False)
+        default, kernels, eager = timed(device, prepare(device), plain, in_pytorch(plain))
+        yield beside(f"{name}, by default", default, "eager PyTorch", eager)
+        yield beside(f"{name}, without graphs", kernels, "eager PyTorch", eager)
     episodes, work = Episodes(5, device), "Meta-training the paper's ODEs, 8 episodes, as a graph"
     graph = GraphedGradients(episodes.loss, episodes.parameters)
     single = within(straightforward.installed, partial(episodes.step, 0))
-    step = on_kernels(partial(graph, episodes.support, episodes.queries))
-    ours, eager, theirs = timed(device, step, episodes.step, single)
+    step = partial(graph, episodes.support, episodes.queries)
+    ours, eager, theirs = timed(device, step, in_pytorch(episodes.step), in_pytorch(single))
     yield beside(work, ours, "eager PyTorch", eager)
     yield beside(work, ours, "geoopt, 8 calls of", theirs, len(episodes.support))
 
@@ -60,14 +60,14 @@ def kernel_rows(device: str) -> Iterator[list[str]]:
     }
     for name, (own, geoopts, inputs) in maps.items():
         step = both_ways(own, *inputs)
-        ours, eager, theirs = timed(device, on_kernels(step), step, both_ways(geoopts, *inputs))
+        ours, eager, theirs = timed(device, step, in_pytorch(step), both_ways(geoopts, *inputs))
         yield beside(name, ours, "eager PyTorch", eager)
         yield beside(name, ours, "geoopt", theirs)
     steps = {
         f"The {own} loss, 200 classes": loss_step(own, 200, device) for own in ("geodesic", "paper")
     }
     for name, step in (steps | forward_steps(device)).items():
-        ours, eager = timed(device, on_kernels(step), step)
+        ours, eager = timed(device, step, in_pytorch(step))
         yield beside(name, ours, "eager PyTorch", eager)
 
 

@@ -113,23 +113,25 @@ def main() -> None:
     write_page(
         "recipes",
         "How the recipes were chosen",
-        f"Every run is of CIFAR-100 with {BASE} base classes, and of one seed. The first two tables "
-        "score a held-out tenth of the training images, on which a 95% interval is about ± 1.5.",
+        f"Every run is of CIFAR-100 with {BASE} base classes, and of one seed. The first two "
+        "tables score a held-out tenth of the training images, on which a 95% interval is about ± "
+        "1.5.",
         "## Virtual classes",
         "The `small` recipe's network learns the base classes in three ways, with equally many "
         "images through it. The last is the recipe's. It is then frozen, and `HDFA()` learns all "
         "classes from its features. The `strong` recipe trains its ResNet18 by the same code.",
         markdown(["Training", *classes], [[n, *cells(n, *_ACCURACIES)] for n in BASE_TRAINING]),
         "## The learning rate of the paper's steps",
-        f"This is the paper's method after the first {VALIDATED_STEPS} steps, from a given ResNet18. "
-        "The paper prints 0.0003. The network has trained on the base classes' held-out images, so "
-        "their column favours a low rate, which leaves the network as it was.",
+        f"This is the paper's method after the first {VALIDATED_STEPS} steps, from a given "
+        "ResNet18. The paper prints 0.0003. The network has trained on the base classes' held-out "
+        "images, so their column favours a low rate, which leaves the network as it was.",
         markdown(
             ["Rate", *classes], [[f"{r:g}", *cells(f"rate {r:g}", *_ACCURACIES)] for r in RATES]
         ),
         "## bfloat16 on a CPU",
-        f"This is the `small` recipe with our default, through all {STEPS} steps. On the 10,000 test "
-        "images a 95% interval is about ± 1. The epoch is one on the base classes, timed by itself.",
+        f"This is the `small` recipe with our default, through all {STEPS} steps. On the 10,000 "
+        "test images a 95% interval is about ± 1. The epoch is one on the base classes, timed by "
+        "itself.",
         markdown(
             ["Precision", "Seconds an epoch", "Final accuracy", "Average accuracy"],
             [

@@ -32,13 +32,13 @@ def wanted(ctx: Any) -> list[bool]:
     ]
 
 
-def on_host(values: Tensor) -> Tensor:
-    """`values.cpu()`, which a device is asked for only once until they change."""
+def on_host(values: Tensor) -> Any:
+    """Flags or ids as an array, which a device is asked for only once until they change."""
     if is_traced() or values.is_inference():
         return values
     version, copy = _copies.get(values, (None, None))
     if version != values._version:
-        _, copy = _copies[values] = values._version, values.detach().cpu()
+        _, copy = _copies[values] = values._version, values.cpu().numpy()
     return copy
 
 

@@ -52,7 +52,7 @@ class From(NamedTuple):
 def stand_in_counts():
     """Counting registers a device for the whole process, so tests/devices/test_counts.py has it."""
     return SimpleNamespace(
-        Counts=None, count=lambda _: SimpleNamespace(operations=1, synchronisations=0, peak_bytes=1)
+        Counts=None, count=lambda _: SimpleNamespace(launches=1, synchronisations=0, peak_bytes=1)
     )
 
 

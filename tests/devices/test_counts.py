@@ -7,17 +7,18 @@ from pathlib import Path
 
 import pytest
 
-# Operations, synchronisations and megabytes. The first and the last leave a little room, for
-# other versions of PyTorch.
+# Launches, synchronisations and megabytes. The first and the last leave a little room, for other
+# versions of PyTorch.
 MOST = {
     "Fit 1,000 classes of 20 × 128": (5600, 20, 105),
     "One answer among them": (140, 2, 0.3),
+    "Fit 100 classes of 500 × 512": (4000, 20, 900),
     "A 5-way 5-shot episode": (1000, 0, 3),
     "An episode with its gradient": (3100, 0, 4),
     "8 episodes with their gradient": (3100, 0, 30),
-    "A plugin step": (800, 0, 2.2),
-    "A plugin step beside Replay": (800, 0, 2.2),
-    "A plugin step of the paper's method": (1300, 9, 2),
+    "A plugin step": (350, 0, 2.2),
+    "A plugin step beside Replay": (350, 0, 2.2),
+    "A plugin step of the paper's method": (1400, 0, 2),
     "A meta-training step of 8 episodes": (4300, 0, 27),
 }
 CODE = """
@@ -28,7 +29,16 @@ def known(device):
     x = torch.ones(1000).to(device)
     return lambda: (x.view(10, 100).mT, float((x + x).sum()), x[x > 0], x.cpu())
 
-print(json.dumps(counts.measure() | {"known": counting.count(known)}))
+def copies(device):
+    x = torch.ones(9)
+    return lambda: (x.to(device)[[0, 1]], x.to(device, non_blocking=True), x[:0].to(device))
+
+def solvers(device):
+    x = torch.ones(3, 40, 40).to(device)
+    return lambda: (torch.linalg.qr(x), torch.linalg.eigh(x), torch.linalg.eigh(x[:, :9, :9]))
+
+by_eye = {job.__name__: counting.count(job) for job in (known, copies, solvers)}
+print(json.dumps(counts.measure() | by_eye))
 """
 
 
@@ -41,9 +51,11 @@ def counted():
 
 def test_the_counter_is_right_on_a_job_that_can_be_counted_by_eye(counted):
     assert counted["known"] == [6, 3, 5000]
+    assert counted["copies"][:2] == [4, 2]
+    assert counted["solvers"][:2] == [3 * 35 + 3 * 100 + 100, 2]
 
 
 @pytest.mark.parametrize("job", MOST)
 def test_no_job_has_grown(job, counted):
-    (operations, synchronisations, peak), most = counted[job], MOST[job]
-    assert 0 < operations <= most[0] and synchronisations <= most[1] and peak <= most[2] * 1e6
+    (launches, synchronisations, peak), most = counted[job], MOST[job]
+    assert 0 < launches <= most[0] and synchronisations <= most[1] and peak <= most[2] * 1e6

@@ -7,13 +7,16 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.cost import jobs
-from hdfa_plugins import HDFA, Settings
-from hdfa_plugins._support import cuda_graphs
+from hdfa_plugins import HDFA, HyperbolicClassifier, Settings
+from hdfa_plugins._support import graph_cache
+from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.learn2learn import FewShotLearner, HDFAHead, OpenSetTasks
+from tests.avalanche.support import classic, mlp, naive
 from tests.learn2learn.support import three
 from tests.support import recorded_graphs
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+pytestmark = pytest.mark.filterwarnings("error:HDFA could not capture")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -24,11 +27,11 @@ def device(request, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
     yield request.param
-    cuda_graphs._graph.cache_clear()
+    graph_cache._cache.cache_clear()
     assert replays
 
 
-def episodes(device, count=6):
+def episodes(device, count=7):
     return [torch.randn(10, 12, device=device, requires_grad=True) for _ in range(count)]
 
 
@@ -53,7 +56,7 @@ def test_second_derivatives_unequal_shots_and_another_heads_weights(device):
         loss_of(head, x, [0, 0, 0, 1, 1, 2])
     other, found = copy.deepcopy(head), []
     other.core.estimator.odes.classes.start.add_(0.5)
-    eager = HDFAHead().to(device)
+    eager = HDFAHead(cuda_graph=False).to(device)
     loss_of(eager, xs[0])
     eager.load_state_dict(other.state_dict())
     for own in (other, eager, head):
@@ -97,3 +100,18 @@ def test_a_classifiers_meta_training(preset, device, monkeypatch):
     x, y = torch.randn(80, 6, device=device), torch.arange(80) % 10
     settings = (preset(meta_steps=5, inner_steps=1, cuda_graph=own) for own in (True, False))
     assert_close(*(HDFA(own).fit(x, y).predict_proba(x) for own in settings), **CLOSE)
+
+
+@pytest.mark.parametrize("paper", [False, True])
+def test_the_plugins_loss_terms(paper, device, monkeypatch):
+    if device == "cpu":  # Only the steps are captured, and the fits between them stay as they are.
+        monkeypatch.setattr("hdfa_plugins.core.inner_loop.replayed", lambda _, f, *given: f(*given))
+    weights = []
+    for graph in (True, False):
+        torch.manual_seed(0)
+        preset = Settings.paper(meta_steps=0, inner_steps=2) if paper else Settings(inner_steps=2)
+        model = mlp(HyperbolicClassifier(16) if paper else None)
+        plugin = HDFAPlugin(preset, cuda_graph=graph)
+        naive(model, plugin, device=device, train_epochs=6).train(classic().train_stream[:2])
+        weights.append(list(model.parameters()))
+    assert_close(*weights, **CLOSE)

@@ -80,4 +80,5 @@ def install(monkeypatch):
     for name, part in parts.items():
         monkeypatch.setattr(torch.cuda, name, part)
     monkeypatch.setattr(graph_cache, "_on_gpu", lambda tensor: True)
+    monkeypatch.setattr(graph_cache._Cache, "has_warned", False)
     graph_cache._cache.cache_clear()
