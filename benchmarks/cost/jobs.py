@@ -32,9 +32,9 @@ def fit(
     return partial(HDFA(**changes).fit, x, np.arange(classes).repeat(samples))
 
 
-def answer(device: str, **changes: Any) -> Step:
-    model: Any = fit(device, **changes)()
-    return partial(model.predict_proba, torch.randn(1, WIDTH).to(device))
+def answer(device: str, queries: int = 1, width: int = WIDTH, **changes: Any) -> Step:
+    model: Any = fit(device, width=width, **changes)()
+    return partial(model.predict_proba, torch.randn(queries, width).to(device))
 
 
 def episode(
@@ -86,6 +86,9 @@ def meta_step(device: str, **changes: Any) -> Step:
 JOBS: dict[str, Callable[..., Step]] = {
     "Fit 1,000 classes of 20 × 128": fit,
     "One answer among them": answer,
+    "10,000 answers among 1,000 classes of 512 dimensions": partial(
+        answer, queries=10_000, width=512
+    ),
     "Fit 100 classes of 500 × 512": partial(fit, classes=100, samples=500, width=512),
     "A 5-way 5-shot episode": partial(episode, gradient=False),
     "An episode with its gradient": episode,

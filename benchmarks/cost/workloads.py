@@ -60,16 +60,16 @@ def loss_step(kind: Loss, count: int, device: str = "cpu", learned: bool = False
 
 
 def forward_steps(device: str, classes: int = 1000, queries: int = 1024) -> dict[str, Step]:
-    """The work of the kernels that have no backward pass."""
+    """The work of the kernels that serve fits and answers."""
     x = torch.randn(classes, 20, 128, device=device)
     model = HDFA().fit(x.flatten(0, 1), torch.arange(classes).repeat_interleave(20)).module()
     ode, weights = pretrained_odes().classes.to(device), x[:, 0] / 20
-    inputs = {name: x[:, 0, k, None] for k, name in enumerate(ode.inputs)}
-    others = Neighbours(torch.randint(classes, (classes, 4), device=device), x[:, 0, :4].softmax(1))
+    inputs = {name: x[:WAYS, 0, k, None] for k, name in enumerate(ode.inputs)}
+    others = Neighbours(torch.randint(WAYS, (WAYS, 4), device=device), x[:WAYS, 0, :4].softmax(1))
     one = x.new_ones(1, 1)
     steps = {
         "The readout, forward": partial(model, x.flatten(0, 1)[:queries]),
-        "An ODE, forward": partial(ode, inputs, others, True, True),
+        "An episode's class ODE, forward": partial(ode, inputs, others, True, True),
         "10 inner steps, forward": partial(
             descend_normalised, torch.sin, weights, one, 10, one / 50, one
         ),

@@ -2,16 +2,20 @@
 
 import math
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import timm
 import torch
+from safetensors.torch import load_file
 from scipy.io import savemat
+from transformers import AutoModel, ViTConfig, ViTModel
 from typer.testing import CliRunner
 
-from benchmarks.published import runs, tables
+from benchmarks import pages
+from benchmarks.published import overview, runs, tables
 from benchmarks.published.__main__ import app
 from benchmarks.published.comparison import choose_cells, compare, markdown
 from benchmarks.published.datasets import XLSA17
@@ -44,6 +48,8 @@ def command(plan, *arguments):
 
 def test_every_figure_has_its_cell_and_every_cell_its_figure():
     cells = {cell for table in tables.TABLES.values() for cell in table.cells}
+    assert {cell for cell, _ in tables.best_figures()} <= cells
+    cells -= set(tables.TABLES["further"].cells)
     assert {cell for cell, method, _ in tables.figures() if method == "paper"} == cells
     assert {cell for cell, *_ in tables.figures()} == cells
     assert len(choose_cells("fewshot", "paper", ["CUB"])) == 4
@@ -211,3 +217,39 @@ def test_bad_input_is_named(arguments, message, plan):
     result = command(plan, *arguments)
     assert result.exit_code == 1
     assert message in result.stderr
+
+
+def test_the_full_scale_target_runs_its_cells_once_and_writes_their_page(
+    plan, write, monkeypatch, tmp_path
+):
+    write("cifar100", classes=8, samples=5)
+    monkeypatch.setattr(pages, "RESULTS", tmp_path)
+    monkeypatch.setattr(overview, "_PLAN", plan)
+    monkeypatch.setattr(overview, "_lay_out", lambda *_: None)
+    monkeypatch.setattr(overview, "UNPACKED", plan.root)
+    only = "cifar100,B50-S5-E0,hdfa cifar100,B60-S8-K5,gaussian"
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--scale", "full", "--only", only])
+    overview.main()
+    page = (tmp_path / "published.md").read_text()
+    assert (
+        "| cifar100 B50-S5-E0 | Our default | resnet18, `strong` | no exemplars; 2 networks" in page
+    )
+    assert "| cifar100 B60-S8-K5 | Gaussians on the frozen network | resnet18, `strong`" in page
+    monkeypatch.setattr(runs, "run", None)
+    overview.main()
+
+
+def test_given_weights_must_suit_every_chosen_cell(plan):
+    with pytest.raises(ValueError, match="need 3 different ones"):
+        compare("incremental", replace(plan, weights=plan.root / "base.safetensors"))
+
+
+def test_a_frozen_transformers_features_are_made_once(plan, write, monkeypatch):
+    write("cifar100", classes=8, samples=5)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 6, "num_attention_heads": 1}
+    config = ViTConfig(intermediate_size=8, patch_size=112, **sizes)
+    monkeypatch.setattr(AutoModel, "from_pretrained", lambda name: ViTModel(config))
+    rows = compare("further", replace(plan, recipe="strong"), ["vit-b16"], ["ncm", "hdfa"])
+    assert {row.method for row in rows} == {"ncm", "hdfa"}
+    (stored,) = plan.cache.glob("vit-*/*.safetensors")
+    assert load_file(stored)["features"].shape[1] == 3 * 8

@@ -21,7 +21,7 @@ from benchmarks.catalogue import SCRIPTS
 from benchmarks.cost import jobs, timing, workloads
 from benchmarks.elsewhere.graph_networks import Training
 from benchmarks.gain import mechanisms, parts, recovery_trial
-from benchmarks.incremental import against_freezing, pretrained
+from benchmarks.incremental import against_freezing, layers, models, pretrained
 from benchmarks.published import overview
 from hdfa_plugins.core import settings as presets
 from hdfa_plugins.core.estimators.pretrained import CLASS_STATE, TASK_STATE
@@ -41,6 +41,19 @@ CLINC = {"clinc": "clinc150-minilm"}
 SMALL_SETUP = against_freezing.SETUPS["scratch"]._replace(
     model=partial(against_freezing._mlp, tiny_data.DIM, 6), epochs=1, base=4, classes=6, samples=10
 )
+
+
+TINY_RECIPE = incremental_recipes.Recipe("small", ONE_EPOCH, ONE_EPOCH, size=8)
+TINY_PAIR = layers.Pair(
+    partial(models.perceptron, 4),
+    lambda data: (torch.randn(400, 4).__getitem__, torch.arange(400) % 20),
+    *(5, 4, 2, 1),
+)
+
+
+class TinyModel(nn.Sequential):
+    def __init__(self):
+        super().__init__(*models.perceptron(4)[:-1])
 
 
 class From(NamedTuple):
@@ -266,29 +279,38 @@ TINY = {
         "--seeds 1 --jobs 1",
         {"SETS": CLINC, "NAMES": ["ncm"], "FEATURES": FEATURES},
     ),
-    "cost.precision": (
-        "--seeds 1",
-        {
-            "BASE": 38,
-            "STEPS": 1,
-            "RECIPE": incremental_recipes.Recipe("small", ONE_EPOCH, ONE_EPOCH, size=8),
-            "open_stream": From(lambda own: lambda *a, **k: own(*a, **k).first(1)),
-            "hdfa_plugins.experiments.backbones._FROM_SCRATCH": {"small": tiny_data.backbone},
-            "hdfa_plugins.experiments.training._CPU_BFLOAT16": ["cpu_name"],
-        },
-    ),
-    "published.reproduction": (
+    "incremental.recipes": (
         "",
         {
             "BASE": 38,
             "STEPS": 1,
             "RATES": [0.01],
+            "SMALL": TINY_RECIPE,
+            "BASE_TRAINING": From(
+                lambda own: {
+                    name: replace(TINY_RECIPE, virtual_classes=recipe.virtual_classes)
+                    for name, recipe in own.items()
+                }
+            ),
+            "PRECISIONS": ["bfloat16"],
             "hdfa_plugins.experiments.incremental.methods.LEAST_STEPS": 1,
-            "INCREMENTAL": ["paper"],
-            "EPISODIC": ["whitened"],
-            "SHOTS": [1],
-            "EPISODES": 2,
             "hdfa_plugins.experiments.weights.make_backbone": lambda *_, **__: tiny_data.backbone(),
+            "hdfa_plugins.experiments.backbones._FROM_SCRATCH": {"small": tiny_data.backbone},
+            "hdfa_plugins.experiments.training._CPU_BFLOAT16": ["cpu_name"],
+        },
+    ),
+    "incremental.layers": ("--seeds 1 --jobs 1", {"PAIRS": {"Tiny": TINY_PAIR}}),
+    "incremental.lora": (
+        "--seeds 1 --jobs 1",
+        {"PAIRS": {"Tiny": TINY_PAIR}, "RATES": {"hdfa": (0.01,), "gaussian": (0.01, 0.02)}},
+    ),
+    "episodes.layers": (
+        "--episodes 2",
+        {
+            "PAIRS": {"Tiny": TINY_PAIR._replace(model=TinyModel, epochs=0)},
+            "CLASSES": (5, 5, 5),
+            "SHOTS": (1,),
+            "CHOOSING": 2,
         },
     ),
     "published.overview": (
