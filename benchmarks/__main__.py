@@ -24,15 +24,15 @@ def run(script: Script, data: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, help="see docs/benchmarks.md")
-    parser.add_argument("pages", nargs="*", help="only these, such as suite; by default all")
+    parser.add_argument("pages", nargs="*", help="only these pages or scripts, such as suite")
     args = parser.parse_args()
     if args.data is not None and not args.data.is_dir():
         parser.error(f"{args.data} is not a folder. docs/benchmarks.md says what it must hold.")
-    if unknown := set(args.pages).difference(*(script.written for script in SCRIPTS)):
+    if unknown := set(args.pages).difference(*(script.words for script in SCRIPTS)):
         parser.error(f"There is no page {min(unknown)}. `python -m benchmarks` lists them.")
-    chosen = [s for s in SCRIPTS if not args.pages or set(args.pages) & set(s.written)]
+    chosen = [s for s in SCRIPTS if not args.pages or set(args.pages) & s.words]
     for script in chosen:
-        print(f"{', '.join(script.written):28}{script.minutes:4} minutes  {script.name}")
+        print(f"{script.page:14}{script.minutes:4} minutes  {script.name}")
     print(f"In all, about {sum(script.minutes for script in chosen):,} minutes of one core.")
     raise SystemExit(bool(args.data and [s for s in chosen if not run(s, args.data)]))
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from scipy import stats
 
-from hdfa_plugins._support.atomic import atomic_path
+from benchmarks.catalogue import QUESTIONS
+from hdfa_plugins._support.atomic import atomic_path, one_writer
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -64,20 +65,30 @@ def machine() -> str:
     )
 
 
-def write_page(name: str | Path | None, title: str, *paragraphs: str, origin: str = "") -> None:
-    """Print the page and write it, with the running command, the hardware and the commit.
+def section(title: str, *paragraphs: str, origin: str = "") -> str:
+    """Under the title come the running command, the hardware and the commit.
 
-    A page that gathers several runs gives their hardware and commits as its `origin`.
+    A section that gathers several runs gives their hardware and commits as its `origin`.
     """
     spec = sys.modules["__main__"].__spec__
     script = spec.name.removesuffix(".__main__") if spec else ""
     words = ["DATA" if Path(word).is_dir() else word for word in sys.argv[1:]]
-    command, origin = (
-        shlex.join(["python", "-m", script, *words]),
-        origin or f"{machine()}. Commit {COMMIT}.",
-    )
-    page = "\n\n".join([f"# {title}", f"    {command}", origin, *paragraphs]) + "\n"
-    print(page)
-    if name is not None:
-        with atomic_path(name if isinstance(name, Path) else RESULTS / f"{name}.md") as scratch:
-            scratch.write_text(page, encoding="utf-8")
+    command = shlex.join(["python", "-m", script, *words])
+    origin = origin or f"{machine()}. Commit {COMMIT}."
+    return "\n\n".join([f"## {title}", f"    {command}", origin, *paragraphs]) + "\n"
+
+
+def write_section(page: str | None, title: str, *paragraphs: str, origin: str = "") -> None:
+    """Print a section, and put it on the `page`, in place of any that has its title."""
+    print(text := section(title, *paragraphs, origin=origin))
+    if page is not None:
+        with one_writer(path := RESULTS / f"{page}.md"), atomic_path(path) as scratch:
+            kept = sections_of(path) if path.exists() else {}
+            parts = [f"# {QUESTIONS[page]}\n", *(kept | {title: text}).values()]
+            scratch.write_text("\n".join(parts), encoding="utf-8")
+
+
+def sections_of(page: Path) -> dict[str, str]:
+    """By their titles."""
+    _, *parts = page.read_text(encoding="utf-8").split("\n## ")
+    return {part.partition("\n")[0]: f"## {part}" for part in parts}

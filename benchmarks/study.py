@@ -71,4 +71,4 @@ class Study:
         if not self.tried:
             return "`--tune` chooses the settings again on validation data, and lists all it tries."
         heading = ["Method", "Settings", "Validation, one seed"]
-        return f"## Every setting tried\n\n{markdown(heading, self.tried)}"
+        return f"### Every setting tried\n\n{markdown(heading, self.tried)}"

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.classifier import scarce
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, spread, write_page
+from benchmarks.pages import markdown, spread, write_section
 from benchmarks.parallel import in_parallel
 from hdfa_plugins import HDFA
 from hdfa_plugins.core.statistics import within_classes
@@ -124,7 +124,7 @@ def main() -> None:
         return list(map(spread, np.subtract(on, off)))
 
     names = list(TITLES.values())
-    write_page(
+    write_section(
         "few_samples",
         "Any number of classes and samples",
         "The first 60% of the classes, in the order `RandomState(1993)`, have all their samples, "
@@ -136,7 +136,7 @@ def main() -> None:
         "**The pretrained ODEs trained on the training samples of both text sets, but on no "
         "class of CIFAR-100.** [The suite](suite.md) has data that they never saw.",
         markdown(["Work", *names], [[work, *cells(DEFAULT, key)] for work, key in ROWS.items()]),
-        "## Controls",
+        "### Controls",
         f"Means, as {' / '.join(names)}. Without ODEs, the statistical estimates are augmented, "
         "and the readout's states are the best constants. Distances use only the weights.",
         markdown(
@@ -144,18 +144,18 @@ def main() -> None:
         ),
         "What the ODEs add by the distance readout, where they act only through the augmentation:",
         markdown(["Work", *names], [[w, *gains(k)] for w, k in list(ROWS.items())[:5]]),
-        "## Raw tables",
+        "### Raw tables",
         "None of the four real tables was in the meta-training; generated lines and grids were. "
         "Their columns' scales span six decades. Accuracy over two rounds of five folds.",
         markdown(
             ["Table", "HDFA", "LDA"], [[n, f"{a:.1f}", f"{b:.1f}"] for n, a, b in scarce.tables(0)]
         ),
-        "## Without base classes",
+        "### Without base classes",
         unfitted_head(args.data),
     )
     methods = ("HDFA", "Top probability", "Nearest mean", "Relative Mahalanobis")
-    write_page(
-        "unknown",
+    write_section(
+        "few_samples",
         "Unknown inputs",
         "The classifier learns 60% of the classes, and the other 40% are unknown. For the last "
         "column it learns all of CLINC150, whose own 1,000 out-of-scope texts are unknown. Cells "

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from benchmarks.inputs import arguments
 from benchmarks.network_features import LAYERS, RESNET18S, network_features
-from benchmarks.pages import markdown, paired, write_page
+from benchmarks.pages import markdown, paired, write_section
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import FeatureSet
 from hdfa_plugins.experiments.incremental.baselines import GaussianClassifier
@@ -46,8 +46,8 @@ def main() -> None:
             cells = [" / ".join(f"{s[g].mean():.1f}" for g in groups) for s in (ours, *theirs)]
             lead = paired((ours - max(theirs, key=torch.mean)).numpy())
             rows.append([f"`{name}`, {layers}", *cells, lead])
-    write_page(
-        "own_features",
+    write_section(
+        "suite",
         "A network's own features",
         "Each frozen ResNet18 trained on the first 50 or 10 classes of CIFAR-100, and then gives "
         "features of all 100. The pretrained ODEs have seen neither these networks nor these "

@@ -18,7 +18,7 @@ from sklearn.svm import SVC
 from threadpoolctl import threadpool_limits
 
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, spread, write_page
+from benchmarks.pages import markdown, spread, write_section
 from benchmarks.parallel import in_parallel
 from hdfa_plugins import HDFA
 from hdfa_plugins.classifier.hdfa import snapshot_of
@@ -141,7 +141,7 @@ def main() -> None:
         means = (spread(np.mean([found[n, "5", key] for n in sets], 0), 2) for key in keys)
         return markdown(["Data", *keys], [*rows, ["Mean", *means]])
 
-    write_page(
+    write_section(
         "suite",
         "Twelve data sets that the ODEs never saw",
         "Scores are the balanced accuracy on the test rows, and ± is the standard deviation of "
@@ -159,11 +159,11 @@ def main() -> None:
         ),
         "Each cell has HDFA's score, and then its lead.",
         markdown(["Data", *REGIMES], [[n, *(cell(n, r) for r in REGIMES)] for n in names]),
-        "## Augmented features for another classifier",
+        "### Augmented features for another classifier",
         f"Logistic regression on 5 real samples a class, or on {DRAWS} a class that are drawn from "
         "what those show. It gets them centred and of unit length.",
         at_five(EMBEDDINGS, SAMPLED),
-        "## Known inputs that are rejected",
+        "### Known inputs that are rejected",
         "The percentage when 5 is asked for, from 5 samples a class. For the second column, 60% of "
         "the classes are fitted, saved and loaded, and the others are then added.",
         at_five(names, REJECTED),

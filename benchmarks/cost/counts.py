@@ -5,7 +5,7 @@ import torch
 from benchmarks.cost.counting import Counts, count
 from benchmarks.cost.jobs import JOBS
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 
 
 def measure() -> dict[str, Counts]:
@@ -19,8 +19,8 @@ def main() -> None:
         [name, f"{own.launches:,}", f"{own.synchronisations:,}", f"{own.peak_bytes / 1e6:.1f}"]
         for name, own in measure().items()
     ]
-    write_page(
-        "counts",
+    write_section(
+        "speed",
         "What each job asks of a GPU",
         "The jobs run with default settings on an emulated device, with kernels but without "
         "graphs. Views launch nothing, and a solver counts as the loop that cuSOLVER makes of it. "

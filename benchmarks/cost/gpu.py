@@ -12,7 +12,7 @@ from benchmarks.cost.jobs import JOBS
 from benchmarks.cost.timing import CELLS, HEADING, Cost, beside, measure, within
 from benchmarks.cost.workloads import DIM, Episodes, Step, both_ways, forward_steps, loss_step
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins._support.cuda_graphs import GraphedGradients
 from hdfa_plugins._support.messages import progress
 from hdfa_plugins.geometry import expmap0, logmap0, mobius_add, pairwise_distance, use_backend
@@ -76,10 +76,10 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no CUDA GPU. For a CPU, run benchmarks.cost.speed.")
     torch.manual_seed(0)
-    write_page(
-        "gpu",
+    write_section(
+        "speed",
         f"Speed on an {torch.cuda.get_device_name()}",
-        f"{CELLS} A graph's own memory is not counted. The jobs are those of counts.md. Kernels "
+        f"{CELLS} A graph's own memory is not counted. The jobs are those counted above. Kernels "
         "run forward and backward, unless their row says otherwise.",
         markdown(HEADING, list(job_rows("cuda"))),
         markdown(HEADING, list(kernel_rows("cuda"))),

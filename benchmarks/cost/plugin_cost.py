@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.cost.strategies import naive, one_step, stream
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.incremental.comparison import without_avalanche_warnings
@@ -91,8 +91,8 @@ def main() -> None:
     with without_avalanche_warnings():
         scale = [scale_row(dim, 50) for dim in WIDTHS]
         steps = step_rows()
-    write_page(
-        "plugin_cost",
+    write_section(
+        "speed",
         "The plugin's cost",
         f"One step on {DEVICE}: ResNet18 at 32 px, 64 new and 64 remembered images, 100 "
         f"classes. Medians of {ROUNDS} alternating rounds. Distillation there is the squared "

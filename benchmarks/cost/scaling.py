@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import pages
 from benchmarks.inputs import CIFAR_FEATURES, arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from benchmarks.parallel import in_processes
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import read_features
@@ -150,8 +150,8 @@ def main() -> None:
         for n in COUNTS
     ]
     times.append(["One prediction among 1,000", *(runs[m, COUNTS[1]]["predict"] for m in METHODS)])
-    write_page(
-        "scaling",
+    write_section(
+        "speed",
         "Speed against LDA",
         f"CPU time on one thread, at {DIM} dimensions, with default settings. A fit is timed up to "
         'its first answer. LDA is `LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1)`, '

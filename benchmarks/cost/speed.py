@@ -10,7 +10,7 @@ from benchmarks.cost import jobs, straightforward
 from benchmarks.cost.timing import CELLS, HEADING, Cost, beside, measure, uses_cpu_time, within
 from benchmarks.cost.workloads import DIM, Episodes, both_ways, loss_step
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins._support.messages import import_learn2learn, progress
 from hdfa_plugins.core.settings import Settings
 from hdfa_plugins.geometry import pairwise_distance
@@ -69,7 +69,7 @@ def main() -> None:
     arguments(__doc__, data=False)
     torch.manual_seed(0)
     settings, sections = Settings(), (job_rows, distance_rows, episode_rows, loss_rows)
-    write_page(
+    write_section(
         "speed",
         "Speed on a CPU",
         f"{CELLS} Times are {'CPU' if uses_cpu_time() else 'elapsed'} times, in float32. From the "

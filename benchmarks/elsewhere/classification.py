@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.elsewhere.classification_run import Recipe, run_classification
 from benchmarks.inputs import arguments, cifar_images
-from benchmarks.pages import write_page
+from benchmarks.pages import write_section
 from benchmarks.study import Choice, Study
 from hdfa_plugins.data import read_images
 from hdfa_plugins.experiments.fingerprints import fingerprint
@@ -70,8 +70,8 @@ def main() -> None:
 
     study = Study(run, fingerprint(pixels, labels, train, validation, EPOCHS, BATCH))
     chosen = tune(study) if options.tune else TUNED
-    write_page(
-        "classification",
+    write_section(
+        "elsewhere",
         "General classification",
         f"**The protocol differs from the paper's** (CIFAR-10, WRN-28-10): {len(labels.unique())} "
         f"classes of CIFAR-100 at {SIZE} px, {int(train.sum()):,} training images, the `small` "

@@ -7,7 +7,7 @@ import torch
 from benchmarks.elsewhere.graph_data import Graph, read_graph
 from benchmarks.elsewhere.graph_networks import DIM, Training, f1, refit, train
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, paired, write_page
+from benchmarks.pages import markdown, paired, write_section
 from hdfa_plugins._support.messages import progress
 
 BASELINE, AUGMENTED = "HGCN", "HGCN + HDFALoss"
@@ -71,8 +71,8 @@ def main() -> None:
         ]
         for name, values in scores.items()
     ]
-    write_page(
-        f"graphs_{options.graph.lower()}",
+    write_section(
+        "elsewhere",
         f"Graph node classification: {options.graph}",
         f"Test F1, as the mean and deviation of {options.runs} runs. Gains are paired by seed, "
         "with 95% intervals. F1 is that of class 1 for two classes, and accuracy for more.",

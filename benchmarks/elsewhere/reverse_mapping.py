@@ -12,7 +12,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor, nn
 
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins import HDFA, plots
 from hdfa_plugins.experiments.report import save_figure
 
@@ -88,8 +88,8 @@ def main() -> None:
     grid |= {f"synthetic {k + 1}": made["synthetic"][:, k] for k in range(SHOWN)}
     grid |= {"second parent": parents[:, 1]}
     save_figure(plots.image_grid({name: 1 - row for name, row in grid.items()}), options.picture)
-    write_page(
-        "reverse_mapping",
+    write_section(
+        "elsewhere",
         "Reverse mapping",
         f"scikit-learn's digits, one seed, {DRAWS} features for each of 10 real and {PAIRS} "
         "synthetic classes. An image is read by its 5 nearest real images in pixel space. A "

@@ -55,8 +55,8 @@ def main() -> None:
             learner = FewShotLearner(seed=args.seed).fit(tasks.train, tasks.val)
             rates = [f"{rate(learner, data, split.test, own):.1f}" for own in SUPPORTS.values()]
             rows.append([f"{name}, 5 × {shots}", *rates])
-    pages.write_page(
-        "any_support",
+    pages.write_section(
+        "supports",
         "Rejection with any support",
         "The percent of known queries that are rejected where 5 are asked for, on the test "
         "classes. A column is a support, as ways × shots or as each class's shots. A cell has "

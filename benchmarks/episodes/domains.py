@@ -89,8 +89,8 @@ def main() -> None:
                 row += cells(learner, asked)
             rows.append(row)
     columns = ["Cosine", "Learner without the check", "Learner"]
-    pages.write_page(
-        None if args.validate else "domains",
+    pages.write_section(
+        None if args.validate else "supports",
         "Fitted on one domain, and asked about another",
         "`FewShotLearner()` is fitted at one shot, on ResNet18 features of images or MiniLM "
         f"features of texts. Each row has {args.episodes:,} five-way episodes. The first column of "

@@ -43,9 +43,9 @@ def section(title: str, results: Sequence[Result]) -> str:
         [r.method, *(cell(r, *keys) for keys in columns.values()), f"{r.seconds:.0f}"]
         for r in results
     ]
-    return f"## {title}\n\n" + pages.markdown(["Method", *columns, "Seconds"], rows)
+    return f"### {title}\n\n" + pages.markdown(["Method", *columns, "Seconds"], rows)
 
 
-def write_page(name: str, title: str, summary: str, sections: Sequence[str]) -> None:
+def write_section(name: str, title: str, summary: str, sections: Sequence[str]) -> None:
     summary += " Scores are percent, and ± is a 95% interval."
-    pages.write_page(name, title, summary, *sections)
+    pages.write_section(name, title, summary, *sections)

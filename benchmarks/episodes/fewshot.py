@@ -1,6 +1,6 @@
 """Five-way few-shot accuracy on ResNet18 features of CIFAR-100."""
 
-from benchmarks.episodes.episode_tables import METHODS, cifar, section, write_page
+from benchmarks.episodes.episode_tables import METHODS, cifar, section, write_section
 from benchmarks.inputs import SPLITS, arguments
 from hdfa_plugins.experiments.episodic.comparison import run_episodes
 
@@ -18,7 +18,7 @@ def main() -> None:
         f"ImageNet ResNet18 features, test classes, 5 ways, 15 queries a class, {args.episodes:,} "
         "shared episodes. Δ is the paired difference to `whitened`. Seconds include training."
     )
-    write_page("fewshot", "Few-shot", summary, sections)
+    write_section("episodes", "Few-shot", summary, sections)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from benchmarks.incremental.layers import PAIRS, Pair
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.layers.reading import narrowed
@@ -69,8 +69,8 @@ def main() -> None:
         ["Mean", "", *(text for gain in np.mean(means, 0) for text in ("", f"{gain:+.1f}"))]
     )
     columns = (text for shots in SHOTS for text in (f"Last layer, {shots}-shot", "Gain"))
-    write_page(
-        "episode_layers",
+    write_section(
+        "layers",
         "Earlier layers in episodes",
         "The accuracy of `FewShotLearner(backbone, layers=[])` in five-way episodes, and what "
         f'"auto" gains on it. Of each data set, {CLASSES[0]} classes of {SAMPLES} samples train, '

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 
 from benchmarks.finished import once
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, spread, write_page
+from benchmarks.pages import markdown, spread, write_section
 from hdfa_plugins._support.messages import progress
 from hdfa_plugins.core.settings import FINE_TUNING_STEPS, Settings
 from hdfa_plugins.data import ClassSplit
@@ -127,8 +127,8 @@ def main() -> None:
         [name, spread((r[name] for r in runs), 2), spread((r[name] - r[RIVAL] for r in runs), 2)]
         for name in ROWS
     ]
-    write_page(
-        "omniglot",
+    write_section(
+        "episodes",
         "Omniglot from pixels",
         f"One CNN4 is trained as a ProtoNet for {PRETRAINING} episodes at 28 px without rotations, "
         "which is far short of published schedules. The fine-tuned rows get the same "

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from benchmarks.episodes.episode_tables import cifar, section, write_page
+from benchmarks.episodes.episode_tables import cifar, section, write_section
 from benchmarks.inputs import SPLITS, arguments
 from hdfa_plugins.experiments.episodic.comparison import run_episodes
 
@@ -31,7 +31,7 @@ def main() -> None:
         "shared episodes. Skewed episodes draw the classes' shares from Dirichlet(2). Δ is the "
         "paired difference to `whitened`, whose queries are answered one by one."
     )
-    write_page("transductive", "Queries that inform each other", summary, sections)
+    write_section("supports", "Queries that inform each other", summary, sections)
 
 
 if __name__ == "__main__":

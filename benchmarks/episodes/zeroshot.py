@@ -1,6 +1,6 @@
 """Zero-shot and generalised zero-shot accuracy on ResNet50 features of 100 CUB species."""
 
-from benchmarks.episodes.episode_tables import section, write_page
+from benchmarks.episodes.episode_tables import section, write_section
 from benchmarks.inputs import arguments
 from hdfa_plugins.data import read_xlsa17
 from hdfa_plugins.experiments.episodic.zero_shot import run_zero_shot
@@ -16,7 +16,7 @@ def main() -> None:
         "classes as the samples. The seed picks the seen samples that are held out for "
         "validation, and the training episodes. Seconds include training."
     )
-    write_page("zeroshot", "Zero-shot", summary, sections)
+    write_section("episodes", "Zero-shot", summary, sections)
 
 
 if __name__ == "__main__":

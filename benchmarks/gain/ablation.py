@@ -20,7 +20,7 @@ from benchmarks.gain.ablation_tasks import (
 )
 from benchmarks.gain.mechanisms import GUARDS, MECHANISMS, OF_THE_PLUGIN, SHORTCUTS, Mechanism
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, paired, write_page
+from benchmarks.pages import markdown, paired, write_section
 
 Scores = dict[str, np.ndarray]  # on each task, by the column of the page
 
@@ -85,7 +85,7 @@ def main() -> None:
         shortcuts = list(shortcut_rows())
         of_core = gains_table(Scorer(data), MECHANISMS)
         of_plugin = gains_table(partial(score_plugin, data), OF_THE_PLUGIN)
-    write_page(
+    write_section(
         "ablation",
         "Each mechanism alone",
         "Each cell is what a mechanism gains: the score with all of them, less that without this "
@@ -104,14 +104,14 @@ def main() -> None:
         "trained on episodes. The ODEs trained on Banking77, CLINC150 and those characters, and "
         "on none of the other data.",
         of_core,
-        "## The plugin",
+        "### The plugin",
         "Final accuracies on held-out training rows, over several seeds of the small networks of "
-        "[the comparison with freezing](against_freezing.md).",
+        "[the comparison with freezing](plugin.md).",
         of_plugin,
-        "## Shortcuts",
+        "### Shortcuts",
         "These are there to save time. Each cell is the median of three runs, in milliseconds.",
         markdown(["Shortcut", "Work", "With it", "Without it"], shortcuts),
-        "## Guards",
+        "### Guards",
         "These change nothing on clean data. Each has a test that fails without it.",
         markdown(["Guard", "Against", "Test"], [[*guard[:2], f"`{guard[2]}`"] for guard in GUARDS]),
     )

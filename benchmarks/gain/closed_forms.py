@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
 from benchmarks.inputs import CIFAR_FEATURES, arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins.core.distributions import ClassNormals, wrap
 from hdfa_plugins.core.inner_loop import by_autograd, descend_normalised
 from hdfa_plugins.core.losses import Objective, augmentation_loss
@@ -96,19 +96,19 @@ def main() -> None:
         sampling += [[f"{c:g}", *row] for row in against_sampling(classes, kappa)]
         shortcut += [[f"{c:g}", *row] for row in against_all_rivals(classes, kappa)]
     count, rank, dim = classes.factor.shape
-    write_page(
-        "closed_forms",
+    write_section(
+        "parts",
         "Error of the closed forms",
         f"The features of {count} CIFAR-100 classes, {dim} dimensions, "
         f"rank {rank}. Weights "
         "start at the class means, scaled to unit norm. A cell gives the relative error of the "
         "mean loss, then the cosine between the two gradients for the weights.",
-        "## Against Monte Carlo",
+        "### Against Monte Carlo",
         f"The sampled loss takes {BATCHES * DRAWS} draws a class; ± is its standard error, "
         "and its cosine is between two halves of the draws, which shows the noise. The "
         "paper's loss has other logits than the distance, so it is not an estimate of it.",
         markdown(["c", "Scale", "Sampled", "Geodesic", "Paper"], sampling),
-        "## The hard negatives",
+        "### The hard negatives",
         "The geodesic loss when a class's factor meets only its nearest weights, against the same "
         "loss when it meets every weight. Fitted weights have taken 10 steps on the latter.",
         markdown(

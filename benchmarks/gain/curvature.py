@@ -8,7 +8,7 @@ from torch import nn
 
 from benchmarks.elsewhere.classification_run import CrossEntropy
 from benchmarks.inputs import CIFAR_FEATURES, arguments
-from benchmarks.pages import write_page
+from benchmarks.pages import write_section
 from benchmarks.study import Choice, Study
 from hdfa_plugins import HDFALoss
 from hdfa_plugins._support.modules import seeded
@@ -70,8 +70,8 @@ def main() -> None:
         for part, other in (("Curvature", "flat"), ("Against a linear head", "linear"))
         for dim in DIMENSIONS
     ]
-    write_page(
-        "curvature",
+    write_section(
+        "parts",
         "Curvature in few dimensions",
         f"A perceptron of {HIDDEN} hidden units maps cached features to a few dimensions, and is "
         f"trained for {EPOCHS} epochs under `HDFALoss(strength=0)`, in flat space and in the ball, "

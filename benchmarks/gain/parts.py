@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.episodes.episode_tables import cifar
 from benchmarks.finished import once
 from benchmarks.inputs import CIFAR_FEATURES, SPLITS, arguments
-from benchmarks.pages import markdown, paired, write_page
+from benchmarks.pages import markdown, paired, write_section
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.episodic.comparison import split_tasks
@@ -91,19 +91,19 @@ def section(folder: Path, of_paper: bool, seeds: int, workers: int) -> str:
 
 def main() -> None:
     args = arguments(__doc__, seeds=3, jobs=2)
-    write_page(
+    write_section(
         "parts",
-        "What earns the gain",
+        "Each part against its control",
         "A table's first row is the accuracy. Each later cell is the gain of one part over the "
         "same estimator without it, paired by data set and seed, with its 95% interval. In the "
         f"first two columns the plugin learns the fixed features of {', '.join(SUITE)}: 60% of "
         f"the classes at first, and the others in two steps. The last has {EPISODES:,} five-way "
         "episodes of CIFAR-FS's test classes, on ResNet18 features. The pretrained ODEs trained on "
         f"none of these classes. Each data set has {args.seeds} seeds.",
-        "## Our default",
+        "### Our default",
         "It has no synthetic classes and is nearly flat, so those two rows switch the part on.",
         section(args.data, False, args.seeds, args.jobs),
-        "## The paper's method",
+        "### The paper's method",
         section(args.data, True, args.seeds, args.jobs),
     )
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.gain.recovery_trial import DIM, LEAST_CURVED, MOST_CURVED, SHOTS, run_recovery
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 
 
 def section(curved: bool, seeds: int, steps: int) -> str:
@@ -24,8 +24,8 @@ def section(curved: bool, seeds: int, steps: int) -> str:
 
 def main() -> None:
     options = arguments(__doc__, data=False, seeds=3, steps=600)
-    write_page(
-        "recovery",
+    write_section(
+        "elsewhere",
         "Distribution recovery",
         f"Squared error of each parameter over 1,000 new distributions in {DIM} dimensions, from "
         f"{SHOTS} samples each; lower is better. In brackets is its ratio to the direct "
@@ -36,9 +36,9 @@ def main() -> None:
         "the squared-error ODEs are fitted to the true parameters of other distributions of the "
         "family. Bi-level training sees only labels, and the average covariance that all ODEs "
         "start from.",
-        "## Gaussians",
+        "### Gaussians",
         section(False, options.seeds, options.steps),
-        "## Wrapped normals",
+        "### Wrapped normals",
         f"Five distributions share a curvature between -{LEAST_CURVED} and -{MOST_CURVED}. The "
         "direct estimate of it is by maximum likelihood. The ODEs start from the middle of the "
         "range, so the untrained row is the error of that constant.",

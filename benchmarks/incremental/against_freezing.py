@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.finished import once
 from benchmarks.inputs import CIFAR_FEATURES, arguments, cifar_images
-from benchmarks.pages import markdown, spread, write_page
+from benchmarks.pages import markdown, spread, write_section
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.core.statistics import by_label
@@ -157,21 +157,21 @@ def main() -> None:
             gain = column(cell, "accuracy") - column(frozen, "accuracy")
             rows.append([str(cell[1]), str(cell[2]), *checks(cell), spread(gain)])
         sections += [
-            f"## {setup.title}",
+            f"### {setup.title}",
             f"{setup.base} of {setup.classes} classes come first. Each has {setup.samples} "
             f"training samples, for {setup.epochs} epochs of SGD at a rate of 0.01.",
             markdown(["Classes a step", "Exemplars", *heading, "Over frozen"], rows),
         ]
     hard = [[HARD[c[0]].title, str(c[2]), *checks(c)] for c in cells if c[0] in HARD]
-    write_page(
-        "against_freezing",
+    write_section(
+        "plugin",
         "The plugin against a frozen network",
         "`Naive` with `HDFAPlugin()`, and no other care. The frozen network has the same plugin. "
         "It is frozen after the first classes, or from the start if it is pretrained. Figures are "
         f"of the final predictor on {TESTED} test samples a class, and ± is the standard deviation "
         f"of {args.seeds} seeds. The ResNet18 sees CIFAR-100 at 48 px.",
         *sections,
-        "## After hard training",
+        "### After hard training",
         "Three experiences of 30 epochs of Adam each. The digits have 900 test samples.",
         markdown(["Data", "Exemplars", *heading], hard),
     )

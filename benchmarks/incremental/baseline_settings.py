@@ -11,7 +11,7 @@ from avalanche.models.fecam import compute_covariance, compute_means
 
 from benchmarks.classifier import scarce
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins.experiments.incremental.baselines import (
     CalibratedMeans,
     GaussianClassifier,
@@ -68,8 +68,8 @@ def main() -> None:
         [key, *(f"{value:.1f}" for value in (*np.reshape(own, (-1, 3)).mean(0), np.mean(own)))]
         for key, own in scores.items()
     ]
-    write_page(
-        "baseline_settings",
+    write_section(
+        "recipes",
         "The baselines' settings",
         "Accuracy on a held-out tenth of the training data, as the mean of CIFAR-100, Banking77 "
         f"and CLINC150, with at most {MOST} samples a class and {WIDTH:,} random features. `acil` "

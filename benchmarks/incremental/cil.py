@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.classifier.scarce import SETS
 from benchmarks.finished import once
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.data import read_features
 from hdfa_plugins.experiments.fingerprints import file_digest
@@ -51,8 +51,8 @@ def main() -> None:
                 [method, *few, cell(full, "final_accuracy"), size, f"{full['seconds']:.0f}"]
             )
         heading = ["Method", "1 sample", "H", "5 samples", "H", "All", "kB a class", "Seconds"]
-        sections += [f"## {SETS[name]}", markdown(heading, rows)]
-    write_page(
+        sections += [f"### {SETS[name]}", markdown(heading, rows)]
+    write_section(
         "cil",
         "Class-incremental learning on cached features",
         f"60% of the classes come first, with all their samples, and the others in {STEPS} steps. "

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.incremental import models
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, spread, write_page
+from benchmarks.pages import markdown, spread, write_section
 from benchmarks.parallel import in_parallel
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche import HDFAPlugin
@@ -119,7 +119,7 @@ def main() -> None:
         for (name, pair), (last, joined) in zip(PAIRS.items(), scores, strict=True)
     ]
     rows.append(["Mean", "", *map(spread, (*scores.mean(0), np.diff(scores.mean(0), axis=0)[0]))])
-    write_page(
+    write_section(
         "layers",
         "Earlier layers beside the last",
         'The final accuracy of `Naive` with `HDFAPlugin(layers=[])`, and with the default, "auto". '

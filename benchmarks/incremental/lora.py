@@ -10,7 +10,7 @@ from benchmarks.finished import once
 from benchmarks.incremental import models
 from benchmarks.incremental.layers import DINO, Pair, draw
 from benchmarks.inputs import arguments
-from benchmarks.pages import markdown, spread, write_page
+from benchmarks.pages import markdown, spread, write_section
 from benchmarks.parallel import in_parallel
 from hdfa_plugins.compare import compare_incremental
 from hdfa_plugins.experiments.fingerprints import fingerprint
@@ -74,8 +74,8 @@ def main() -> None:
                 ", ".join(f"{found[name, method][0]:g}" for method in list(RATES)[:-1]),
             ]
         )
-    write_page(
-        "lora",
+    write_section(
+        "plugin",
         "A pretrained transformer with LoRA",
         f"The final accuracy of `{DINO}` at 56 px, with LoRA of rank 8 on its queries and values. "
         "Two fifths of the classes come first, and the rest in two steps. `hdfa` and `replay` keep "

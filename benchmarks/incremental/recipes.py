@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.inputs import arguments, cifar_images, network_weights
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from benchmarks.record import Record, Scores
 from hdfa_plugins import HDFA
 from hdfa_plugins.data import read_images
@@ -110,25 +110,25 @@ def main() -> None:
     def cells(name: str, *keys: str) -> list[str]:
         return [f"{found[name][key]:.1f}" if name in found else "not run" for key in keys]
 
-    write_page(
+    write_section(
         "recipes",
         "How the recipes were chosen",
         f"Every run is of CIFAR-100 with {BASE} base classes, and of one seed. The first two "
         "tables score a held-out tenth of the training images, on which a 95% interval is about ± "
         "1.5.",
-        "## Virtual classes",
+        "### Virtual classes",
         "The `small` recipe's network learns the base classes in three ways, with equally many "
         "images through it. The last is the recipe's. It is then frozen, and `HDFA()` learns all "
         "classes from its features. The `strong` recipe trains its ResNet18 by the same code.",
         markdown(["Training", *classes], [[n, *cells(n, *_ACCURACIES)] for n in BASE_TRAINING]),
-        "## The learning rate of the paper's steps",
+        "### The learning rate of the paper's steps",
         f"This is the paper's method after the first {VALIDATED_STEPS} steps, from a given "
         "ResNet18. The paper prints 0.0003. The network has trained on the base classes' held-out "
         "images, so their column favours a low rate, which leaves the network as it was.",
         markdown(
             ["Rate", *classes], [[f"{r:g}", *cells(f"rate {r:g}", *_ACCURACIES)] for r in RATES]
         ),
-        "## bfloat16 on a CPU",
+        "### bfloat16 on a CPU",
         f"This is the `small` recipe with our default, through all {STEPS} steps. On the 10,000 "
         "test images a 95% interval is about ± 1. The epoch is one on the base classes, timed by "
         "itself.",

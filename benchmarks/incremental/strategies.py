@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.incremental.strategy_zoo import STRATEGIES, build
 from benchmarks.inputs import CIFAR_FEATURES, arguments
-from benchmarks.pages import markdown, write_page
+from benchmarks.pages import markdown, write_section
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.avalanche import HDFAPlugin
 from hdfa_plugins.data import read_features
@@ -55,8 +55,8 @@ def main() -> None:
         values = [final_accuracy(name, stream, plugin, seed) for seed in range(SEEDS)]
         return f"{mean(values):.1f} ± {stdev(values):.1f}"
 
-    write_page(
-        "strategies",
+    write_section(
+        "plugin",
         "Avalanche strategies without and with the plugin",
         f"Final accuracy on features of {sum(SIZES)} CIFAR-100 classes (10 + 5 + 5), {PER_CLASS} "
         "training samples each, a trainable hidden layer of 128 units, 3 epochs. Strategies with a "

@@ -9,11 +9,12 @@ import torch
 import typer
 from typer import Option
 
-from benchmarks.pages import write_page
+from benchmarks.pages import section
 from benchmarks.published.comparison import choose_cells, compare, markdown
 from benchmarks.published.needs import listing
 from benchmarks.published.runs import Plan
 from benchmarks.published.tables import TABLES
+from hdfa_plugins._support.atomic import atomic_path
 
 TableName = StrEnum("TableName", list(TABLES))  # type: ignore[misc]
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -60,7 +61,11 @@ def main(
             return
         rows = compare(table.value, plan, _words(only), _words(methods), seeds)
         used = f"seed {seed}" if seeds == 1 else f"the mean of {seeds} seeds"
-        write_page(out, f"{table.value}: {recipe.value} recipe, {used}, {device}", markdown(rows))
+        title = f"{table.value}: {recipe.value} recipe, {used}, {device}"
+        print(text := section(title, markdown(rows)))
+        if out:
+            with atomic_path(out) as scratch:
+                scratch.write_text(text, encoding="utf-8")
     except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(1) from error

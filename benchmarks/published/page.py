@@ -68,7 +68,7 @@ def write(record: Record, runs: Sequence[Run]) -> None:
     found = {run: scores[str(run)] for run in runs if str(run) in scores}
     sections = [_section(table, found) for table in TITLES]
     title = "Beside the published tables"
-    pages.write_page("published", title, *_INTRODUCTION, *sections, origin=record.origin())
+    pages.write_section("published", title, *_INTRODUCTION, *sections, origin=record.origin())
 
 
 def _section(table: str, found: dict[Run, Scores]) -> str:
@@ -87,7 +87,7 @@ def _section(table: str, found: dict[Run, Scores]) -> str:
     heading = ["Cell", "Method", "Network", *["Memory"] * remembers, "Seeds"]
     heading += [name[0].upper() + name[1:] for name in names]
     ending = [f"We have not run {', '.join(unrun)}."] if unrun else []
-    return "\n\n".join([f"## {TITLES[table]}", pages.markdown(heading, rows), *ending])
+    return "\n\n".join([f"### {TITLES[table]}", pages.markdown(heading, rows), *ending])
 
 
 def _entries(

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 CACHE = Path(".cache")
-# benchmarks/results/backbones.md compares the candidates.
+# Of six timm models, this was the most accurate from 5 images a class, on CIFAR-100 and Omniglot.
 BACKBONE = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 
 Data = Annotated[

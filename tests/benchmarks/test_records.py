@@ -1,5 +1,7 @@
 """A page says which commit it measured, and nothing cached serves other code or data."""
 
+import re
+
 import pytest
 
 from benchmarks import finished, pages
@@ -9,10 +11,23 @@ from hdfa_plugins.experiments.fingerprints import code_digest, file_digest
 from hdfa_plugins.experiments.results import Result
 
 
-def test_every_page_has_a_script_and_names_a_commit():
-    written = {name for script in SCRIPTS for name in script.written} | {"gpu"}
+def test_every_section_has_a_script_and_names_a_commit():
+    homes = {script.name: script.page for script in SCRIPTS} | {"benchmarks.cost.gpu": "speed"}
     for page in pages.RESULTS.glob("*.md"):
-        assert page.stem in written and ". Commit " in page.read_text()
+        for text in pages.sections_of(page).values():
+            assert homes[re.search(r"python -m (\S+)", text)[1]] == page.stem
+            assert ". Commit " in text
+
+
+def test_a_section_replaces_only_the_one_of_its_title(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "RESULTS", tmp_path)
+    for title, figure in [("One", "old"), ("Two", "kept"), ("One", "new")]:
+        pages.write_section("speed", title, "### A part", figure)
+    found = pages.sections_of(tmp_path / "speed.md")
+    assert [(title, text.split()[-1]) for title, text in found.items()] == [
+        ("One", "new"),
+        ("Two", "kept"),
+    ]
 
 
 def test_a_finished_run_is_repeated_for_other_data_or_code(tmp_path, monkeypatch):

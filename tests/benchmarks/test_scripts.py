@@ -21,7 +21,7 @@ from benchmarks.catalogue import SCRIPTS
 from benchmarks.cost import jobs, timing, workloads
 from benchmarks.elsewhere.graph_networks import Training
 from benchmarks.gain import mechanisms, parts, recovery_trial
-from benchmarks.incremental import against_freezing, layers, models, pretrained
+from benchmarks.incremental import against_freezing, layers, models
 from benchmarks.published import overview
 from hdfa_plugins.core import settings as presets
 from hdfa_plugins.core.estimators.pretrained import CLASS_STATE, TASK_STATE
@@ -128,7 +128,6 @@ TINY = {
         {"run_zero_shot": From(lambda run: partial(run, methods=["hdfa", "whitened"]))},
     ),
     "episodes.fewshot": ("--episodes 2", {"SPLITS": ["FC100"]}),
-    "episodes.openset": ("--episodes 2", {}),
     "episodes.transductive": (
         "--episodes 2",
         {"SPLITS": ["FC100"], "KINDS": {"skewed": (2.0, False)}},
@@ -161,11 +160,6 @@ TINY = {
             "VALIDATING": 4,
             "hdfa_plugins.learn2learn._learner.FINE_TUNING_STEPS": 1,
         },
-    ),
-    "classifier.removal": ("", {"CLASSES": 6, "benchmarks.classifier.scarce.SETS": CLINC}),
-    "classifier.backbones": (
-        "",
-        {"CANDIDATES": ["test_resnet"], "SIZE": 32, "CLASSES": 2, "IMAGES": 6, "DRAWS": 2},
     ),
     "classifier.suite": (
         "--jobs 1",
@@ -245,25 +239,6 @@ TINY = {
     "incremental.strategies": (
         "",
         {"STRATEGIES": ["Replay"], "SIZES": (3, 2), "PER_CLASS": 8, "SEEDS": 2},
-    ),
-    "incremental.pretrained": (
-        "--seeds 1",
-        {
-            "SETS": {"CIFAR-100": ("cifar100-images/test.tar.gz", "/test/", 10, 6, 4)},
-            "RECIPE": replace(pretrained.RECIPE, backbone="test_resnet", size=32, step=ONE_EPOCH),
-            "experience_sizes": lambda *_: (8, 2),
-        },
-    ),
-    "incremental.moving_network": (
-        "--seeds 1 --jobs 1",
-        {
-            "SIZE": 4,
-            "IMAGES": 6,
-            "SETUPS": {"residual": "Residual"},
-            "ROWS": From(lambda own: own[:2]),
-            "benchmarks.incremental.moving_run.EPOCHS": 1,
-            "benchmarks.incremental.moving_run.EXPERIENCES": 2,
-        },
     ),
     "incremental.against_freezing": (
         "--seeds 1 --jobs 1",
@@ -355,10 +330,9 @@ def test_a_script_writes_its_pages(script, data, small, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["", *[str(data)] * script.takes_data, *options.split()])
     monkeypatch.setattr(sys.modules["__main__"], "__spec__", module.__spec__, raising=False)
     module.main()
-    for name in script.written:
-        page = (tmp_path / f"{name.replace('cora', 'disease')}.md").read_text()
-        assert re.search(r"^\|.*\d", page, re.MULTILINE) and str(data) not in page
-        assert f"python -m {script.name}" in page
+    page = (tmp_path / f"{script.page}.md").read_text()
+    assert re.search(r"^\|.*\d", page, re.MULTILINE) and str(data) not in page
+    assert f"python -m {script.name}" in page
 
 
 @pytest.mark.parametrize(("task", "owner"), [("incremental", "plugin"), ("fewshot", "episodes")])

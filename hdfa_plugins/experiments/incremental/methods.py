@@ -313,7 +313,7 @@ METHODS = Table[Method](
         "ncm": Ncm(),
         "fecam": Fecam(),
         "gaussian": Gaussian(),
-        # benchmarks/results/baseline_settings.md has how these were chosen.
+        # benchmarks/results/recipes.md has how these were chosen.
         "ranpac": Ranpac(ridge=None, balance=1.0),
         "acil": Ridge(ridge=0.1, balance=1.0),
         "teen": Teen(own=0.7, sharpness=16.0),
