@@ -23,11 +23,11 @@ def run(script: Script, data: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path, help="see docs/benchmarks.md")
+    parser.add_argument("data", nargs="?", type=Path, help="see benchmarks/inputs.py")
     parser.add_argument("pages", nargs="*", help="only these pages or scripts, such as suite")
     args = parser.parse_args()
     if args.data is not None and not args.data.is_dir():
-        parser.error(f"{args.data} is not a folder. docs/benchmarks.md says what it must hold.")
+        parser.error(f"{args.data} is not a folder. benchmarks/inputs.py says what it must hold.")
     if unknown := set(args.pages).difference(*(script.words for script in SCRIPTS)):
         parser.error(f"There is no page {min(unknown)}. `python -m benchmarks` lists them.")
     chosen = [s for s in SCRIPTS if not args.pages or set(args.pages) & s.words]

@@ -1,4 +1,8 @@
-"""The runs of a page that takes days, kept beside it so that several machines can add to it."""
+"""The runs of a page that takes days, kept beside it so that several machines can add to it.
+
+A script does only the runs that its file lacks. `--only WORDS` chooses runs by name, and `--again`
+repeats them.
+"""
 
 import json
 from collections.abc import Callable, Mapping

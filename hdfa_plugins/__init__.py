@@ -2,6 +2,23 @@
 
 The adapters are `hdfa_plugins.avalanche`, `hdfa_plugins.learn2learn` and `hdfa_plugins.sklearn`,
 which import their frameworks. This module imports even torch only when a name is first used.
+
+Imports run one way, from the top of this list to its end:
+
+    cli           the `hdfa` command
+    compare       the comparisons, on a user's own model and data
+    experiments   the comparisons' recipes, baselines and backbones
+    service       a stored classifier at work: features from images, evaluation, export
+    avalanche, learn2learn, sklearn   adapters, which turn a framework's objects into tensors
+    data, plots   readers of files; figures
+    classifier    `HDFA` and `HDFALoss`
+    continual     the plugin's procedure, and its predictor
+    episodic      few-shot, open-set and zero-shot learning, on features
+    layers        finding a network's earlier layers, and pooling them
+    core          the method, free of any task or framework
+    geometry      maps and distances in the ball, with their Triton kernels
+    _support      stored formats, limits, several processes, CUDA graphs
+    _migrations   all the code that reads what earlier releases stored
 """
 
 import importlib

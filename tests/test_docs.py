@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig
 
+from benchmarks.pages import RESULTS
 from hdfa_plugins import HDFA, Settings
 from tests.cli.test_commands import hdfa
 
@@ -21,18 +22,13 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page",
-    # tests/core/test_extending.py runs the architecture page's.
-    [page for page in PAGES if blocks(page) and page.stem != "architecture"],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     if page.name == "README.md":
         exec(README_CONTEXT, names)
-    if page.name == "text.md":
+    if page.name == "incremental.md":
         try:
             AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         except OSError:
@@ -79,10 +75,16 @@ tasksets = [taskset(range(start, start + 8)) for start in (0, 8, 16)]
 """
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, *sorted(RESULTS.glob("*.md"))], ids=lambda p: p.name)
 def test_links_resolve(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / (file or page.name)).exists()
+        assert not anchor or anchor in anchors(target), file
 
 
 def test_the_settings_table_has_every_default():

@@ -75,7 +75,8 @@ def main() -> None:
         f"{CELLS} Times are {'CPU' if uses_cpu_time() else 'elapsed'} times, in float32. From the "
         "episodes on, each row is forward and backward, in 512 dimensions. The losses have rank "
         f"{settings.rank} and {settings.rivals} rivals, and bind their classes anew in each step. "
-        "[docs/speed.md](../../docs/speed.md) describes the baselines.",
+        "The geoopt baseline is the method as its equations read, with full covariances and one "
+        "episode at a time. The draws are this library's own sampled loss.",
         markdown(HEADING, [row for section in progress(sections, "Timing") for row in section()]),
     )
 

@@ -1,4 +1,8 @@
-"""Graphs for node classification: Planetoid's Cora and PubMed, and HGCN's Disease."""
+"""Graphs for node classification: Planetoid's Cora and PubMed, and HGCN's Disease.
+
+`cora` and `pubmed` are Planetoid's `ind.NAME.*`, which are pickles and need the `graph` extra.
+`disease` is HGCN's `disease_nc.*`. Only Cora has been run on the real data.
+"""
 
 import warnings
 import zipfile

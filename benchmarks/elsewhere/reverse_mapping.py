@@ -4,13 +4,13 @@ The backbone and the generator, a variational autoencoder's decoder, are trained
 """
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor, nn
 
+from benchmarks import pages
 from benchmarks.inputs import arguments
 from benchmarks.pages import markdown, write_section
 from hdfa_plugins import HDFA, plots
@@ -58,7 +58,7 @@ def train_generator(images: Tensor) -> nn.Module:
 
 
 def main() -> None:
-    options = arguments(__doc__, data=False, picture=Path("docs/images/reverse-mapping.png"))
+    arguments(__doc__, data=False)
     torch.manual_seed(0)
     digits = load_digits()
     images, labels = torch.tensor(digits.images / 16).float(), torch.tensor(digits.target)
@@ -87,7 +87,8 @@ def main() -> None:
     grid |= {"first parent": parents[:, 0]}
     grid |= {f"synthetic {k + 1}": made["synthetic"][:, k] for k in range(SHOWN)}
     grid |= {"second parent": parents[:, 1]}
-    save_figure(plots.image_grid({name: 1 - row for name, row in grid.items()}), options.picture)
+    figure = plots.image_grid({name: 1 - row for name, row in grid.items()})
+    save_figure(figure, pages.RESULTS / "reverse-mapping.png")
     write_section(
         "elsewhere",
         "Reverse mapping",
@@ -95,6 +96,7 @@ def main() -> None:
         "synthetic classes. An image is read by its 5 nearest real images in pixel space. A "
         "synthetic class's image counts if it is read as either parent.",
         markdown(["features", "distance to the feature", "read as its class (%)"], rows),
+        "![Digits made from augmented and synthetic features](reverse-mapping.png)",
     )
 
 

@@ -1,6 +1,9 @@
 """Train the ODEs that come with the package, and replace its weights with them.
 
 The sources' features and the tasks are kept in the cache, so a killed run does not repeat those.
+
+It needs 6 GB under `.cache`, and downloads the networks that SOURCES.md names. Another CPU rounds
+differently, and so gives other weights of the same quality.
 """
 
 from functools import cache

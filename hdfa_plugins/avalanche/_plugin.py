@@ -46,6 +46,22 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
     Avalanche's metrics see HDFA's predictions. `model(x)` does not give them, unless the model
     ends in a `HyperbolicClassifier`; `predictor()` does.
 
+    - In evaluation, `mb_output` holds log-probabilities. A class not yet seen gets slightly less
+      than any other, so the loss stays meaningful. Evaluating never changes later training. At the
+      end of an epoch it refits a copy of the classifier, which costs a pass over the experience.
+    - The plugin's exemplars are copies, chosen so that their mean is the class's. They join the
+      strategy's batch, with its training transforms. Where those cannot be parted from the data
+      set, eight augmented versions are kept.
+    - A label that occurs only in training batches is a virtual class. On a GPU, the first must come
+      within eight batches of an experience's start. Negative labels and the criterion's
+      `ignore_index` have no loss.
+    - An online stream's sub-experiences are gathered into experiences of 1,000 samples.
+    - Frozen batch normalisation is held still in each step, unless it follows a layer that trains.
+    - If another plugin restores earlier weights, as early stopping does, the classes are summarised
+      again. The plugin's state follows the network from device to device.
+    - Under `DistributedDataParallel`, a `HyperbolicClassifier` needs its final `num_classes` from
+      the start.
+
     Args:
         settings: `Settings()` if left out.
         head: The name of the submodule whose input is the feature. Found if left out.

@@ -1,6 +1,9 @@
 """The forms in which a classifier is shipped: as a module, and as the tensors of a file.
 
 A file holds no padding, and nothing that plain linear algebra can restore.
+
+A file holds its density as plain arrays, so that no change to the ODEs or their inputs can alter
+its answers. A learner must estimate every new support set, so its file holds its ODEs instead.
 """
 
 import torch

@@ -47,6 +47,12 @@ class HDFA:
     however many they were. Threads may answer and edit at once. `notes` is a dictionary of your
     own, which is saved along as JSON.
 
+    Arrays are read in pieces, so a memory-mapped one may be larger than memory. Copies of a sample
+    add to its weight but are no new evidence, and a `sample_weight` of 2 is like a copy. Up to
+    `probes` samples wait in memory to set the threshold, until one is asked for or the classifier
+    is saved. With `probes=0` the threshold is only predicted, and its rate can be off twofold.
+    Under `torchrun`, each process's classifier is its own.
+
     Args:
         settings: `Settings()` if left out.
         priors: How common the classes are: "equal", "observed", or {label: share}.

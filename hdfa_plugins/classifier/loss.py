@@ -33,6 +33,11 @@ class HDFALoss(nn.Module):
     The loss has parameters: give them to the optimiser. `classifier` gives the logits. In eval
     mode the loss is plain cross-entropy, and the statistics stay as they are.
 
+    The augmentation shortens the weights, so it wants about three times the rate that suits
+    `strength=0`. For features of very few dimensions, start from `HDFALoss(4, 100, strength=0,
+    curvature=-1, scale=3)`, with SGD at a rate of 1. `synthetic` takes up to 200 classes and needs
+    shuffled batches. Each call checks its labels and features, which synchronises with a GPU.
+
     Args:
         in_features: The width of the features.
         num_classes: Labels run from 0 to one less than this.

@@ -1,4 +1,10 @@
-"""Commands that make, use, judge, edit and export a stored classifier."""
+"""Commands that make, use, judge, edit and export a stored classifier.
+
+`predict` writes the columns `input`, `class` and `probability`; `class_2` and so on with `--top-k`;
+and `unknown` and `unknown_score` with `--false-rejection`. A name that starts like a spreadsheet
+formula gets a leading apostrophe. `evaluate --json` writes `accuracy`, `balanced_accuracy`, `ece`,
+`samples`, `per_class`, `confused_pairs`, `reliability` and `unknown`.
+"""
 
 import csv
 import json as json_format

@@ -60,7 +60,7 @@ def compare_episodes(
         **changes: To HDFA's settings.
 
     Returns:
-        A row for each method. docs/comparing.md explains the columns.
+        A row for each method. docs/benchmarks.md explains the columns.
 
     Example, with three learn2learn Tasksets of different classes:
 

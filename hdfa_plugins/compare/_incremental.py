@@ -59,7 +59,7 @@ def compare_incremental(
         **changes: To HDFA's settings. `exemplars` also sets the baselines' memory.
 
     Returns:
-        A row for each method. docs/comparing.md explains the columns.
+        A row for each method. docs/benchmarks.md explains the columns.
 
     Example:
         >>> from avalanche.benchmarks import nc_benchmark

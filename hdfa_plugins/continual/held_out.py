@@ -1,4 +1,10 @@
-"""Samples that the network does not train on, since it is too sure of those that it has fitted."""
+"""Samples that the network does not train on, since it is too sure of those that it has fitted.
+
+They are about 150 an experience, or 6 a class where that is more. They set the threshold for
+unknown inputs, and soften probabilities that are too sure. Without exemplars they leave only their
+scores, which cannot be taken again when other classes arrive. After hard training the threshold may
+then reject only half of the share that was asked for.
+"""
 
 import torch
 from scipy.optimize import brentq

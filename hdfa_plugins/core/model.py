@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hdfa_plugins._support.devices import full_precision
 from hdfa_plugins._support.modules import StoredModule, rows_of
+from hdfa_plugins._support.structures import leaves
 from hdfa_plugins.core.estimators import ESTIMATORS, PretrainedEstimator
 from hdfa_plugins.core.head import HyperbolicClassifier
 from hdfa_plugins.core.inner_loop import fit_weights, repeatable
@@ -115,7 +116,7 @@ class Model(StoredModule):
             weights, density = moments.mean[:0], distributions.density
             if len(ids[chosen]):
                 weights = fit_weights(distributions, self.settings)[: len(ids)] @ basis.mT
-            arrays = density.arrays().values() if density else ()
+            arrays = (leaf for leaf in leaves(density).values() if isinstance(leaf, Tensor))
             _require_finite(distributions.kappa, *distributions.real[:3], weights, *arrays)
 
             classifier.add_classes(ids.tolist())

@@ -1,4 +1,4 @@
-"""Readers of the files that the commands take. Private: docs/data.md has the formats."""
+"""Readers of the files that the commands take. Private: each module states its format."""
 # ruff: noqa: F401
 
 from hdfa_plugins.data.attributes import read_attributes

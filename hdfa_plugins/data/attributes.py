@@ -1,4 +1,9 @@
-"""Class attributes, or any other class embedding, from JSON or CSV."""
+"""Class attributes, or any other class embedding, from JSON or CSV.
+
+A CSV file has a row for each class, with its name and then its values. Classes with non-numeric
+names may be columns instead. Columns of row numbers and of notes are skipped, and `true` and `yes`
+are 1. A table of numbered classes that names neither its rows nor its columns is ambiguous.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,10 @@
-"""What the readers share: checks, and when two spellings are one name."""
+"""What the readers share: checks, and when two spellings are one name.
+
+A label is the same class in every file. `1` and `1.0` are one label, and so are names that differ
+only in their Unicode form or their kind of space, but `007` is a name. Letter case counts, though a
+later file's `Cat` is refused beside `cat`. Names in split, attribute and order files match exactly,
+or else regardless of case and of the marks between words.
+"""
 
 import os
 import re

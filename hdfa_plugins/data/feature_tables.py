@@ -1,4 +1,16 @@
-"""Features as a table, and labels in a column or in a file of their own."""
+"""Features as a table, and labels in a column or in a file of their own.
+
+A table is UTF-8, with commas, semicolons, tabs or spaces between the cells. The labels are in
+`--label-column`; or under `label`, `class`, `target` or `category`, in any letter case; or in the
+only column of text. Columns under `id`, `index`, `#` or no heading are skipped. Without a heading,
+the columns are named 0, 1 and so on. A classifier remembers these choices.
+
+`True` and `False` are 1 and 0, and numbers may have decimal commas and grouped thousands. These are
+refused: a first row that could be a heading or a sample (pass `--header` or `--no-header`), a
+column that seems to number the records (pass `--ignore`), a cell that is no number, commas that
+could mark either decimals or thousands, and a label that is blank, `NA`, `N/A`, `#N/A`, `nan` or
+`null`.
+"""
 
 import re
 from collections.abc import Sequence

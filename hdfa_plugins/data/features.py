@@ -1,4 +1,16 @@
-"""Feature files: `.npz` archives of features, labels and, optionally, a split and class names."""
+"""Feature files: `.npz` archives of features, labels and, optionally, a split and class names.
+
+- `features` is N × d, of any real dtype. A row with NaN or infinity is refused.
+- `labels` are N strings or whole numbers, which may have gaps.
+- `is_train` is N booleans, or 0 and 1.
+- `class_names` has a name for each class, in ascending order of label. A longer list is indexed by
+  label: from 0, or from 1 if the largest label equals its length.
+- `train_classes`, `val_classes` and `test_classes` name the classes of a split.
+- `format_version` is 1, which is also the default.
+
+An `.npy` file holds the features alone, and `--labels` then names an `.npy` array, a text file of
+one label a line, or a table with a column `label`.
+"""
 
 import math
 import zipfile

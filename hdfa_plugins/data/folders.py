@@ -1,4 +1,10 @@
-"""Folders of images."""
+"""Folders of images.
+
+Each innermost folder is a class, named by its path. Beside `train/`, a folder `test/` or else
+`val/` holds the test images. Where all three have the same classes, `val` joins the training
+images, and where they share none, they are a class split. Names such as `training_set/` serve too.
+Hidden files, other kinds of file and images beside the class folders are skipped.
+"""
 
 import os
 import re

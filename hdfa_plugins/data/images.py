@@ -1,4 +1,13 @@
-"""Labelled images, decoded when they are asked for."""
+"""Labelled images, decoded when they are asked for.
+
+Grey, palette and CMYK images become RGB, transparent pixels become white, and EXIF rotation is
+applied. A corrupt or HEIC image is refused by name.
+
+Grey images of 16 or 32 bits do not say which range they use. Those of a folder are scaled together,
+by the first of 1, 255, 4,095, 65,535 and the 32-bit ranges that holds their values, or by their
+extremes if that would leave almost no contrast. A classifier keeps the scale of its first such
+images.
+"""
 
 import io
 from collections.abc import Iterable, Sequence

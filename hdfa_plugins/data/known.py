@@ -1,4 +1,9 @@
-"""Published data sets, through torchvision, Avalanche and learn2learn."""
+"""Published data sets, through torchvision, Avalanche and learn2learn.
+
+`downloads` lists the files that each takes under the root. Tiny-ImageNet's validation images are
+its test set. CUB is split as FEAT splits it, and cropped to the birds' boxes. Omniglot's evaluation
+alphabets test, and every sixth background alphabet validates.
+"""
 
 import sys
 import warnings

@@ -1,4 +1,9 @@
-"""Files that divide the classes into training, validation and test, or put them in order."""
+"""Files that divide the classes into training, validation and test, or put them in order.
+
+A split lists class names under `train`, `val` and `test`, and unlisted classes are left out. A CSV
+file has a column for each part, a row for each part, or rows such as `apple,train`. A folder with
+mini-ImageNet's `train.csv`, `val.csv` and `test.csv` works too.
+"""
 
 from collections.abc import Sequence
 from itertools import dropwhile

@@ -1,4 +1,10 @@
-"""Zero-shot data, and the xlsa17 layout."""
+"""Zero-shot data, and the xlsa17 layout.
+
+`res101.mat` holds `features` (d × N) and `labels`. `att_splits.mat` holds `att` (attributes ×
+classes), `trainval_loc`, `train_loc`, `val_loc`, `test_seen_loc` and `test_unseen_loc`, which count
+from 1. `train_loc` and `val_loc` are intersected with `trainval_loc`, because in AWA2 and others
+they include test images. MATLAB's v7.3 format is not read.
+"""
 
 import zlib
 from dataclasses import dataclass

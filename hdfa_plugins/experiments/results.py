@@ -1,4 +1,8 @@
-"""One method's outcome, and the table and JSON that report a run."""
+"""One method's outcome, and the table and JSON that report a run.
+
+The JSON holds `settings`, `versions` and `results`, with one object a method. With several seeds,
+scores are means and `sd` holds their standard deviations.
+"""
 
 import json
 import platform

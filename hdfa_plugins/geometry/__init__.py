@@ -6,6 +6,10 @@ ball points, as the maps do where their names say so. Everything broadcasts over
 dimensions, accepts a learnable `c`, is twice differentiable, and computes in at least float32,
 under autocast too. `c` may also be geoopt's `PoincareBall`, whose own attribute `c` has the
 opposite sign. `use_backend` chooses between PyTorch and the Triton kernels.
+
+In float32 our points reach to within 5e-7 of the boundary, where geoopt stops at 4e-3 and would
+move them inward. So use float64 to pass far points between the two. `pairwise_distance`
+synchronises with a GPU once, to measure nearly equal points again.
 """
 
 from hdfa_plugins.geometry.distances import ball_distance, distance, pairwise_distance

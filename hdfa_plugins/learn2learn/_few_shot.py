@@ -83,6 +83,10 @@ class FewShotLearner(Learner[EpisodicLearner]):
         `backbone_lr` above 0 first trains the backbone in place, for at most `steps` steps, which
         are 48 if left out. With `meta_steps`, it trains beside the ODEs instead. `train_mode` runs
         its batch normalisation and dropout as in training, which a new backbone needs.
+
+        Under `torchrun`, the ranks share out the training classes and each step's episodes, and end
+        with the same state. The backbone needs no `DistributedDataParallel`. `history` has the
+        losses and the validation scores.
         """
         require(train, FewShotTasks, "train")
         require(validation, FewShotTasks, "validation")

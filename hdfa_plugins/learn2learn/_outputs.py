@@ -53,6 +53,11 @@ class Reader:
 
     Maps (N, C, H, W) and tokens (N, T, C) are averaged over their positions. Samples that the
     backbone hands back as they are, which is so where there is none, are flattened.
+
+    The feature is an entry with a name such as `features` or `image_embeds`; or else
+    `pooler_output`, if the model pools without weights as DINOv2 does; or else the mean of
+    `last_hidden_state` over the unmasked tokens; or else the first tensor that is not computed from
+    another of them.
     """
 
     def __init__(self, backbone: nn.Module) -> None:

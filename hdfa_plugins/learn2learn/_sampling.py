@@ -1,4 +1,14 @@
-"""Reading a learn2learn Taskset: which classes it draws, and samples under their original ids."""
+"""Reading a learn2learn Taskset: which classes it draws, and samples under their original ids.
+
+The wrappers sample from a copy of the Taskset, with the user's transforms, and differ from it so:
+
+- `RemapLabels` and `ConsecutiveLabels` are left out, since the wrappers number the classes.
+- `NWays` may follow a filter, which learn2learn itself fails on with Python 3.11.
+- Only classes of the Taskset's own data set are drawn. The test tasks of `get_tasksets("omniglot")`
+  otherwise hold training classes.
+- If a user's transform chooses classes or samples, up to 2,000 tasks are drawn to see which. Only
+  those are then used, so `fit` cannot read any that the Taskset holds back.
+"""
 
 import random
 from collections import Counter

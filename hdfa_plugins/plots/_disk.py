@@ -44,6 +44,10 @@ def disk(
 
     `projection` is "co-sne", "mds" or "t-sne". Without a fitted `model`, one is fitted to at most
     200 samples each of 20 classes, the shown ones among them.
+
+    Dots are real features, crosses are augmented ones, and diamonds belong to synthetic classes.
+    "co-sne" keeps neighbourhoods and draws in the disk, which is magnified, so compare radii within
+    one picture only. "mds" keeps all geodesic distances as well as a plane can.
     """
     if projection not in PROJECTIONS:
         raise ValueError(

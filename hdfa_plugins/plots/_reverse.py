@@ -42,6 +42,9 @@ def reverse_map(
     With `start_images`, as in the papers, z is first fitted to those images and their features,
     with pixel_weight · mean squared pixel error added. Modules run in eval mode, and their
     parameters, gradients and modes are left as they were.
+
+    Unrelated features are about 2.8 apart. Large `distances` in the result mean that the generator
+    cannot make the feature, or that the search stalled, so start from the feature's own class.
     """
     dim = augmentation.augmented.shape[-1]
     if features.shape != (len(latents), dim):

@@ -1,4 +1,19 @@
-"""A stored classifier as one ONNX file, which runs without this package."""
+"""A stored classifier as one ONNX file, which runs without this package.
+
+The input is float32, or float64 where float32 would lose the answer, as with Unix times. The
+backbone's normalisation is inside the model. The metadata `unknown_thresholds` gives the score
+above which to reject, for several rates of false rejections.
+
+The metadata `images` says how to prepare an image: `resize` its shorter side with that `filter`,
+then `crop` the central square. If it has a `mode`, `resize` and `crop` are each [height, width]:
+
+- "squash" stretches the image to `resize`, and crops its centre.
+- "cover" scales it until it just covers `resize`, and crops its centre.
+- "border" scales it until it just fits, and crops its centre or pads it with the colour `fill`.
+
+`levels` are the values that become black and white, in deep grey images of floats ("f") or integers
+("i"). `format_version` is 2 if there is a `mode`, `levels` or a float64 input, and otherwise 1.
+"""
 
 import copy
 import json
@@ -129,7 +144,7 @@ def export_onnx(model: HDFA, path: Path, backbone: Backbone | None) -> str:
 
 
 def _recipe(config: dict[str, Any], levels: Any) -> dict[str, Any]:
-    """timm's preparation of an image, in the terms of docs/classifier.md."""
+    """timm's preparation of an image, in the terms of this module's docstring."""
     crop, mode = list(config["input_size"][1:]), config["crop_mode"]
     resize = [int(side / config["crop_pct"]) for side in crop]
     # Some versions of timm ignore the configuration's filter for crops that are not square.

@@ -107,7 +107,7 @@ TINY = {
             "DIM": 8,
             "Episodes": partial(workloads.Episodes, dim=8, inner_steps=1),
             "loss_step": lambda kind, _, **more: workloads.loss_step(kind, 3, **more),
-            "benchmarks.cost.jobs.fit": lambda device, n=0, fit=jobs.fit: fit(device, 3),
+            "benchmarks.cost.jobs.fit": lambda device, n=0, fit=jobs.fit, **_: fit(device, 3),
         },
     ),
     "cost.plugin_cost": (
@@ -194,7 +194,7 @@ TINY = {
             },
         },
     ),
-    "elsewhere.reverse_mapping": ("--picture picture.png", {"STEPS": 1}),
+    "elsewhere.reverse_mapping": ("", {"STEPS": 1}),
     "elsewhere.graphs": (
         "--graph disease --runs 2",
         {

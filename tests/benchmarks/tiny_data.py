@@ -1,4 +1,4 @@
-"""A generated folder of data, in the layout that docs/benchmarks.md describes."""
+"""A generated folder of data, in the layout that benchmarks/inputs.py describes."""
 
 import io
 import json

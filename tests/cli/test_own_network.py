@@ -22,8 +22,8 @@ COLOURS = np.random.RandomState(0).permutation(np.indices((3, 3, 3)).reshape(3, 
 def images(tmp_path, monkeypatch):
     """Classes of one colour each, for a backbone of one convolution that must not be trained."""
     monkeypatch.chdir(tmp_path)
-    for module in (incremental_recipes, pretraining):
-        monkeypatch.setattr(module, "train", lambda *_: pytest.fail("a network was trained"))
+    for module, name in ((incremental_recipes, "train_base"), (pretraining, "train")):
+        monkeypatch.setattr(module, name, lambda *_: pytest.fail("a network was trained"))
     tiny = {"multiscale": lambda: backbones.Backbone(nn.Sequential(nn.Conv2d(3, 3, 1)), 3)}
     monkeypatch.setattr(backbones, "_FROM_SCRATCH", tiny)
     for name, gain in (("sees", 1.0), ("blind", 0.0)):

@@ -16,6 +16,7 @@ from hdfa_plugins.compare import compare_episodes, compare_incremental
 from hdfa_plugins.experiments.incremental.methods import METHODS
 from hdfa_plugins.experiments.incremental.protocol import incremental_scores
 from hdfa_plugins.experiments.variants import LADDER, VARIANTS
+from hdfa_plugins.layers.search import TRIAL_SAMPLES
 from tests.avalanche.support import DIM, classic, from_groups, mlp, modern
 
 pytestmark = pytest.mark.filterwarnings("ignore:HDFA meta-trains")
@@ -188,7 +189,7 @@ def test_episodes_with_a_users_backbone_and_method():
     table = compare_episodes(
         backbone, sets, methods=["hdfa", "protonet", prototypes, "whitened"], **options
     )
-    assert sum(seen) <= 800
+    assert sum(seen) <= 800 + 2 * TRIAL_SAMPLES  # The search for layers runs a few more.
     assert list(table.index[-2:]) == ["hdfa-transductive", "whitened-transductive"]
     accuracy = table["accuracy"]
     assert accuracy["prototypes"] == pytest.approx(accuracy["protonet"], abs=0.2)

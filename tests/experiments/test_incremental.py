@@ -135,7 +135,9 @@ def test_a_killed_run_goes_on_from_its_last_experience(method, tmp_path, monkeyp
 
 
 def test_the_base_networks_seconds_stand_apart(monkeypatch):
-    monkeypatch.setattr("hdfa_plugins.experiments.incremental.recipes.train", lambda *_: 3600.0)
+    monkeypatch.setattr(
+        "hdfa_plugins.experiments.incremental.recipes.train_base", lambda *_: 3600.0
+    )
     recipe = Recipe("small", Schedule(1, 0.01), Schedule(1, 0.01))
     (result,) = run_incremental(colours((2, 1)), recipe, ["ncm"])
     assert result.seconds < 600 and result.scores["base_seconds"] == 3600

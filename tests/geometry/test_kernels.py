@@ -45,11 +45,12 @@ def test_every_kernel_compiles_as_it_is_launched(capability, monkeypatch):
 
     compiled = []
 
-    def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
+    def compile_instead(kernel, *arguments, grid, warmup, **constants):
+        options = {key: constants.pop(key) for key in list(constants) if key.startswith("num_")}
         types = [triton.runtime.jit.mangle_type(a) for a in arguments]
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
         target, source = GPUTarget("cuda", capability, 32), ASTSource(kernel, signature, constants)
-        compiled.append(triton.compile(source, target, {"num_warps": num_warps}))
+        compiled.append(triton.compile(source, target, options))
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
     x, kappa, rows = torch.ones(2, 512), torch.ones(1, 1), torch.ones(32, 64)

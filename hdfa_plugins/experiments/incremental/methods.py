@@ -1,4 +1,9 @@
-"""Each method of a class-incremental comparison, as a real Avalanche strategy."""
+"""Each method of a class-incremental comparison, as a real Avalanche strategy.
+
+A method on the frozen network first trains it on the first experience, unless it already classifies
+that well. Baselines suit themselves to the shots: `gaussian` and `fecam` shrink their covariances
+more for small classes, and one that trains takes at least 100 steps an experience.
+"""
 
 import copy
 import math

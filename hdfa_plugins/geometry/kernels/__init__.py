@@ -2,6 +2,10 @@
 
 An operation has a `reference` in plain PyTorch, which defines it and gives its higher
 derivatives, and a Triton version in this package, which is imported when first asked for.
+
+The tests run the kernels under Triton's interpreter, and compile them for sm_80. Their tile sizes
+are untuned. The library does not call `torch.compile`, whose backward pass cannot be differentiated
+again, as the inner loop needs.
 """
 
 import importlib

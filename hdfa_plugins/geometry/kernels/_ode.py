@@ -17,6 +17,8 @@ from torch import Tensor
 from hdfa_plugins.geometry.kernels._shared import dense, launch, load_tile
 
 _MOST_CLASSES = 32  # whose hidden states fit a program's registers
+# Prefetching the weights for later stages would take more shared memory than many GPUs have.
+_LAUNCH = {"num_warps": 8, "num_stages": 1}
 
 
 @triton.jit
@@ -162,4 +164,4 @@ def _launch(kernel: Any, state: Tensor, drive: Tensor, others: Any, *results: Te
     sizes = *drive.shape[-2:], state.shape[-1]
     padded = (max(16, triton.next_power_of_2(n)) for n in sizes)
     tiles = dict(zip(("ROWS", "WIDTH", "SIZE"), padded, strict=True))
-    launch(kernel, (drive.shape[:-2].numel(),), *given, *results, *sizes, count, **tiles)
+    launch(kernel, (drive.shape[:-2].numel(),), *given, *results, *sizes, count, **tiles, **_LAUNCH)
