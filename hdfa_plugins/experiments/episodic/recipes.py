@@ -25,18 +25,20 @@ from hdfa_plugins.service.extraction import extract_features
 class Recipe(NamedTuple):
     pretraining: Pretraining
     layers: Wanted = ()  # that are read beside the last
+    more_views: bool = False  # whether `_Reader` also reads shifted and rotated images
 
 
 # The paper prints plain cross-entropy at a rate of 0.01, which ends well below its figures.
 _RESNET12 = Pretraining("resnet12", Schedule(100, 0.1, 256, warm_up=0.05), Fraction(1, 8), True)
 RECIPES = {
     # Its backbone pools several layers by itself.
-    "small": Recipe(Pretraining("multiscale", Schedule(94, 0.1), Fraction(1, 6))),
+    "small": Recipe(Pretraining("multiscale", Schedule(94, 0.1), Fraction(1, 6)), more_views=True),
     "paper": Recipe(_RESNET12),
-    "strong": Recipe(_RESNET12, "auto"),
+    "strong": Recipe(_RESNET12, "auto", more_views=True),
 }
 IMAGENET_BACKBONE = "resnet101.tv_in1k"
 _CHUNK = 256
+_ROTATED_WEIGHT = 0.7  # beside the upright views. From 0.5 to 1, it validates about equally well.
 _SMALL_PASSES = 3_700_000  # of an image through the network, which take two cores about two hours
 
 
@@ -58,7 +60,7 @@ def pretrained_features(
 
     Zero-shot's paper recipe trains nothing: its network is an ImageNet ResNet101. `size`,
     `backbone` and `schedule` default to the recipe's. A network under `cache` is reused, and a file
-    of `weights` takes the place of training. Features are averaged over an image and its mirror.
+    of `weights` takes the place of training.
     """
     if (recipe, task) == ("paper", "zeroshot"):
         return extract_features(images, IMAGENET_BACKBONE, size=size, device=device)
@@ -93,7 +95,15 @@ def _features(network: Backbone, recipe: Recipe, images: ImageSet, size: int) ->
 
 
 class _Reader(nn.Module):
-    """Gives images' multi-layer features, averaged over an image and its mirror image."""
+    """Gives images' multi-layer features, averaged over an image and its mirror image.
+
+    With `more_views`, two shifts join that average (as crops do in EASY: Bendou et al., 2022), and
+    the average of the three rotations is appended. Pretraining made each rotation a class, so the
+    network describes a rotated image in other terms, and a plain average would blur the two.
+
+    On CIFAR-FS's validation classes, the rotations gain about 1 point at one shot, and the shifts
+    half as much. Enlarged crops, a third stage and rotated base classes gained nothing there.
+    """
 
     def __init__(self, network: Backbone, recipe: Recipe, examples: Tensor) -> None:
         super().__init__()
@@ -101,11 +111,22 @@ class _Reader(nn.Module):
         with evaluating(network), seeded(0, device):
             images = to_float(examples.to(device))
             self.layers = find_layers(network, lambda: network(images), recipe.layers)
-        self.network = network
-        self.width = network.out_features + sum(layer.width for layer in self.layers)
+        self.network, self.more_views = network, recipe.more_views
+        one_view = network.out_features + sum(layer.width for layer in self.layers)
+        self.width = 2 * one_view if self.more_views else one_view
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.stack([self._read(view) for view in (images, images.flip(-1))]).mean(0)
+        upright = [images, images.flip(-1)]
+        if not self.more_views:
+            return self._mean(upright)
+        right = images.shape[-1] // 16
+        upright.append(nn.functional.pad(images, (right, -right) * 2))
+        upright.append(nn.functional.pad(images, (-right, right) * 2).flip(-1))
+        rotated = [images.rot90(quarters, (2, 3)) for quarters in (1, 2, 3)]
+        return torch.cat([self._mean(upright), _ROTATED_WEIGHT * self._mean(rotated)], 1)
+
+    def _mean(self, views: list[Tensor]) -> Tensor:
+        return torch.stack([self._read(view) for view in views]).mean(0)
 
     def _read(self, images: Tensor) -> Tensor:
         with closing(LayerHooks(self.network, self.layers)) as hooks:
