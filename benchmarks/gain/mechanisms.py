@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import torch
 
-from hdfa_plugins.continual import drift
 from hdfa_plugins.core.estimators.student_t import OOD_FEATURES
 from hdfa_plugins.core.odes import Named, SetODE
 from hdfa_plugins.core.preprocessing import ColumnStatistics, FeatureTransform
@@ -96,7 +95,6 @@ MECHANISMS = [
 OF_THE_PLUGIN = [
     _patched("The first network", "plugin", _ANCHOR + "share", 0.0),
     _patched("Trust after drift", "plugin", _ANCHOR + "after_drift", lambda anchor, _: anchor),
-    _patched("Ridges for large drift", "plugin", _DRIFT + "_RIDGES", drift._RIDGES[:1]),
     _patched("Widening by the drift's error", "plugin", _DRIFT + "_widen", lambda *_: None),
     _patched("Means corrected by exemplars", "plugin", _DRIFT + "_EXEMPLAR_PRIOR", 1e9),
 ]

@@ -16,11 +16,7 @@ from hdfa_plugins.core.batched import leading_directions
 from hdfa_plugins.core.statistics import ClassStatistics, symmetric, within_classes
 
 _SMALL_DRIFT_RIDGE = 0.3  # in mean eigenvalues
-# Ridges, each with the multiple of the identity that it shrinks the map toward. The later ones are
-# for a network that has moved far, seen through fewer samples than it has features.
-_RIDGES = ((0.015, 1.0), (0.15, 0.7), (1.0, 0.4), (3.0, 0.2))
-# Those blur the directions in which only old classes differ, so each must explain this much more.
-_LEAST_GAIN = 0.05
+_RIDGE = 0.015  # likewise, for features that were free to move
 # The network has been trained on a class's exemplars, so they have moved less than its other
 # samples. Exemplars that are this share of the class correct its mean by half of their error.
 _EXEMPLAR_PRIOR = 0.25
@@ -105,27 +101,19 @@ def error_of_means(moved: ClassStatistics, before: Tensor, after: Tensor, labels
 
 
 def _linear_map(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """The map between centred features, which the ridge shrinks toward the identity.
+
+    Its leave-one-out errors come with it. They are residual / (1 − leverage).
+    """
     source, target = before - before.mean(0), after - after.mean(0)
-    maps = (_regression(source, target, *ridge) for ridge in _RIDGES)
-    matrix, errors = next(maps)
-    worth = _LEAST_GAIN * target.norm() ** 2
-    while errors.norm() ** 2 > worth and (other := next(maps, None)):
-        if errors.norm() ** 2 - other[1].norm() ** 2 <= worth:
-            break
-        matrix, errors = other
-    return matrix, errors
-
-
-def _regression(source: Tensor, target: Tensor, ridge: float, kept: float) -> tuple[Tensor, Tensor]:
-    """The map between centred features, and its leave-one-out errors: residual / (1 − leverage)."""
     is_wide = len(source) < source.shape[1]
     rows = source if is_wide else source.mT  # The smaller of two Gram matrices serves.
     gram = rows @ rows.mT
-    gram.diagonal().add_(ridge * gram.trace() / len(gram) + 1e-12)
+    gram.diagonal().add_(_RIDGE * gram.trace() / len(gram) + 1e-12)
     solved = torch.linalg.solve(gram, rows)
     solved = solved.mT if is_wide else solved
-    matrix = solved @ (target - kept * source)
-    matrix.diagonal().add_(kept)
+    matrix = solved @ (target - source)
+    matrix.diagonal().add_(1)
     leverage = (source * solved.mT).sum(1, keepdim=True) + 1 / len(source)
     return matrix, (target - source @ matrix) / (1 - leverage).clamp_min(0.05)
 

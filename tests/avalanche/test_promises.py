@@ -201,14 +201,6 @@ def test_old_classes_have_the_covariance_that_the_map_and_its_errors_give():
     assert new.factor[0, 0].norm() == pytest.approx(float(fresh.factor[0, 0].norm()), rel=0.15)
 
 
-def test_a_far_move_seen_through_few_samples_does_not_inflate_the_old_classes():
-    torch.manual_seed(0)
-    x, moved, old = torch.randn(400, 100), torch.randn(400, 100), ClassStatistics(100, 6)
-    old.add([Block(0, x[:320])])
-    new = drift.compensate_drift(old, x[320:], moved[320:], torch.ones(80).long())
-    assert new.pooled().trace() / 320 == pytest.approx(100, rel=0.2)
-
-
 @pytest.mark.parametrize(("own_way", "least", "most"), [(0, 0.9, 1), (10, 0, 0.01)])
 def test_trust_falls_when_each_class_moves_in_a_way_of_its_own(own_way, least, most):
     torch.manual_seed(0)

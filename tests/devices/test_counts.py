@@ -10,16 +10,17 @@ import pytest
 # Launches, synchronisations and megabytes. The first and the last leave a little room, for other
 # versions of PyTorch.
 MOST = {
-    "Fit 1,000 classes of 20 × 128": (5600, 20, 105),
-    "One answer among them": (140, 2, 0.3),
+    "Fit 1,000 classes of 20 × 128": (3600, 15, 105),
+    "One answer among them": (70, 2, 0.6),
+    "10,000 answers among 1,000 classes of 512 dimensions": (140, 4, 1300),
     "Fit 100 classes of 500 × 512": (4000, 20, 900),
-    "A 5-way 5-shot episode": (1000, 0, 3),
-    "An episode with its gradient": (3100, 0, 4),
-    "8 episodes with their gradient": (3100, 0, 30),
-    "A plugin step": (350, 0, 2.2),
-    "A plugin step beside Replay": (350, 0, 2.2),
-    "A plugin step of the paper's method": (1400, 0, 2),
-    "A meta-training step of 8 episodes": (4300, 0, 27),
+    "A 5-way 5-shot episode": (670, 0, 2.5),
+    "An episode with its gradient": (1950, 0, 3),
+    "8 episodes with their gradient": (1950, 0, 24),
+    "A plugin step": (320, 0, 1.8),
+    "A plugin step beside Replay": (320, 0, 1.8),
+    "A plugin step of the paper's method": (1380, 0, 2.3),
+    "A meta-training step of 8 episodes": (2950, 0, 22),
 }
 CODE = """
 import json, torch
