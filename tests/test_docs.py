@@ -11,6 +11,8 @@ from PIL import Image
 from transformers import AutoConfig
 
 from benchmarks.pages import RESULTS
+from benchmarks.published.tables import Cell, best_figures, figures, metrics
+from benchmarks.record import Record
 from hdfa_plugins import HDFA, Settings
 from tests.cli.test_commands import hdfa
 
@@ -85,6 +87,29 @@ def test_links_resolve(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (target := page.parent / (file or page.name)).exists()
         assert not anchor or anchor in anchors(target), file
+
+
+# The README's rows: a cell, and the recipe of our runs.
+HEADLINE = [
+    ("incremental cifar100 B50-S5 resnet18", "paper-recipe, given"),
+    ("fewshot cifar-fs 1-shot resnet12", "paper-recipe, given"),
+]
+
+
+def headline_figures(name, recipe):
+    cell, ours = Cell(*name.split()), Record("published").scores()
+    metric = metrics(cell)[0]
+    found = [ours.get(f"{name}: {method}, {recipe}") for method in ("hdfa", "paper")]
+    found = [scores and scores[metric][0] for scores in found]
+    found.append(figures().get((cell, "paper", metric)))
+    best = (own.get(metric) for (other, _), own in best_figures().items() if other == cell)
+    return ["" if value is None else f"{value:.1f}" for value in (*found, next(best, None))]
+
+
+def test_the_readmes_table_has_the_recorded_figures():
+    table = re.search(r"^\| Accuracy.*\n.*\n((?:\|.*\n)+)", PAGES[0].read_text(), re.MULTILINE)[1]
+    rows = [[cell.strip() for cell in row.split("|")[3:-1]] for row in table.splitlines()]
+    assert rows == [headline_figures(*row) for row in HEADLINE]
 
 
 def test_the_settings_table_has_every_default():
