@@ -102,6 +102,12 @@ class FewShotLearner(Learner[EpisodicLearner]):
             )
         encoder, base = self._encoder, np.array(train.classes)
         settings, history = self._plan(backbone_lr, steps), None
+        measure = partial(
+            measure_base_classes,
+            settings=self.settings,
+            boost=boost,
+            open_set=bool(validation.unknown),
+        )
         read_validation = partial(validation_batches, encoder, validation)
 
         def encode(episode: Episode) -> Batch:
@@ -117,8 +123,6 @@ class FewShotLearner(Learner[EpisodicLearner]):
                 backbone_lr, train_mode = 0.0, False
             with self._training(self.settings, backbone_lr, train_mode) as training:
                 features, rows, episodes = self._read_with_layers(train, validation)
-                options: Any = {"boost": boost, "open_set": bool(validation.unknown)}
-                measure = partial(measure_base_classes, settings=self.settings, **options)
                 core, of_head = measure(features, rows, episodes), None
                 if encoder.reader.layers and not self.settings.meta_steps:
                     last = partial(narrowed, encoder.reader.layers, ())
