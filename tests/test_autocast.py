@@ -24,6 +24,7 @@ from tests.avalanche.support import DIM, blobs, from_groups, naive
 from tests.support import recorded_graphs
 
 QUICK = {"inner_steps": 1}
+REPEATS = 3  # after which work gets a graph
 HAND_WRITTEN = {
     kind.__name__: kind
     for kind in torch.autograd.Function.__subclasses__()
@@ -31,13 +32,13 @@ HAND_WRITTEN = {
 }
 
 
-def plugin(settings, classes):
+def plugin(settings, classes, epochs=1):
     model, plugin = (
         nn.Sequential(nn.Linear(DIM, DIM), nn.Linear(DIM, classes)),
         HDFAPlugin(settings),
     )
     benchmark = from_groups(range(classes - 10), range(classes - 10, classes), per_class=4)
-    naive(model, plugin, train_mb_size=600).train(benchmark.train_stream)
+    naive(model, plugin, train_mb_size=600, train_epochs=epochs).train(benchmark.train_stream)
     x, y = blobs(range(classes), 1).tensors
     return plugin.predictor()(x).argmax(1) == y
 
@@ -79,7 +80,9 @@ def head_in_a_graph(classes):
     x, y = blobs(range(classes), 3, shape=(192,)).tensors
     head, x = HDFAHead(cuda_graph=True), x.requires_grad_()
     head.fit_(x[torch.arange(len(x)) % 3 > 0], y[torch.arange(len(x)) % 3 > 0])
-    nn.functional.cross_entropy(logits := head(x[::3]), y[::3]).backward()
+    for _ in range(REPEATS):
+        logits = head(x[::3])
+    nn.functional.cross_entropy(logits, y[::3]).backward()
     assert x.grad.isfinite().all() and x.grad.any()
     return logits.argmax(1) == y[::3]
 
@@ -103,6 +106,10 @@ JOBS = {
         "_GatheredProduct _Fused _Inner",
     ),
     "zero-shot": (partial(zero_shot, Settings.paper_zero_shot(**ONE_STEP)), "_Fused"),
+    "plugin in a graph": (
+        partial(plugin, Settings(**QUICK, probes=0), epochs=REPEATS),
+        "_GatheredProduct _ReplayedLoss",
+    ),
     "head in a graph": (head_in_a_graph, "_GatheredProduct _Replayed _Inner _SquareSum"),
 }
 
@@ -125,7 +132,7 @@ def reached(monkeypatch):
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_learns_under_autocast(name, classes, reached, monkeypatch):
     job, passes = JOBS[name]
-    if job is head_in_a_graph:
+    if name.endswith("in a graph"):
         recorded_graphs.install(monkeypatch)
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         right = job(classes)
