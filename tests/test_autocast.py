@@ -79,8 +79,8 @@ def zero_shot(settings, classes):
 def head_in_a_graph(classes):
     x, y = blobs(range(classes), 3, shape=(192,)).tensors
     head, x = HDFAHead(cuda_graph=True), x.requires_grad_()
-    head.fit_(x[torch.arange(len(x)) % 3 > 0], y[torch.arange(len(x)) % 3 > 0])
     for _ in range(REPEATS):
+        head.fit_(x[torch.arange(len(x)) % 3 > 0], y[torch.arange(len(x)) % 3 > 0])
         logits = head(x[::3])
     nn.functional.cross_entropy(logits, y[::3]).backward()
     assert x.grad.isfinite().all() and x.grad.any()
@@ -107,7 +107,7 @@ JOBS = {
     ),
     "zero-shot": (partial(zero_shot, Settings.paper_zero_shot(**ONE_STEP)), "_Fused"),
     "plugin in a graph": (
-        partial(plugin, Settings(**QUICK, probes=0), epochs=REPEATS),
+        partial(plugin, Settings(**QUICK, probes=0), epochs=REPEATS + 2),
         "_GatheredProduct _ReplayedLoss",
     ),
     "head in a graph": (head_in_a_graph, "_GatheredProduct _Replayed _Inner _SquareSum"),
