@@ -52,7 +52,9 @@ def gains(pair: Pair, sets: list[TensorDataset], episodes: int) -> tuple[list[st
                 FewShotTasks(TensorDataset(*part), shots, episodes=episodes) for part in features
             )
             evaluations.append(FewShotLearner().fit(train, validation).evaluate(test))
-        found.append((evaluations[0].accuracy, evaluations[1].difference(evaluations[0])))
+        # The labels and the seed are the same, so both have the same episodes.
+        alone, together = (own.per_episode[:, 0] for own in evaluations)
+        found.append((evaluations[0].accuracy, Interval.of(together - alone)))
     return learner.layers, found
 
 
