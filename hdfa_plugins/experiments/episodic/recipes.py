@@ -102,7 +102,8 @@ class _Reader(nn.Module):
     network describes a rotated image in other terms, and a plain average would blur the two.
 
     On CIFAR-FS's validation classes, the rotations gain about 1 point at one shot, and the shifts
-    half as much. Enlarged crops, a third stage and rotated base classes gained nothing there.
+    half as much. Enlarged crops, a third stage and rotated base classes gained nothing there. On
+    FC100's, the views gain about 1.5 points, and more weight on earlier layers nothing.
     """
 
     def __init__(self, network: Backbone, recipe: Recipe, examples: Tensor) -> None:
