@@ -84,7 +84,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(RESULTS.glob("*.md"))], ids=lambda p: p.name)
 def test_links_resolve(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = "".join(page.read_text().split("```")[::2])
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         assert (target := page.parent / (file or page.name)).exists()
         assert not anchor or anchor in anchors(target), file
 
