@@ -93,7 +93,10 @@ def test_links_resolve(page):
 # The README's rows: a cell, and the recipe of our runs.
 HEADLINE = [
     ("incremental cifar100 B50-S5 resnet18", "paper-recipe, given"),
-    ("fewshot cifar-fs 1-shot resnet12", "paper-recipe, given"),
+    ("fewshot cifar-fs 1-shot resnet12", "strong-recipe, given"),
+    ("fewshot cifar-fs 5-shot resnet12", "strong-recipe, given"),
+    ("fewshot fc100 1-shot resnet12", "small-recipe"),
+    ("fewshot fc100 5-shot resnet12", "small-recipe"),
 ]
 
 
@@ -104,7 +107,7 @@ def headline_figures(name, recipe):
     found = [scores and scores[metric][0] for scores in found]
     found.append(figures().get((cell, "paper", metric)))
     best = (own.get(metric) for (other, _), own in best_figures().items() if other == cell)
-    return ["" if value is None else f"{value:.1f}" for value in (*found, next(best, None))]
+    return ["not run" if value is None else f"{value:.1f}" for value in (*found, next(best, None))]
 
 
 def test_the_readmes_table_has_the_recorded_figures():

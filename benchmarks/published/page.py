@@ -27,7 +27,11 @@ _INTRODUCTION = (
     "figure is a landmark, and only our own rows compare like with like.",
     "A *given* network was trained on an H100 by a prototype of the recipe, and stored in 8 bits. "
     "The prototype also blended pairs of images as virtual classes, for 50 base classes. `small` "
-    "is six convolutions at 32 px, with a schedule for a CPU.",
+    "is six convolutions at 32 px, with a schedule for a CPU. Its rows from commit 9d933b5 predate "
+    "its virtual classes and its rotated views.",
+    "In episodes, all methods share a recipe's features. Those of `strong` and `small` join "
+    "several layers and views. They were chosen for our default, and `protonet` and `logistic`, "
+    "which do not whiten them, may do better on the last layer alone.",
     "B50-S5 means 50 base classes, and the rest in 5 steps. E0 means no exemplars, and K5 means 5 "
     "samples of each later class. The memory gives the exemplars a class, the networks that "
     "answer, and all that is kept for a class, with its share of any second network.",
