@@ -37,8 +37,9 @@ def with_lora(name: str) -> nn.Module:
     """An `Encoded` transformer, in which only the head and LoRA's matrices train."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    model = Encoded(name)
-    inject_adapter_in_model(LoraConfig(r=8, target_modules=["query", "value"]), model.encoder)
+    # Releases of transformers name DINOv2's queries and values in either way.
+    model, names = Encoded(name), ["query", "value", "q_proj", "v_proj"]
+    inject_adapter_in_model(LoraConfig(r=8, target_modules=names), model.encoder)
     return model
 
 
