@@ -33,9 +33,15 @@ def run_demo(seed: int, say: Say) -> tuple[dict[str, list[float]], list[int]]:
     halves = torch.tensor(x[order] / 16).float().chunk(2), torch.tensor(y[order]).chunk(2)
     train, test = zip(*halves, strict=True)
     say("All three parts use scikit-learn's handwritten digits, of 8 x 8 pixels.")
-    curves = _stream(train, test, seed, say)
-    _episodes(test, seed, say)
-    _classifier(train, test, say)
+    # Such small tensors gain nothing from threads, which wait long for each other on a busy CPU.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        curves = _stream(train, test, seed, say)
+        _episodes(test, seed, say)
+        _classifier(train, test, say)
+    finally:
+        torch.set_num_threads(threads)
     return curves, [10 // _EXPERIENCES * (k + 1) for k in range(_EXPERIENCES)]
 
 
