@@ -66,9 +66,10 @@ def machine() -> str:
 
 
 def section(title: str, *paragraphs: str, origin: str = "") -> str:
-    """Under the title come the running command, the hardware and the commit.
+    """A page's section in Markdown: its title, how it was measured, and the `paragraphs`.
 
-    A section that gathers several runs gives their hardware and commits as its `origin`.
+    It names the running command, this machine and this commit. A section that gathers several runs
+    passes their machines and commits as `origin`, in place of the last two.
     """
     spec = sys.modules["__main__"].__spec__
     script = spec.name.removesuffix(".__main__") if spec else ""

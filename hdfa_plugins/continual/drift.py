@@ -15,8 +15,9 @@ from hdfa_plugins._support.devices import at_once, identity_like
 from hdfa_plugins.core.batched import leading_directions
 from hdfa_plugins.core.statistics import ClassStatistics, symmetric, within_classes
 
-_SMALL_DRIFT_RIDGE = 0.3  # in mean eigenvalues
-_RIDGE = 0.015  # likewise, for features that were free to move
+# The ridges of the two regressions, in mean eigenvalues of the features' Gram matrix.
+_SMALL_DRIFT_RIDGE = 0.3  # for features that distillation has held in place
+_RIDGE = 0.015  # for features that were free to move
 # The network has been trained on a class's exemplars, so they have moved less than its other
 # samples. Exemplars that are this share of the class correct its mean by half of their error.
 _EXEMPLAR_PRIOR = 0.25
