@@ -16,7 +16,7 @@ from hdfa_plugins.compare import compare_incremental
 from hdfa_plugins.experiments.fingerprints import fingerprint
 from hdfa_plugins.experiments.results import Result
 
-_MODEL = partial(models.with_lora, DINO)
+_MODEL = partial(models.WithLora, DINO)
 PAIRS = {
     "CIFAR-100": Pair(_MODEL, partial(models.cifar, size=56), 30, 30, 30, 3),
     "Omniglot": Pair(_MODEL, partial(models.omniglot, size=56), 60, 10, 10, 4),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from benchmarks.pretraining.networks import Labelled
 from benchmarks.pretraining.sources import archived_images, read_texts
 from hdfa_plugins.data import read_features
+from hdfa_plugins.experiments.training import mixed_precision
 
 CLASSES = 100  # Every head has room for so many.
 _TOKENS = 24
@@ -33,14 +34,22 @@ class Encoded(nn.Module):
         return self.head((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
 
-def with_lora(name: str) -> nn.Module:
-    """An `Encoded` transformer, in which only the head and LoRA's matrices train."""
-    from peft import LoraConfig, inject_adapter_in_model
+class WithLora(Encoded):
+    """Only the head and LoRA's matrices train. It computes in bfloat16 where the device can."""
 
-    # Releases of transformers name DINOv2's queries and values in either way.
-    model, names = Encoded(name), ["query", "value", "q_proj", "v_proj"]
-    inject_adapter_in_model(LoraConfig(r=8, target_modules=names), model.encoder)
-    return model
+    def __init__(self, name: str) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        super().__init__(name)
+        # On a CPU, the fused attention's gradient is slow in bfloat16.
+        self.encoder.set_attn_implementation("eager")
+        # Releases of transformers name DINOv2's queries and values in either way.
+        names = ["query", "value", "q_proj", "v_proj"]
+        inject_adapter_in_model(LoraConfig(r=8, target_modules=names), self.encoder)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with mixed_precision(x.device):
+            return super().forward(x).float()
 
 
 def from_timm(name: str) -> nn.Module:
