@@ -55,7 +55,8 @@ def compare_episodes(
             inform each other.
         false_rejection: The share of known queries to reject with `open_set`; by default 0.05.
         layers: As for `FewShotLearner`. Every method reads the same ones.
-        seed: Of the episodes and of HDFA.
+        seed: Of HDFA, and of the episodes, which are not those of `FewShotTasks` with this seed. To
+            score a learner of your own on the same episodes, pass wrapped tasks.
         device: Where to compute; the backbone's device if left out.
         **changes: To HDFA's settings.
 

@@ -36,6 +36,10 @@ _BASE_SAMPLES = 50_000
 # A support is padded to its largest class. It may then have this many rows, or this many times its
 # own, whichever is more.
 _PADDED_ROWS, _MOST_PADDING = 8192, 8
+_BATCHES = (
+    "The learner reads a batch of samples, in the form that its backbone takes. Pass a single "
+    "sample as x[None], and a list of transformed images as torch.stack(images)."
+)
 
 
 class Encoder:
@@ -85,7 +89,11 @@ class Encoder:
         through = self.tuning and torch.is_grad_enabled()
         mode, size = (training, _WHOLE) if through and self._train_mode else (evaluating, _CHUNK)
         with mode(self.backbone), torch.set_grad_enabled(through), self._autocast():
-            parts = [self.reader(chunk) for chunk in in_chunks(samples, size, self.device)]
+            try:
+                parts = [self.reader(chunk) for chunk in in_chunks(samples, size, self.device)]
+            except Exception as error:
+                error.add_note(_BATCHES)
+                raise
         features = (torch.cat(parts) if parts[1:] else parts[0]).float()
         if not features.detach().sum().isfinite():
             check_finite(features, "The features", "Check the data and the backbone.")

@@ -185,7 +185,8 @@ class FewShotLearner(Learner[EpisodicLearner]):
     def head(self) -> HDFAHead:
         """A copy of what was learned, without the backbone, as a head for your own loop.
 
-        It takes the backbone's output, without any earlier layers.
+        It takes the backbone's output, without any earlier layers. It averages maps and tokens as
+        the learner does, but knows of no padding.
         """
         cores, head = self._cores(), HDFAHead()
         if self.layers and "of_head" not in cores:

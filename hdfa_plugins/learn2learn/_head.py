@@ -20,6 +20,7 @@ from hdfa_plugins.core.settings import Settings, refuse_unused
 from hdfa_plugins.core.statistics import centred
 from hdfa_plugins.episodic.learner import EpisodicLearner, Fitted
 from hdfa_plugins.learn2learn._encoder import pad_by_class
+from hdfa_plugins.learn2learn._outputs import pooled
 
 
 class HDFAHead(nn.Module):
@@ -153,8 +154,11 @@ class HDFAHead(nn.Module):
                 "The head was fitted to a batch of episodes, so the queries must be "
                 f"(episodes, queries, dimensions), but they are {tuple(x.shape)}."
             )
-        x = x.flatten(1 + self._batched)
-        return nn.functional.normalize(x, dim=-1) if self.normalize else x
+        flat, core = x.flatten(1 + self._batched), self.core
+        if core is not None and _has_learned(core) and len(core.metric.gain) < flat.shape[-1]:
+            # Its learner averaged the backbone's maps or tokens.
+            flat = pooled(x.flatten(0, int(self._batched))).reshape(*flat.shape[:-1], -1)
+        return nn.functional.normalize(flat, dim=-1) if self.normalize else flat
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the fit, but not its graph, which torch cannot copy."""

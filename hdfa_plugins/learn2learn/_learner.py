@@ -177,5 +177,6 @@ def refuse_overlap(first: Any, second: Any, names: str) -> None:
     if both := [label for label in first if label in others]:
         raise ValueError(
             f"The {names} classes overlap in {len(both)} of {len(first)} and {len(second)}, such "
-            f"as class {both[0]!r}. Keep each class in one of them."
+            f"as class {both[0]!r}. Keep each class in one of them. If these are different "
+            "classes with the same id, as in two ImageFolders, number the labels across both."
         )

@@ -48,6 +48,16 @@ def in_chunks(samples: Any, size: int, device: torch.device) -> Iterator[Any]:
         yield with_leaves(samples, {p: x.to(device) for p, x in zip(tensors, parts, strict=True)})
 
 
+def pooled(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(N, C), from maps (N, C, H, W) or from the tokens (N, T, C) that the `mask` keeps."""
+    if x.ndim != 3:
+        return x.flatten(2).mean(2) if x.ndim > 3 else x.flatten(1)
+    if mask is not None and mask.shape[1] != x.shape[1]:  # Audio has many inputs to a token.
+        mask = mask[:, torch.arange(x.shape[1], device=x.device) * mask.shape[1] // x.shape[1]]
+    mask = torch.ones_like(x[..., :1]) if mask is None else mask[..., None].to(x)
+    return (x * mask).sum(1) / mask.sum(1).clamp_min(1)
+
+
 class Reader:
     """Runs the backbone. Which part of a tuple or mapping is the feature is settled once.
 
@@ -79,13 +89,7 @@ class Reader:
         if not isinstance(output, Tensor):
             self.path = self.path or self._choose(inputs, output)
             x = leaves(output)[self.path]
-        if x.ndim != 3:
-            return x.flatten(2).mean(2) if x.ndim > 3 else x.flatten(1)
-        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-        if mask is not None and mask.shape[1] != x.shape[1]:  # Audio has many inputs to a token.
-            mask = mask[:, torch.arange(x.shape[1], device=x.device) * mask.shape[1] // x.shape[1]]
-        mask = torch.ones_like(x[..., :1]) if mask is None else mask[..., None].to(x)
-        return (x * mask).sum(1) / mask.sum(1).clamp_min(1)
+        return pooled(x, inputs.get("attention_mask") if isinstance(inputs, Mapping) else None)
 
     def _run(self, inputs: Any) -> Any:
         spread = isinstance(inputs, Mapping) and takes_as_keywords(self.backbone, inputs)

@@ -154,6 +154,12 @@ def test_mistakes_are_named(learner, tasks):
         learner.evaluate(tasks[2]).difference(learner.evaluate(others))
 
 
+def test_a_backbones_error_says_that_samples_come_in_batches(tasks):
+    learner, e = FewShotLearner(network(), quick()).fit(*tasks[:2]), tasks[2][0]
+    with pytest.raises(RuntimeError, match=r"single sample as x\[None\]"):
+        learner.predict(e.support, e.support_labels, e.query[0, :3])
+
+
 def test_the_head_stands_in_for_the_prototypical_classifier():
     labels = torch.tensor([7, 2, 7, 4, 2, 7])
     support = (10 * torch.eye(8)[labels] + 0.1 * torch.randn(6, 8)).requires_grad_()
@@ -175,6 +181,20 @@ def test_clones_of_a_head_are_independent(learner, tasks):
     l2l.clone_module(head).fit_(second.support, second.support_labels)
     expected = learner.predict(first.support, first.support_labels, first.query).logits
     torch.testing.assert_close(head(first.query), expected)
+
+
+@pytest.mark.parametrize("kind", ["maps", "tokens"])
+def test_a_learners_head_averages_maps_and_tokens(learner, tasks, kind):
+    def spread_out(x):
+        tokens = torch.stack([x + x.flip(-1), x - x.flip(-1)], -2)
+        return tokens if kind == "tokens" else tokens.mT[..., None]
+
+    head, e = learner.head(), tasks[2][0]
+    expected = learner.predict(e.support, e.support_labels, e.query).logits
+    for index in (slice(None), None):  # One episode, and a batch of one.
+        head.fit_(spread_out(e.support[index]), e.support_labels[index])
+        found = head(spread_out(e.query[index]))
+        torch.testing.assert_close(found, expected[index], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("trained", [False, True])
