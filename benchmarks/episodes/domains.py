@@ -1,5 +1,6 @@
-"""A learner that is fitted on one data set and asked about another, beside the plain cosine."""
+"""A learner that is fitted on one data set and asked about another, beside plain baselines."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,9 +14,10 @@ from benchmarks.inputs import CIFAR_FEATURES, arguments
 from benchmarks.pretraining.sources import archived_images
 from hdfa_plugins.core.statistics import by_label
 from hdfa_plugins.data import ImageSet, read_features
-from hdfa_plugins.episodic.learner import Scores, nearest_mean
+from hdfa_plugins.episodic.learner import Batch, Scores, nearest_mean
 from hdfa_plugins.experiments.dividing import random_split
-from hdfa_plugins.experiments.episodic.comparison import split_tasks
+from hdfa_plugins.experiments.episodic.baselines import Logistic
+from hdfa_plugins.experiments.episodic.comparison import SplitTasks, run_baseline, split_tasks
 from hdfa_plugins.learn2learn import FewShotLearner, FewShotTasks
 from hdfa_plugins.learn2learn._evaluation import evaluate
 from hdfa_plugins.service.extraction import extract_features
@@ -56,13 +58,19 @@ def cosine(support: Tensor, query: Tensor, mask: Tensor | None) -> Scores:
     return nearest_mean(lambda features: features, support, query, mask)
 
 
-def cells(learner: FewShotLearner, tasks: FewShotTasks) -> list[str]:
-    """The cosine's accuracy, and the learner's gain over it, without its check and with it."""
-    plain = evaluate(cosine, learner._encoder, tasks, lambda _: torch.zeros(0))
-    shift, gains = learner._core.shift, []
+def uncentred_logistic(features: Tensor, rows: Tensor, validation: Sequence[Batch]) -> Logistic:
+    """The base classes' centre would mislead it in another domain."""
+    return Logistic(torch.zeros_like(features), rows, validation)
+
+
+def cells(learner: FewShotLearner, tasks: SplitTasks) -> list[str]:
+    """The cosine's accuracy, and the gains over it, in the order of the table's columns."""
+    plain = evaluate(cosine, learner._encoder, tasks.test, lambda _: torch.zeros(0))
+    gains = [run_baseline(uncentred_logistic, tasks, learner._encoder).difference(plain)]
+    shift = learner._core.shift
     for usual in (shift.usual[:0], shift.usual):  # Without a usual distance, nothing is checked.
         shift.usual = usual
-        gains.append(learner.evaluate(tasks).difference(plain))
+        gains.append(learner.evaluate(tasks.test).difference(plain))
     return [f"{plain.accuracy:.1f}", *(f"{mean:+.2f} ± {half:.2f}" for mean, half in gains)]
 
 
@@ -86,18 +94,20 @@ def main() -> None:
                     asked = FewShotTasks(
                         other_domain(args.data, other, args.validate), shots, **shape
                     )
-                row += cells(learner, asked)
+                row += cells(learner, tasks._replace(test=asked))
             rows.append(row)
-    columns = ["Cosine", "Learner without the check", "Learner"]
+    columns = ["Cosine", "Logistic", "Learner without the check", "Learner"]
     pages.write_section(
         None if args.validate else "supports",
         "Fitted on one domain, and asked about another",
         "`FewShotLearner()` is fitted at one shot, on ResNet18 features of images or MiniLM "
         f"features of texts. Each row has {args.episodes:,} five-way episodes. The first column of "
-        "each three is the accuracy of the cosine to class means, on the features as they are. The "
-        "others are paired gains over it, with their 95% intervals. The check is the learner's "
-        "test of whether a support is from its domain. Its constants were chosen on the training "
-        "samples of these and other data sets, and on other Omniglot alphabets.",
+        "each four is the accuracy of the cosine to class means, on the features as they are. The "
+        "others are paired gains over it, with their 95% intervals. The logistic regression is "
+        "fitted to each support's unit vectors, with the penalty that the first domain's "
+        "validation episodes chose. The check is the learner's test of whether a support is from "
+        "its domain. Its constants were chosen on the training samples of these and other data "
+        "sets, and on other Omniglot alphabets.",
         pages.markdown(
             ["Fitted on", "Asked about", *(f"{c}, {k}-shot" for k in (1, 5) for c in columns)], rows
         ),

@@ -1,6 +1,7 @@
 """The page of published cells: the best figure, the paper's and each of our runs, cell by cell."""
 
 from collections.abc import Iterator, Sequence
+from decimal import ROUND_HALF_UP, Decimal
 from typing import NamedTuple
 
 from benchmarks import pages
@@ -100,11 +101,11 @@ def _entries(
     """A row's method, network, memory and seeds, and its figures by their metrics."""
     for (own, rival), best in tables.best_figures().items():
         if own == cell:
-            yield *rival, "", {metric: f"{value:.1f}" for metric, value in best.items()}
+            yield *rival, "", {metric: rounded(value) for metric, value in best.items()}
     ours = {run: scores for run, scores in found.items() if run.cell == cell}
     for method in dict.fromkeys(["paper", *(run.method for run in ours)]):
         printed = {
-            m: f"{v:.1f}"
+            m: rounded(v)
             for (c, own, m), v in tables.figures().items()
             if (c, own) == (cell, method)
         }
@@ -118,3 +119,8 @@ def _entries(
 
 def _name(method: str) -> str:
     return NAMES.get(method, f"`{method}`")
+
+
+def rounded(published: float) -> str:
+    """To one decimal, as a reader would round it. In binary, 35.15 is just below the half."""
+    return str(Decimal(str(published)).quantize(Decimal("0.1"), ROUND_HALF_UP))
