@@ -90,8 +90,14 @@ class VirtualSamples:
         if not callable(self._maker):
             return rotations(x, y, self._width)
         new, labels = _checked(self._maker(x.clone(), y.clone()), x)
-        virtual = ~torch.isin(labels, self._real)
-        return new[virtual], labels[virtual]
+        real = torch.isin(labels, self._real)
+        # The function may return the batch itself beside its new samples.
+        if real.any() and not torch.equal(new[real], x[torch.isin(y, self._real)]):
+            raise ValueError(
+                f"The function of virtual_classes gave a new sample the id {int(labels[real][0])}, "
+                f"which is a real class's. Give new samples ids from {self._width} up."
+            )
+        return new[~real], labels[~real]
 
 
 def _with_rows(value: Any, rows: int) -> dict[Keys, Tensor]:

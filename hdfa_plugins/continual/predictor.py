@@ -39,6 +39,8 @@ class Predictor(nn.Module):
 
     def __init__(self, network: nn.Module, head: str | Sequence[str]) -> None:
         super().__init__()
+        if not isinstance(network, nn.Module):
+            raise TypeError(f"The network must be an instance of nn.Module, not {network!r}.")
         self.network = copy.deepcopy(network)
         self.heads = (head,) if isinstance(head, str) else tuple(head)
         try:

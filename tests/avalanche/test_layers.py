@@ -75,6 +75,8 @@ def test_the_predictor_saves_loads_and_exports_with_its_layers(trained, tmp_path
     for other in (empty, Predictor.load(tmp_path / "p.safetensors", bottleneck()), program):
         assert_close(other(X), predictor(X), atol=1e-4, rtol=1e-4)
     assert torch.equal(empty.unknown_score(X), predictor.unknown_score(X))
+    with pytest.raises(TypeError, match="must be an instance of"):
+        Predictor.load(tmp_path / "p.safetensors", bottleneck)
 
 
 @pytest.mark.parametrize(("layers", "read"), [("auto", []), (["1"], ["1"])])
@@ -101,6 +103,7 @@ def test_the_papers_method_and_a_hyperbolic_head_read_the_last_layer(own_head):
         ({"virtual_classes": "mixup"}, None, 'must be "rotations"'),
         ({"virtual_classes": "rotations"}, None, "needs square images"),
         ({"virtual_classes": lambda x, y: x}, None, "must return two tensors"),
+        ({"virtual_classes": lambda x, y: (-x, y)}, None, "a real class's. Give new samples ids"),
     ],
 )
 def test_bad_options_are_refused_before_an_update(options, head, cause):
