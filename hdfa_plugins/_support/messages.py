@@ -1,7 +1,9 @@
 """What the package tells its user: progress bars, and refusals that name their cause."""
 
 import importlib
-from collections.abc import Callable, Iterable, Mapping
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from numbers import Integral
 from types import ModuleType
 from typing import Any, TypeVar
@@ -23,15 +25,28 @@ T = TypeVar("T")
 
 # One console for all bars, so that nested ones stack instead of overwriting each other.
 console = Console(stderr=True)
+_LOG = logging.getLogger("hdfa_plugins.progress")
+_LOG_EVERY = 20.0  # seconds
 
 
 def progress(
     items: Iterable[T], description: str, total: int | None = None, show: bool = True
 ) -> Iterable[T]:
-    """Iterate over `items` under a bar that disappears when they end."""
-    if not (show and console.is_terminal):
+    """Iterate over `items` under a bar that then disappears. Without a terminal, log instead."""
+    if not show:
         return items
+    if not console.is_terminal:
+        return _logged(items, description, len(items) if isinstance(items, Sized) else total)
     return track(items, escape(description), total, console=console, transient=True)
+
+
+def _logged(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+    start = latest = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - latest >= _LOG_EVERY:
+            latest = now
+            _LOG.info("%s: %d of %s in %.0f s", description, done, total, now - start)
 
 
 class Table(dict[str, T]):

@@ -1,6 +1,7 @@
 """The `hdfa` command. Each command imports what it needs, so that `--help` stays quick."""
 
 import io
+import logging
 import sys
 
 import typer
@@ -34,7 +35,14 @@ for command in (
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A console may lack a name's letters.
+    log = logging.getLogger("hdfa_plugins.progress")  # which takes the place of bars in a file
+    handler, level = logging.StreamHandler(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="hdfa")
     except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:
         sys.exit(f"Error: {str(error) or 'There is not enough memory.'}")
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -13,8 +13,7 @@ from hdfa_plugins.cli import options as o
 from hdfa_plugins.core.settings import ReadoutName, Settings
 
 if TYPE_CHECKING:
-    import torch
-
+    from hdfa_plugins.data import ClassSplit
     from hdfa_plugins.experiments.results import Result
 
 
@@ -48,7 +47,7 @@ def cil(
     from hdfa_plugins.data import FeatureSet, ZeroShotSet, open_data, read_class_order
     from hdfa_plugins.experiments.incremental.methods import METHODS
     from hdfa_plugins.experiments.incremental.recipes import FEATURES, RECIPES, run_incremental
-    from hdfa_plugins.experiments.incremental.streams import open_stream
+    from hdfa_plugins.experiments.incremental.streams import open_stream, usual_order
 
     o.check_outputs(json, report, latex, inputs=[data, backbone, weights, class_order])
     if backbone and recipe != "pretrained":
@@ -64,10 +63,11 @@ def cil(
     if isinstance(source, ZeroShotSet):
         source = FeatureSet(source.features, source.labels, source.class_names, None)
     _check_weights(weights, source)
-    order = read_class_order(class_order, source.class_names) if class_order else None
-    base = len(source.class_names) // 2 if base is None else base
+    classes = source.class_names
+    order = read_class_order(class_order, classes) if class_order else usual_order(len(classes))
+    base = len(classes) // 2 if base is None else base
     plan = FEATURES if isinstance(source, FeatureSet) else RECIPES[recipe]
-    plan = plan.for_classes(len(source.class_names), base)
+    plan = plan.for_classes(len(classes), base)
     if epochs:
         plan = replace(plan, step=replace(plan.step, epochs=epochs), stretches=False)
     plan = replace(plan, backbone=backbone) if backbone and plan.pretrained else plan
@@ -78,6 +78,7 @@ def cil(
     run = partial(run_incremental, stream, plan, names, **options)
     used = {"base": base, "epochs": plan.step.epochs, "device": target}
     used |= {"hdfa": vars(replace(Settings(seed=seed), **overrides))}
+    used |= {"classes": [classes[k] for k in order]}
     title = f"{Path(data).name}: {base} base classes + {steps} steps"
     _report(context, title + (f", {shots}-shot" if shots else ""), run, used)
 
@@ -102,6 +103,7 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         ] = None,
         methods: o.Methods = None,
         recipe: o.Recipe = "small",
+        epochs: Annotated[int | None, Option(min=1, help="On images: of pretraining.")] = None,
         weights: o.Weights = None,
         size: o.Size = None,
         changes: o.Changes = None,
@@ -118,9 +120,9 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         names, overrides = o.parse_comparison(command.__name__, methods, METHODS, changes)
         target, source = o.parse_device(device), _open_with_split(data, split, cache)
         _check_weights(weights, source)
-        features = _as_features(
-            source, command.__name__, recipe, size, seed, target, cache, weights
-        )
+        _check_classes(source.split, 2 * ways if open_set else ways)
+        how: Any = {"size": size, "seed": seed, "device": target, "weights": weights}
+        features = _as_features(source, command.__name__, recipe, cache, epochs=epochs, **how)
         run = partial(
             run_episodes,
             features,
@@ -142,7 +144,9 @@ def _episode_command(open_set: bool, summary: str) -> Any:
         )
         title = f"{Path(data).name}: {ways}-way {shots}-shot, {episodes:,} episodes"
         title += f", skew {skew:g}" if skew else ""
-        _report(context, title, run, {"device": target})
+        parts = source.split._asdict().items()
+        classes = {part: [source.class_names[k] for k in labels] for part, labels in parts}
+        _report(context, title, run, {"device": target, "classes": classes})
 
     command.__name__, command.__doc__ = "openset" if open_set else "fewshot", summary
     if not open_set:  # No query is unknown there, so Typer is not shown that flag.
@@ -195,7 +199,9 @@ def zeroshot(
         if source.is_train is None:
             # Fixed before pretraining, so that the backbone never sees the seen classes' tests.
             source = replace(source, is_train=train_test_mask(source.labels, None, seed))
-        features = _as_features(source, "zeroshot", recipe, size, seed, target, cache)
+        features = _as_features(
+            source, "zeroshot", recipe, cache, size=size, seed=seed, device=target
+        )
         task = zero_shot_set(features, rows, source.split, seed)
     run = partial(run_zero_shot, task, methods=names, seed=seed, device=target, changes=overrides)
     _report(context, f"{Path(data).name}: zero-shot", run, {"device": target})
@@ -214,6 +220,17 @@ def _open_with_split(data: str, split: Path | None, cache: Path) -> Any:
     return replace(source, split=source.split or random_split(len(source.class_names), 0))
 
 
+def _check_classes(split: "ClassSplit", needed: int) -> None:
+    """Before any pretraining, which may take hours."""
+    if min(map(len, split)) < needed:
+        train, val, test = map(len, split)
+        raise ValueError(
+            f"An episode needs {needed} classes, but the classes are divided into {train} for "
+            f"training, {val} for validation and {test} for testing. Lower --ways, or divide them "
+            "with --split FILE. Data without a split of its own is divided 64/16/20 at random."
+        )
+
+
 def _check_weights(weights: Path | None, source: Any) -> None:
     from hdfa_plugins.data import FeatureSet
 
@@ -224,16 +241,7 @@ def _check_weights(weights: Path | None, source: Any) -> None:
         )
 
 
-def _as_features(
-    source: Any,
-    task: str,
-    recipe: str,
-    size: int | None,
-    seed: int,
-    device: "torch.device",
-    cache: Path,
-    weights: Path | None = None,
-) -> Any:
+def _as_features(source: Any, task: str, recipe: str, cache: Path, **options: Any) -> Any:
     """The features, from a network pretrained on the base classes if need be."""
     import torch
 
@@ -243,7 +251,6 @@ def _as_features(
     if not isinstance(source, FeatureSet):
         rows = torch.isin(source.labels, torch.tensor(source.split.train))
         rows &= source.is_train if task == "zeroshot" else True
-        options: Any = {"size": size, "seed": seed, "device": device, "weights": weights}
         source = pretrained_features(source, rows, recipe, task, cache=cache / "runs", **options)
     return source
 
@@ -269,6 +276,7 @@ def _write(context: Context, title: str, results: Sequence["Result"], used: dict
     from hdfa_plugins.experiments.report import write_latex
     from hdfa_plugins.experiments.results import table, write_json
 
+    title = ", ".join([title, *(context.params["changes"] or ())])
     console, drawn = Console(), table(title, results)
     # A table is never squeezed: a cut-off figure would be a wrong one.
     console.width = max(console.width, Console(width=500).measure(drawn).maximum)

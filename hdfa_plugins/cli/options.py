@@ -21,7 +21,8 @@ BACKBONE = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 Data = Annotated[
     str,
     Argument(
-        help="A feature file, a folder of class folders, an xlsa17 folder, or a data set's name."
+        help="A feature file, a folder of class folders, a data set's name, or a folder of Xian "
+        "et al.'s zero-shot files (xlsa17)."
     ),
 ]
 Methods = Annotated[
@@ -42,7 +43,8 @@ Size = Annotated[int | None, Option(min=8, help="On images: their size in pixels
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... A GPU if there is one.")]
 Cache = Annotated[Path, Option(help="Where data sets and trained networks are kept.")]
 Changes = Annotated[
-    list[str] | None, Option("--set", help="Change one of HDFA's settings, as in rank=32.")
+    list[str] | None,
+    Option("--set", help="Change a setting of HDFA, as in rank=32. Baselines share exemplars."),
 ]
 Split = Annotated[
     Path | None, Option(help="Class names under train, val and test, as JSON or CSV.")

@@ -147,6 +147,35 @@ def test_episodes(features, tmp_path, command, key):
     assert results["hdfa"]["ci95"] >= 0
 
 
+def test_a_run_states_its_changes_and_its_classes(features, tmp_path, capsys):
+    def classes(*arguments):
+        assert hdfa(*arguments, "--json", tmp_path / "out.json") == 0
+        return json.loads((tmp_path / "out.json").read_text())["settings"]["classes"]
+
+    order = [f"[b]class {k}" for k in range(30)][::-1]
+    (tmp_path / "order.txt").write_text("\n".join(order))
+    options = "--class-order", tmp_path / "order.txt", "--set", "exemplars=3", "--steps", 1
+    assert classes("cil", features, "--methods", "replay", *options) == order
+    assert "exemplars=3" in capsys.readouterr().out
+    split = classes("fewshot", features, "--methods", "protonet", "--episodes", 2)
+    assert {part: len(own) for part, own in split.items()} == {"train": 19, "val": 5, "test": 6}
+
+
+def test_episodes_on_images_check_their_classes_first_and_log_their_epochs(
+    tmp_path, monkeypatch, capsys
+):
+    for label, index in np.ndindex(10, 2):
+        (folder := tmp_path / "images" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (16, 16), (25 * label, 99 * index, 0)).save(folder / f"{index}.png")
+    monkeypatch.setattr("hdfa_plugins._support.messages._LOG_EVERY", 0)
+    options = "--queries", 1, "--episodes", 2, "--epochs", 2, "--size", 16, "--methods", "protonet"
+    run = partial(hdfa, "fewshot", tmp_path / "images", "--cache", tmp_path / "cache", *options)
+    assert "6 for training, 2 for validation and 2 for testing" in run()
+    assert "Training" not in capsys.readouterr().err
+    assert run("--ways", 2) == 0
+    assert "Training the network: 2 of 2" in capsys.readouterr().err
+
+
 def test_zeroshot(features, tmp_path):
     results = results_of(
         tmp_path,

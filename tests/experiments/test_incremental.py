@@ -13,6 +13,7 @@ from hdfa_plugins.experiments.incremental.baselines import GaussianClassifier, R
 from hdfa_plugins.experiments.incremental.comparison import Run
 from hdfa_plugins.experiments.incremental.recipes import FEATURES, RECIPES, Recipe, run_incremental
 from hdfa_plugins.experiments.incremental.streams import experience_sizes, make_stream
+from hdfa_plugins.experiments.results import Unfinished
 from hdfa_plugins.experiments.training import Schedule, train
 
 
@@ -170,3 +171,21 @@ def test_a_killed_run_is_not_resumed_with_other_weights(tmp_path, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             run_incremental(stream, recipe, ["ncm"], cache=tmp_path, weights=file)
     assert len(list(tmp_path.glob("running-*"))) == 2
+
+
+def test_a_killed_comparison_repeats_no_method_that_had_finished(tmp_path, monkeypatch):
+    stream, save, saved = colours((2, 1)), Run.save, []
+    recipe = Recipe("small", Schedule(1, 0.01), Schedule(1, 0.01))
+
+    def watch(*arguments):
+        saved.append(save(*arguments))
+        if len(saved) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Run, "save", watch)
+    with pytest.raises(Unfinished) as killed:
+        run_incremental(stream, recipe, ["ncm", "naive"], cache=tmp_path)
+    first, _ = run_incremental(stream, recipe, ["ncm", "naive"], cache=tmp_path)
+    assert first.scores == killed.value.results[0].scores
+    assert len(saved) == 4
+    assert not list(tmp_path.glob("running-*"))

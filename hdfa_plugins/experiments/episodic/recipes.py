@@ -54,13 +54,14 @@ def pretrained_features(
     cache: Path | None = None,
     backbone: str | None = None,
     schedule: Schedule | None = None,
+    epochs: int | None = None,
     weights: Path | None = None,
 ) -> FeatureSet:
     """All images' features, from a network trained on those that the mask `base_rows` marks.
 
     Zero-shot's paper recipe trains nothing: its network is an ImageNet ResNet101. `size`,
-    `backbone` and `schedule` default to the recipe's. A network under `cache` is reused, and a file
-    of `weights` takes the place of training.
+    `backbone`, `schedule` and `epochs` default to the recipe's. A network under `cache` is reused,
+    and a file of `weights` takes the place of training.
     """
     if (recipe, task) == ("paper", "zeroshot"):
         return extract_features(images, IMAGENET_BACKBONE, size=size, device=device)
@@ -69,8 +70,9 @@ def pretrained_features(
         size = 32 if recipe == "small" or max(images.image(0).size) <= 32 else 84
     plan = RECIPES[recipe].pretraining
     plan = plan._replace(backbone=backbone or plan.backbone, schedule=schedule or plan.schedule)
-    if recipe == "small":
+    if recipe == "small" and not epochs:
         epochs = min(plan.schedule.epochs, max(1, _SMALL_PASSES // max(1, int(base_rows.sum()))))
+    if epochs:
         plan = plan._replace(schedule=replace(plan.schedule, epochs=epochs))
     if weights is None:
         network = pretrain(images, base_rows, plan, size, seed, torch.device(device), cache)

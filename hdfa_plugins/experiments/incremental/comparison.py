@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,6 +84,11 @@ class Comparison:
                 return mean_of([self._run(name, methods[name], *start) for start in starts])
 
             with comparing(list(methods), run) as results:
+                # Until all methods have finished, the finished ones keep their checkpoints too.
+                if len(results) == len(methods):
+                    for name, (setup, _) in product(methods, starts):
+                        if checkpoint := self._checkpoint(name, setup):
+                            checkpoint.unlink(missing_ok=True)
                 return results
 
     def _prepare(self, seed: int) -> tuple[Setup, float]:
@@ -94,11 +99,14 @@ class Comparison:
         setup = Setup(network, anatomy, protocol, self.training, changes, self.device, *read)
         return setup, seconds
 
+    def _checkpoint(self, name: str, setup: Setup) -> Path | None:
+        if self.checkpoints is None:
+            return None
+        key = fingerprint(name, setup.changes, self.shots, self.layers)
+        return self.checkpoints.with_name(f"{self.checkpoints.name}-{key}.pickle")
+
     def _run(self, name: str, method: Method, setup: Setup, base_seconds: float) -> Result:
-        seed, device, checkpoint = setup.changes["seed"], self.device, None
-        if self.checkpoints is not None:
-            key = fingerprint(name, setup.changes, self.shots, self.layers)
-            checkpoint = self.checkpoints.with_name(f"{self.checkpoints.name}-{key}.pickle")
+        seed, device, checkpoint = setup.changes["seed"], self.device, self._checkpoint(name, setup)
         protocol, arrivals = method.protocol(setup), setup.protocol.arrivals()
         with seeded(seed, device):
             if checkpoint and checkpoint.exists():
@@ -123,8 +131,6 @@ class Comparison:
                 run.seconds = time.perf_counter() - start
                 if checkpoint:
                     run.save(checkpoint, self.inputs)
-        if checkpoint:
-            checkpoint.unlink()
         paired = protocol.tests_each_experience()
         scores = incremental_scores(run.answers, arrivals, method.gives_probabilities, paired)
         sample = torch.as_tensor(protocol.training[0].dataset.eval()[0][0])

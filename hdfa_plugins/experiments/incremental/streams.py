@@ -80,6 +80,10 @@ def experience_sizes(classes: int, base: int, steps: int) -> tuple[int, ...]:
     )
 
 
+def usual_order(classes: int) -> list[int]:
+    return np.random.RandomState(CLASS_ORDER_SEED).permutation(classes).tolist()
+
+
 def make_stream(
     inputs: Tensor,
     labels: Tensor,
@@ -92,7 +96,7 @@ def make_stream(
 
     `order` lists the labels as their classes are to arrive.
     """
-    order = order or np.random.RandomState(CLASS_ORDER_SEED).permutation(sum(sizes)).tolist()
+    order = order or usual_order(sum(sizes))
     labels, held_out = torch.tensor(order).argsort()[labels], torch.zeros_like(is_train)
     generator = torch.Generator().manual_seed(0)
     for label in range(sum(sizes)):
