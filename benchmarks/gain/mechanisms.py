@@ -10,7 +10,7 @@ import torch
 
 from hdfa_plugins.core.estimators.student_t import OOD_FEATURES
 from hdfa_plugins.core.odes import Named, SetODE
-from hdfa_plugins.core.preprocessing import ColumnStatistics, FeatureTransform
+from hdfa_plugins.core.preprocessing import FeatureTransform
 
 _CORE, _EPISODIC = "hdfa_plugins.core.", "hdfa_plugins.episodic.learner."
 _DRIFT, _ANCHOR = "hdfa_plugins.continual.drift.", "hdfa_plugins.continual.ensemble.Anchor."
@@ -44,9 +44,9 @@ def _states(**values: float) -> Iterator[None]:
 def _without_rare_columns() -> Iterator[None]:
     fit = FeatureTransform.fit_to_classes
 
-    def as_without_tukey(transform: FeatureTransform, columns: ColumnStatistics) -> None:
+    def as_without_tukey(transform: FeatureTransform, *columns: Any) -> None:
         tukey, transform.tukey = transform.tukey, torch.tensor(False)
-        fit(transform, columns)
+        fit(transform, *columns)
         transform.tukey = tukey
 
     with patch.object(FeatureTransform, "fit_to_classes", as_without_tukey):

@@ -58,6 +58,7 @@ class Attachment(Continual):
         self.last_width = example.shape[1] - sum(layer.width for layer in self.layers)
         _LOG.info("HDFAPlugin reads the input of %r, and the layers %s.", feed.heads[0], names)
         super().__init__(feed, network, feed.heads, example, settings)
+        self.trainer.layer_widths = tuple(layer.width for layer in self.layers)
 
     def attach(self, feed: Feeder) -> None:
         """Take the strategy's present model, which GDumb replaces at each experience."""

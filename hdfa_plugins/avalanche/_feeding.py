@@ -93,9 +93,9 @@ class Feeder:
         self.layers = layers = find_layers(network, run, wanted)
         if layers and wanted == "auto":
             features, labels = read_all(self, [network], data, _of_some_classes(data))
-            last_width = features.shape[1] - sum(layer.width for layer in layers)
+            widths = tuple(layer.width for layer in layers)
             with full_precision(self.device):
-                layers = () if do_harm(features, labels, last_width) else layers
+                layers = () if do_harm(features, labels, widths) else layers
         self.layers = distributed.gather(layers)[0]
 
     def read(

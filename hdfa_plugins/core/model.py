@@ -27,6 +27,7 @@ class Model(StoredModule):
     """
 
     meta_trained: Tensor
+    layer_widths: tuple[int, ...] = ()  # of the earlier layers that end a multi-layer feature
 
     def __init__(self, classifier: HyperbolicClassifier, settings: Settings) -> None:
         super().__init__()
@@ -84,7 +85,7 @@ class Model(StoredModule):
     def restandardise(self, statistics: ClassStatistics) -> None:
         """Let the centre and the scales follow the classes, unless statistics depend on them."""
         if not self.estimator.in_ball:
-            self.classifier.transform.fit_to_classes(statistics.by_column())
+            self.classifier.transform.fit_to_classes(statistics.by_column(), self.layer_widths)
 
     def moments(
         self, statistics: ClassStatistics | None = None, basis: Tensor | None = None

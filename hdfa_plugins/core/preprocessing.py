@@ -1,6 +1,7 @@
 """Stage 1: from a backbone's features, of any scale, to tangent vectors of radius about 1."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,9 @@ _LONE_COLUMN = math.log(30)
 # A quiet column is raised to the others' scale once its variance between classes is twice this
 # multiple of that within them. A lone flag that decides the class would otherwise drown in noise.
 _DECISIVE = 4.0
+# With so many samples a class, an earlier layer's columns have half the variance of the last
+# layer's. Few samples cannot show which of the added columns are noise.
+_LAYER_SAMPLES = 20
 
 
 class ColumnStatistics(NamedTuple):
@@ -172,8 +176,12 @@ class FeatureTransform(StoredModule):
         self.shift, self.unit = shift.to(self.shift), like(unit, self.unit)
 
     @torch.no_grad()
-    def fit_to_classes(self, columns: ColumnStatistics) -> None:
-        """Choose `standardise` from the statistics of prepared features."""
+    def fit_to_classes(self, columns: ColumnStatistics, layers: Sequence[int] = ()) -> None:
+        """Choose `standardise` from the statistics of prepared features.
+
+        Multi-layer features end in earlier `layers` of these widths. Each is scaled by itself, as
+        layers of different scales would otherwise pass for a table's unlike columns.
+        """
         centre, within, between, dof, classes = columns
         total = within + between
         # Where classes have few samples, the variance between them stands in for that within.
@@ -185,7 +193,12 @@ class FeatureTransform(StoredModule):
         separation = between / variance.clamp_min(1e-35)
         decisive = (separation / _DECISIVE - 1).clamp(0, 1) * self.labelled
         evidence = dof.clamp_min(max(1, min(4, classes - 1)))
-        self.centre, self.gain = centre, column_gains(variance, varies, evidence, decisive)
+        widths = [len(centre) - sum(layers), *layers]
+        parts = zip(*(own.split(widths) for own in (variance, varies, decisive)), strict=True)
+        gain = torch.cat([column_gains(v, live, evidence, d) for v, live, d in parts])
+        if layers:
+            gain = gain * _layer_gains(variance * gain**2, varies, widths, dof / classes + 1)
+        self.centre, self.gain = centre, gain
         self.typical_norm2 = (total * self.gain**2).sum()
 
     @torch.no_grad()
@@ -294,6 +307,15 @@ def _asinh_gain(x: Tensor, labels: Tensor, parameters: Tensor) -> Tensor:
 def typical_deviation(deviations: Tensor) -> Tensor:
     """Each column's median size among the (N, d) deviations that are not zero; NaN if all are."""
     return deviations.abs().masked_fill(deviations == 0, torch.nan).nanmedian(0).values
+
+
+def _layer_gains(variance: Tensor, varies: Tensor, widths: list[int], samples: Tensor) -> Tensor:
+    """Factors (d,) that give each earlier layer's columns a share of the last layer's variance."""
+    last, *earlier = (own.nanmean() for own in variance.where(varies, torch.nan).split(widths))
+    share = samples / (samples + _LAYER_SAMPLES)
+    gains = [torch.ones_like(last), *((share * last / own).sqrt() for own in earlier)]
+    # A layer that is constant has no variance to go by.
+    return torch.cat([g.nan_to_num(1.0).expand(n) for g, n in zip(gains, widths, strict=True)])
 
 
 def column_gains(

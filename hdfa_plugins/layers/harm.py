@@ -18,25 +18,27 @@ _MEMORISED = 0.95  # An accuracy above this says that the network has trained on
 
 
 @torch.no_grad()
-def do_harm(features: Tensor, labels: Tensor, last_width: int) -> bool:
-    """Whether (N, d) multi-layer features classify clearly worse than their first columns alone.
+def do_harm(features: Tensor, labels: Tensor, widths: tuple[int, ...]) -> bool:
+    """Whether (N, d) multi-layer features classify clearly worse than the last layer's alone.
 
-    Every other sample of a class is learned, and the rest are asked about.
+    The earlier layers have these `widths`. Every other sample of a class is learned, and the rest
+    are asked about.
     """
     groups = [rows for rows in by_label(labels).values() if len(rows) > 1]
     if len(groups) < 2:
         return False
-    last = _answered_rightly(features[:, :last_width], groups)
+    last = _answered_rightly(features[:, : -sum(widths)], groups, ())
     if last.float().mean() > _MEMORISED:
         return False
-    joined = _answered_rightly(features, groups)
+    joined = _answered_rightly(features, groups, widths)
     wins, losses = int((joined & ~last).sum()), int((last & ~joined).sum())
     return losses - wins > max(_LEAST_LOSS * len(last), _ERRORS * math.sqrt(wins + losses))
 
 
-def _answered_rightly(features: Tensor, groups: list[Tensor]) -> Tensor:
+def _answered_rightly(features: Tensor, groups: list[Tensor], widths: tuple[int, ...]) -> Tensor:
     features = features.to(torch.promote_types(features.dtype, torch.float32))
     model = Model.of_width(features.shape[1], Settings(probes=0, augment=False), features)
+    model.layer_widths = widths
     model.classifier.transform.fit(features, None, nonlinear=True, soft=False)
     model.settle(features)
     x = model.embed(features)

@@ -4,9 +4,11 @@ import logging
 
 import pytest
 import torch
+from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HyperbolicClassifier, Predictor, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
@@ -38,6 +40,21 @@ def test_an_earlier_layer_keeps_what_the_last_one_loses(trained):
     (plugin, accuracy), alone = trained, quick(layers=[])
     assert accuracy > 0.95 and accuracy > run(naive(bottleneck(), alone), classic()) + 0.1
     assert (plugin.layers, alone.layers) == (["1"], [])
+
+
+@pytest.mark.parametrize(("samples", "share"), [(5, 0.2), (60, 0.75)])
+def test_an_earlier_layer_weighs_less_where_samples_are_few(samples, share):
+    x, y = blobs(per_class=samples).tensors
+    data, plugin = TensorDataset(x, y), quick(layers=["1"])
+    model = nn.Sequential(nn.Linear(DIM, 20), nn.Tanh(), nn.Linear(20, 20), nn.Linear(20, 10))
+    strategy = naive(model, plugin)
+    strategy.train_epochs = 0
+    strategy.train(nc_benchmark(data, data, 1, task_labels=False).train_stream)
+    trainer = plugin._state.trainer
+    columns, gain = trainer.statistics.by_column(), trainer.classifier.transform.gain
+    variance = columns.within + columns.between * (0.01 + 2 / (columns.dof + 2))
+    last, earlier = (variance * gain**2).view(2, 20).mean(1)
+    assert float(earlier / last) == pytest.approx(share, rel=0.01)
 
 
 def test_the_layers_are_logged_and_may_be_named(caplog):

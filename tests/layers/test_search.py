@@ -229,7 +229,7 @@ def test_named_layers_keep_their_order_and_their_whole_width():
 
 
 def test_layers_do_harm_only_if_they_drown_the_classes():
-    labels = torch.arange(10).repeat(8)
-    last, useful = (torch.randn(10, 8)[labels] + 0.9 * torch.randn(80, 8) for _ in range(2))
-    assert do_harm(torch.cat([last, torch.randn(80, 300)], 1), labels, 8)
-    assert not do_harm(torch.cat([last, useful], 1), labels, 8)
+    labels = torch.arange(10).repeat(20)
+    last, useful = (torch.randn(10, 8)[labels] + 0.9 * torch.randn(200, 8) for _ in range(2))
+    assert do_harm(torch.cat([last, torch.randn(200, 600)], 1), labels, (600,))
+    assert not do_harm(torch.cat([last, useful], 1), labels, (8,))
