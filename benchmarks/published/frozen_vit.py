@@ -1,11 +1,14 @@
-"""The features of a frozen vision transformer, as the plugin would read them from the model.
+"""Runs on a frozen vision transformer, whose features are read as the plugin would read them.
 
 A network that does not train gives the same features in every experience. So they are made once,
 where a run from pixels would make the test images' again after each.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,18 +21,30 @@ from hdfa_plugins._support.messages import progress
 from hdfa_plugins._support.modules import seeded
 from hdfa_plugins.data import FeatureSet, ImageSet
 from hdfa_plugins.experiments.fingerprints import PACKAGE, code_digest, fingerprint
-from hdfa_plugins.experiments.incremental.recipes import FEATURES
+from hdfa_plugins.experiments.incremental.recipes import FEATURES, run_incremental
 from hdfa_plugins.experiments.incremental.setup import ToTheHead
+from hdfa_plugins.experiments.incremental.streams import open_stream
+from hdfa_plugins.experiments.results import Result
 from hdfa_plugins.experiments.training import has_bfloat16, mixed_precision
+from hdfa_plugins.layers.reading import widths_of
 from hdfa_plugins.layers.search import TRIAL_SAMPLES, find_layers
 
 MODEL, SIZE = "google/vit-base-patch16-224", 224
-FROZEN = replace(FEATURES, step=replace(FEATURES.step, epochs=0))
+_FROZEN = replace(FEATURES, step=replace(FEATURES.step, epochs=0))
 _BATCH, _FILE = 20, 1000  # images. A CPU takes hours, so each file is kept as soon as it is made.
 
 
+def run_frozen(
+    images: ImageSet, split: tuple[int, int], methods: Sequence[str], cache: Path, **options: Any
+) -> list[Result]:
+    features, widths = _features(images, options["device"], cache)
+    # The plugin scales each layer by itself, and cannot see in stored features where they end.
+    with patch("hdfa_plugins.avalanche._attachment.widths_of", lambda _: widths):
+        return run_incremental(open_stream(features, *split), _FROZEN, methods, **options)
+
+
 @torch.no_grad()
-def vit_features(images: ImageSet, device: str, cache: Path) -> FeatureSet:
+def _features(images: ImageSet, device: str, cache: Path) -> tuple[FeatureSet, tuple[int, ...]]:
     target, everything = torch.device(device), torch.arange(len(images))
     network = ToTheHead(Encoded(MODEL), ("head",)).eval().to(target)
 
@@ -48,4 +63,5 @@ def vit_features(images: ImageSet, device: str, cache: Path) -> FeatureSet:
                 features = torch.cat([network(inputs(some)) for some in rows.split(_BATCH)])
                 save_file({"features": features.float().cpu()}, scratch)
         parts.append(load_file(path)["features"])
-    return FeatureSet(torch.cat(parts), images.labels, images.class_names, images.is_train)
+    found = FeatureSet(torch.cat(parts), images.labels, images.class_names, images.is_train)
+    return found, widths_of(network.layers)

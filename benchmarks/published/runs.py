@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.elsewhere import classification_run
 from benchmarks.published import datasets
-from benchmarks.published.frozen_vit import FROZEN, vit_features
+from benchmarks.published.frozen_vit import run_frozen
 from benchmarks.published.tables import FROZEN_VIT, SIZES, Cell
 from hdfa_plugins.data import ClassSplit, FeatureSet, ImageSet, ZeroShotSet, load_known
 from hdfa_plugins.experiments.dividing import train_test_mask
@@ -113,10 +113,7 @@ def run(plan: Plan, cell: Cell, method: str) -> Result:
     if cell.task == "incremental":
         common["changes"] |= {"exemplars": cell.numbers["E"]} if "E" in cell.numbers else {}
         if cell == FROZEN_VIT:
-            frozen = vit_features(data, plan.device, plan.cache)
-            return run_incremental(
-                open_stream(frozen, *plan.split(cell)), FROZEN, methods, **common
-            )[0]
+            return run_frozen(data, plan.split(cell), methods, plan.cache, **common)[0]
         common |= {"shots": cell.numbers.get("K"), "weights": plan.weights, "cache": plan.cache}
         return run_incremental(plan.stream(cell), plan.training(cell), methods, **common)[0]
     if cell.task == "zeroshot":

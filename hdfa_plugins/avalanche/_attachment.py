@@ -19,6 +19,7 @@ from hdfa_plugins.continual.procedure import Continual
 from hdfa_plugins.continual.samples import Samples, read_all
 from hdfa_plugins.core.head import HyperbolicClassifier
 from hdfa_plugins.core.settings import Settings
+from hdfa_plugins.layers.reading import widths_of
 from hdfa_plugins.layers.search import Wanted
 
 _LOG = logging.getLogger("hdfa_plugins")
@@ -55,10 +56,10 @@ class Attachment(Continual):
             feed.choose_layers(network, data, () if only_last else layers)
             example, _ = read_all(feed, [network], data, [0, len(data) - 1])
         self.layers, names = feed.layers, [layer.name for layer in feed.layers]
-        self.last_width = example.shape[1] - sum(layer.width for layer in self.layers)
+        self.last_width = example.shape[1] - sum(widths_of(self.layers))
         _LOG.info("HDFAPlugin reads the input of %r, and the layers %s.", feed.heads[0], names)
         super().__init__(feed, network, feed.heads, example, settings)
-        self.trainer.layer_widths = tuple(layer.width for layer in self.layers)
+        self.trainer.layer_widths = widths_of(self.layers)
 
     def attach(self, feed: Feeder) -> None:
         """Take the strategy's present model, which GDumb replaces at each experience."""
@@ -81,7 +82,7 @@ class Attachment(Continual):
         """Refuse features of another width than the one in which the old classes were learned."""
         with seeded(self.settings.seed, self.feed.device):
             width = read_all(self.feed, [self.network], data, [0, len(data) - 1])[0].shape[1]
-        width -= sum(layer.width for layer in self.layers)
+        width -= sum(widths_of(self.layers))
         if width != self.last_width:
             raise ValueError(
                 f"The features that enter the head now have {width} dimensions, and had "

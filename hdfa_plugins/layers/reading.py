@@ -87,9 +87,13 @@ class LayerHooks:
         self._outputs, self._masks = {}, {}
 
 
+def widths_of(layers: Sequence[Layer]) -> tuple[int, ...]:
+    return tuple(layer.width for layer in layers)
+
+
 def narrowed(layers: Sequence[Layer], kept: Sequence[Layer], features: Tensor) -> Tensor:
     """(..., d) features that were read with all the `layers`, as if with the `kept` ones alone."""
-    widths = [layer.width for layer in layers]
+    widths = widths_of(layers)
     last, *parts = features.split([features.shape[-1] - sum(widths), *widths], -1)
     return torch.cat([last, *(parts[layers.index(layer)] for layer in kept)], -1)
 

@@ -4,6 +4,7 @@ import math
 import shutil
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from benchmarks.published import overview, runs, tables
 from benchmarks.published.__main__ import app
 from benchmarks.published.comparison import choose_cells, compare, markdown
 from benchmarks.published.datasets import XLSA17
+from hdfa_plugins.core import preprocessing
 from hdfa_plugins.experiments.results import Result
 from tests.data.layouts import write_layout
 
@@ -249,7 +251,9 @@ def test_a_frozen_transformers_features_are_made_once(plan, write, monkeypatch):
     sizes = {"hidden_size": 8, "num_hidden_layers": 6, "num_attention_heads": 1}
     config = ViTConfig(intermediate_size=8, patch_size=112, **sizes)
     monkeypatch.setattr(AutoModel, "from_pretrained", lambda name: ViTModel(config))
-    rows = compare("further", replace(plan, recipe="strong"), ["vit-b16"], ["ncm", "hdfa"])
+    with patch.object(preprocessing, "_layer_gains", wraps=preprocessing._layer_gains) as scaled:
+        rows = compare("further", replace(plan, recipe="strong"), ["vit-b16"], ["ncm", "hdfa"])
+    assert scaled.call_args.args[2] == [8, 8, 8]
     assert {row.method for row in rows} == {"ncm", "hdfa"}
     (stored,) = plan.cache.glob("vit-*/*.safetensors")
     assert load_file(stored)["features"].shape[1] == 3 * 8
