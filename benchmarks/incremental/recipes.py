@@ -42,9 +42,22 @@ BASE_TRAINING = {
 }
 
 
-def _stream(data: Path, validate: bool) -> Stream:
-    images = read_images(cifar_images(data))
-    return open_stream(images, BASE, STEPS, size=SMALL.size, validate=validate)
+_LONGER = SMALL.for_classes(100, 10)
+LATER_STEPS = {
+    "4 epochs at 0.02": replace(SMALL, virtual_steps=False),
+    "4 epochs at 0.02, with rotations": replace(SMALL, virtual_steps=True),
+    "12 epochs at 0.05": replace(_LONGER, virtual_steps=False),
+    "12 epochs at 0.05, with rotations": _LONGER,
+}
+# The base classes, the exemplars, and the steps of 10 classes that are run.
+STARTS = {"B10-E0": (10, 0, 4), "B10-E20": (10, 20, 4), "B50-E20": (50, 20, 3)}
+
+
+def _stream(data: Path, validate: bool, base: int | None = None) -> Stream:
+    images, base = read_images(cifar_images(data)), base or BASE
+    return open_stream(
+        images, base, STEPS + (BASE - base) // 10, size=SMALL.size, validate=validate
+    )
 
 
 def frozen(data: Path, name: str) -> Scores:
@@ -58,6 +71,13 @@ def frozen(data: Path, name: str) -> Scores:
     right = 100.0 * (HDFA().fit(x, stream.labels[stream.train]).predict(asked) == labels)
     parts = right, right[labels < BASE], right[labels >= BASE]
     return {key: own.mean() for key, own in zip(_ACCURACIES, parts, strict=True)}
+
+
+def later_steps(data: Path, name: str, start: str) -> Scores:
+    base, exemplars, steps = STARTS[start]
+    options: Any = {"cache": _CACHE, "experiences": 1 + steps, "changes": {"exemplars": exemplars}}
+    (result,) = run_incremental(_stream(data, True, base), LATER_STEPS[name], ["hdfa"], **options)
+    return {key: result.scores[key] for key in _ACCURACIES}
 
 
 def with_rate(data: Path, rate: float) -> Scores:
@@ -98,6 +118,7 @@ def runs(data: Path) -> dict[str, Callable[[], Scores]]:
         "epoch": partial(epoch_seconds, data),
         **{precision: partial(whole_run, data, precision) for precision in PRECISIONS},
         **{name: partial(frozen, data, name) for name in BASE_TRAINING},
+        **{f"{s} {n}": partial(later_steps, data, n, s) for s in STARTS for n in LATER_STEPS},
         **{f"rate {rate:g}": partial(with_rate, data, rate) for rate in RATES},
     }
 
@@ -113,14 +134,26 @@ def main() -> None:
     write_section(
         "recipes",
         "How the recipes were chosen",
-        f"Every run is of CIFAR-100 with {BASE} base classes, and of one seed. The first two "
-        "tables score a held-out tenth of the training images, on which a 95% interval is about ± "
-        "1.5.",
+        f"Every run is of CIFAR-100 and of one seed, with {BASE} base classes where it does not "
+        "say otherwise. The first three tables score a held-out tenth of the training images, on "
+        "which a 95% interval is about ± 1.5 for 100 classes, and ± 2 for 50.",
         "### Virtual classes",
         "The `small` recipe's network learns the base classes in three ways, with equally many "
         "images through it. The last is the recipe's. It is then frozen, and `HDFA()` learns all "
         "classes from its features. The `strong` recipe trains its ResNet18 by the same code.",
         markdown(["Training", *classes], [[n, *cells(n, *_ACCURACIES)] for n in BASE_TRAINING]),
+        "### The later steps",
+        "This is our default's accuracy with the `small` recipe, after a few steps of 10 classes.",
+        markdown(
+            [
+                "Each step",
+                *(f"{b} + {n} × 10 classes, {e or 'no'} exemplars" for b, e, n in STARTS.values()),
+            ],
+            [
+                [name, *(cells(f"{start} {name}", "final_accuracy")[0] for start in STARTS)]
+                for name in LATER_STEPS
+            ],
+        ),
         "### The learning rate of the paper's steps",
         f"This is the paper's method after the first {VALIDATED_STEPS} steps, from a given "
         "ResNet18. The paper prints 0.0003. The network has trained on the base classes' held-out "

@@ -67,9 +67,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         head: The name of the submodule whose input is the feature. Found if left out.
         layers: The names of submodules whose pooled outputs join the feature. "auto" finds two of
             the model's last stages, and [] reads the head's input alone.
-        virtual_classes: "rotations" also trains the first experience on rotated images, as classes
-            that are never predicted. A function (x, y) -> (x, y) makes other such samples from a
-            batch, and gives them ids that no real class of that experience has.
+        virtual_classes: "rotations" also trains on rotated images, as classes that are never
+            predicted. A function (x, y) -> (x, y) makes other such samples from each batch of the
+            first experience, and gives them ids that no real class of that experience has.
         **changes: Single fields of `settings`.
 
     Example:
@@ -204,7 +204,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
         is_first = self._stepper is not None and not len(self._stepper.state.trainer.statistics)
-        self._watch(strategy, self._virtual_classes if is_first else None)
+        # A function's ids may be those of later classes, and the paper's steps were not validated.
+        goes_on = self._virtual_classes == "rotations" and self.settings.refit
+        self._watch(strategy, self._virtual_classes if is_first or goes_on else None)
 
     def after_forward(self, strategy: Any, **kwargs: Any) -> None:
         if self._watched is not None:

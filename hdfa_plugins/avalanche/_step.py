@@ -198,7 +198,7 @@ class Stepper:
         self.updated = self.acted
 
     def _with_room_for(self, features: Tensor, labels: Tensor) -> tuple[None, Tensor, Tensor]:
-        """Virtual samples as a part of the step. They come only where nothing is distilled."""
+        """Virtual samples as a part of the step. They are classified, and not distilled."""
         if labels.is_cpu or self._steps < _LOOKS:
             # Room to spare, for the labels that later batches bring.
             self.rehearsal.targets.make_room(labels, 2 * int(labels.max()))

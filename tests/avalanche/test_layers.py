@@ -6,13 +6,14 @@ import pytest
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
+from avalanche.training import DER, ER_ACE, LwF, Replay
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from hdfa_plugins import HyperbolicClassifier, Predictor, Settings
 from hdfa_plugins.avalanche import HDFAPlugin
-from tests.avalanche.support import DIM, blobs, classic, naive, quick, run
+from tests.avalanche.support import DIM, blobs, classic, naive, options, quick, run
 
 SQUARES = {"shape": (1, 6, 6)}
 X = blobs(per_class=2, seed=1).tensors[0]
@@ -150,16 +151,33 @@ def mirrored(x, y):
     return torch.cat([x, x[:4].flip(-1)]), torch.cat([y, y[:4] + 50])
 
 
-@pytest.mark.parametrize(("virtual", "rows"), [("rotations", 39), (mirrored, 28), (None, 24)])
+@pytest.mark.parametrize(
+    ("virtual", "rows", "later"), [("rotations", 39, 78), (mirrored, 28, 48), (None, 24, 48)]
+)
 @pytest.mark.parametrize("order", [1, -1])
-def test_virtual_samples_reach_the_model_alone_and_only_in_the_first_experience(
-    virtual, rows, order
+def test_virtual_samples_reach_the_model_alone_and_only_rotations_go_on(
+    virtual, rows, later, order
 ):
     model, plugin = convolutions(), quick(virtual_classes=virtual)
     strategy = naive(model, *[plugin, sizes := Sizes(model)][::order])
     assert run(strategy, classic((6, 2), **SQUARES)) > 0.9
-    assert sizes.seen == {(0, 24, rows), (1, 48, 48)} and "forward" not in vars(strategy)
+    assert sizes.seen == {(0, 24, rows), (1, 48, later)} and "forward" not in vars(strategy)
     assert plugin.predictor()(torch.randn(3, 1, 6, 6)).shape == (3, 8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [
+        (Replay, {"mem_size": 40}),
+        (ER_ACE, {"mem_size": 40, "batch_size_mem": 8}),
+        (DER, {"mem_size": 40}),
+        (LwF, {"alpha": 1, "temperature": 2}),
+    ],
+)
+def test_rotations_go_on_under_strategies_that_remember(kind, own):
+    model, own = convolutions(), own | {"criterion": nn.CrossEntropyLoss()}
+    strategy = kind(model=model, **options(model, [quick(virtual_classes="rotations")], **own))
+    assert run(strategy, classic(**SQUARES)) > 0.9
 
 
 @pytest.mark.parametrize("head", [None, HyperbolicClassifier])

@@ -267,6 +267,10 @@ TINY = {
                     for name, recipe in own.items()
                 }
             ),
+            "LATER_STEPS": {
+                "Rotated": replace(TINY_RECIPE, virtual_classes="rotations", virtual_steps=True)
+            },
+            "STARTS": {"E0": (38, 0, 1)},
             "PRECISIONS": ["bfloat16"],
             "hdfa_plugins.experiments.incremental.methods.LEAST_STEPS": 1,
             "hdfa_plugins.experiments.weights.make_backbone": lambda *_, **__: tiny_data.backbone(),

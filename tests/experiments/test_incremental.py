@@ -8,6 +8,7 @@ from avalanche.models import FeCAMClassifier
 from torch import nn
 from torch.distributions import MultivariateNormal
 
+from hdfa_plugins.avalanche._virtual import rotations
 from hdfa_plugins.experiments.backbones import make_backbone
 from hdfa_plugins.experiments.incremental.baselines import GaussianClassifier, RowwiseFeCAM
 from hdfa_plugins.experiments.incremental.comparison import Run
@@ -142,6 +143,21 @@ def test_the_base_networks_seconds_stand_apart(monkeypatch):
     recipe = Recipe("small", Schedule(1, 0.01), Schedule(1, 0.01))
     (result,) = run_incremental(colours((2, 1)), recipe, ["ncm"])
     assert result.seconds < 600 and result.scores["base_seconds"] == 3600
+
+
+@pytest.mark.parametrize(("base", "rotated"), [(1, True), (2, False)])
+def test_the_steps_have_rotations_after_a_cold_start(base, rotated, monkeypatch):
+    schedule, widths = Schedule(1, 0.01, 8), set()
+    cold = {"virtual_classes": "rotations", "cold_start": (schedule, schedule)}
+    recipe = Recipe("small", schedule, schedule, **cold).for_classes(4, base)
+
+    def note(images, labels, classes):
+        widths.add(classes)
+        return rotations(images, labels, classes)
+
+    monkeypatch.setattr("hdfa_plugins.avalanche._virtual.rotations", note)
+    run_incremental(colours((2, 2)), recipe, ["hdfa"])
+    assert widths == ({2, 4} if rotated else {2})
 
 
 def test_a_run_that_stops_early_scores_as_the_whole_one_did_there():

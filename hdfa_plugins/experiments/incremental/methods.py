@@ -180,7 +180,8 @@ class Hdfa(Method):
         if self.variant.of_paper:
             network, head, layers = setup.split(), "head", ()
             network.head = HyperbolicClassifier(setup.width).to(setup.device)
-        plugin = HDFAPlugin(settings, head=head, layers=layers)
+        virtual = setup.training.virtual_classes
+        plugin = HDFAPlugin(settings, head=head, layers=layers, virtual_classes=virtual)
         return Naive(model=network, **setup.options(network, plugin))
 
     def epochs(self, setup: Setup, strategy: Any, index: int) -> int:

@@ -50,13 +50,14 @@ class Recipe:
     layers: Wanted = "auto"  # as for `HDFAPlugin`
     # With these, the base network is trained through the plugin, and on distorted images.
     virtual_classes: VirtualClasses = None
+    virtual_steps: bool = False  # whether the plugin also has them in the later experiences
     cold_start: tuple[Schedule, Schedule] | None = None  # `base` and `step`, after few base classes
 
     def for_classes(self, classes: int, base: int) -> "Recipe":
         """The recipe for so many `classes`, of which `base` come first."""
         if self.cold_start is None or base > _COLD_START * classes:
             return self
-        return replace(self, base=self.cold_start[0], step=self.cold_start[1])
+        return replace(self, base=self.cold_start[0], step=self.cold_start[1], virtual_steps=True)
 
 
 FEATURES = Recipe("none", None, Schedule(5, 0.03, cosine=False))
@@ -68,6 +69,7 @@ RECIPES = {
         Schedule(4, 0.02, batch_size=64),
         layers=(),
         virtual_classes="rotations",
+        cold_start=(Schedule(25, 0.1, 80), Schedule(12, 0.05, batch_size=64)),
     ),
     # The paper prints SGD for the base network and 3e-4 afterwards, which end far below its
     # figures. The base schedule is that of its baseline, IL2A (Zhu et al., 2021).
@@ -132,10 +134,11 @@ def run_incremental(
         what = *how, *vars(shorter).values(), *given.values()
         checkpoints = cache / f"running-{fingerprint(*what)}"
     shorter = replace(shorter, inputs=shorter.inputs.to(target)) if images else shorter
+    virtual = recipe.virtual_classes if recipe.virtual_steps else None
     return Comparison(
         start,
         Protocol.of(shorter.benchmark(*transforms)),
-        Training(recipe.step, stretches=recipe.stretches, bundled_images=images),
+        Training(recipe.step, None, recipe.stretches, images, virtual),
         target,
         changes or {},
         shots,

@@ -19,6 +19,7 @@ from hdfa_plugins._support.modules import seeded
 from hdfa_plugins._support.structures import Keys, leaves
 from hdfa_plugins.avalanche._attachment import locate_head
 from hdfa_plugins.avalanche._feeding import Feeder
+from hdfa_plugins.avalanche._virtual import VirtualClasses
 from hdfa_plugins.continual.backbone import (
     backbone_parameters,
     features_can_move,
@@ -125,6 +126,7 @@ class Training:
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None = None
     stretches: bool = True  # whether a method may take more epochs, where they have few steps
     bundled_images: bool = False  # They are marked by `pixels`, and may use bfloat16.
+    virtual_classes: VirtualClasses = None  # of the plugin
 
 
 @dataclass(frozen=True)
