@@ -1,6 +1,7 @@
 """The wrappers on pixels: Omniglot through learn2learn's CNN4, beside ProtoNet."""
 
 import copy
+import io
 import tarfile
 import time
 from collections.abc import Iterable
@@ -49,8 +50,8 @@ def characters(archive: Path) -> tuple[Tensor, tuple[str, ...], Tensor, ClassSpl
     with tarfile.open(archive) as tar:
         for member in tar:
             if member.name.endswith(".png") and (file := tar.extractfile(member)):
-                image = Image.open(file).convert("L").resize((28, 28), Image.Resampling.LANCZOS)
-                images[member.name] = np.asarray(image)
+                image = Image.open(io.BytesIO(file.read())).convert("L")
+                images[member.name] = np.asarray(image.resize((28, 28), Image.Resampling.LANCZOS))
     paths = sorted(images)
     pixels = torch.from_numpy(np.stack([images[path] for path in paths]))
     names, labels = np.unique([path.rpartition("/")[0] for path in paths], return_inverse=True)
