@@ -68,8 +68,9 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         layers: The names of submodules whose pooled outputs join the feature. "auto" finds two of
             the model's last stages, and [] reads the head's input alone.
         virtual_classes: "rotations" also trains on rotated images, as classes that are never
-            predicted. A function (x, y) -> (x, y) makes other such samples from each batch of the
-            first experience, and gives them ids that no real class of that experience has.
+            predicted. It acts in every experience, or in the first alone with `Settings.paper()`.
+            A function (x, y) -> (x, y) makes other such samples from each batch of the first
+            experience, and gives them ids that no real class of that experience has.
         **changes: Single fields of `settings`.
 
     Example:
@@ -204,7 +205,8 @@ class HDFAPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
         is_first = self._stepper is not None and not len(self._stepper.state.trainer.statistics)
-        # A function's ids may be those of later classes, and the paper's steps were not validated.
+        # Only rotations go on after the first experience. The ids that a user's function gives may
+        # belong to later classes. Under the paper's method, later rotations have not been measured.
         goes_on = self._virtual_classes == "rotations" and self.settings.refit
         self._watch(strategy, self._virtual_classes if is_first or goes_on else None)
 

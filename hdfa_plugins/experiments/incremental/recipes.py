@@ -135,10 +135,13 @@ def run_incremental(
         checkpoints = cache / f"running-{fingerprint(*what)}"
     shorter = replace(shorter, inputs=shorter.inputs.to(target)) if images else shorter
     virtual = recipe.virtual_classes if recipe.virtual_steps else None
+    training = Training(
+        recipe.step, stretches=recipe.stretches, bundled_images=images, virtual_classes=virtual
+    )
     return Comparison(
         start,
         Protocol.of(shorter.benchmark(*transforms)),
-        Training(recipe.step, None, recipe.stretches, images, virtual),
+        training,
         target,
         changes or {},
         shots,
