@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -33,6 +34,7 @@ class Layer(NamedTuple):
     rectified: bool = False  # whether a ReLU comes before the pooling
     pooling: Pooling = "mean"  # over the positions
     mask: Mask | None = None
+    with_centre: bool = False  # whether half of `width` is the mean over a map's centre alone
 
 
 class LayerHooks:
@@ -100,14 +102,36 @@ def narrowed(layers: Sequence[Layer], kept: Sequence[Layer], features: Tensor) -
 
 def pooled(layer: Layer, output: Tensor, is_token: Tensor | None, dtype: torch.dtype) -> Tensor:
     """(N, width), from the layer's output and an (N, positions) mask that is False at padding."""
-    x = by_position(output.relu() if layer.rectified else output, layer.channels_first)
+    output = output.relu() if layer.rectified else output
+    x = by_position(output, layer.channels_first)
     if layer.pooling == "mean" and is_token is None:
         x = x.mean(1, dtype=dtype)
     else:
         chosen = chosen_positions(layer.pooling, x, is_token)[..., None]
         x = x.where(chosen, 0).sum(1, dtype=dtype) / chosen.sum(1).clamp_min(1)
+    means = [x]
+    if layer.with_centre:
+        centre = _centre(output, layer.channels_first)
+        means.append(by_position(centre, layer.channels_first).mean(1, dtype=dtype))
     # A layer that has grown is read in the channels that it began with.
-    return x[:, : layer.width * layer.group].unflatten(1, (layer.width, layer.group)).mean(-1)
+    x = torch.cat([mean[:, : layer.width * layer.group // len(means)] for mean in means], 1)
+    return x.unflatten(1, (layer.width, layer.group)).mean(-1)
+
+
+def _centre(maps: Tensor, channels_first: bool) -> Tensor:
+    """The middle half of the height and of the width, where the object usually lies.
+
+    An early layer's mean over the whole map mixes the object with its background (Babenko and
+    Lempitsky, "Aggregating Deep Convolutional Features for Image Retrieval", ICCV 2015).
+
+    On validation classes of CIFAR-100, reading the centre too gained from 0.5 to 3 points. On
+    Omniglot's it gained up to 3, but lost 0.7 with a ResNet50, whose channels are narrowed to make
+    room. It lost about 1 point when CIFAR's images were shifted at random by up to their size.
+    """
+    for dim in (2, 3) if channels_first else (1, 2):
+        margin = maps.shape[dim] // 4
+        maps = maps.narrow(dim, margin, maps.shape[dim] - 2 * margin)
+    return maps
 
 
 def by_position(output: Tensor, channels_first: bool) -> Tensor:
@@ -155,8 +179,8 @@ def from_tensor(stored: Tensor) -> tuple[Layer, ...]:
 def from_json(rows: Sequence[Sequence[Any]]) -> tuple[Layer, ...]:
     """JSON gives the layers and their masks back as lists."""
     return tuple(
-        Layer._make([*fields, mask and Mask(mask[0], tuple(mask[1]), mask[2])])
-        for *fields, mask in rows
+        layer._replace(mask=(mask := layer.mask) and Mask(mask[0], tuple(mask[1]), mask[2]))
+        for layer in starmap(Layer, rows)
     )
 
 

@@ -32,6 +32,7 @@ _DEPTHS = 6  # In a deep stack of like blocks, the layers lie this share of it a
 # The layers together get what the last feature leaves of the first width, and at least the second.
 _TOTAL_WIDTH = 1536
 _LEAST_WIDTH = 512
+_SMALLEST_WITH_CENTRE = 4  # positions, of a map's height and width
 
 
 def checked_layers(layers: Any) -> Wanted:
@@ -148,11 +149,14 @@ class _Trial:
 
     def layer(self, most_width: float, name: str, call: _Call) -> Layer:
         channels = call.shape[1 if call.channels_first else -1]
-        group = max(1, math.ceil(channels / most_width))
+        with_centre = len(call.shape) == 4 and min(call.positions) >= _SMALLEST_WITH_CENTRE
+        means = 1 + with_centre
+        group = max(1, math.ceil(means * channels / most_width))
         # A network whose features are never negative may apply its ReLUs as plain functions.
         are_tokens = len(call.shape) == 3 and not call.is_map
         rectified = not are_tokens and bool(self.features.min() >= 0)
-        layer = Layer(name, call.channels_first, channels // group, group, rectified)
+        width = means * (channels // group)
+        layer = Layer(name, call.channels_first, width, group, rectified, with_centre=with_centre)
         if len(call.shape) != 3:
             return layer
         if call.positions not in self._poolings:

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from hdfa_plugins._support.modules import evaluating, seeded
 from hdfa_plugins.continual.backbone import features_of
 from hdfa_plugins.layers.harm import do_harm
-from hdfa_plugins.layers.reading import as_tensor, from_tensor
+from hdfa_plugins.layers.reading import Layer, as_tensor, from_tensor, pooled
 from hdfa_plugins.layers.search import find_layers
 
 IMAGES = torch.randn(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -87,15 +87,15 @@ def convnext():
 @pytest.mark.parametrize(
     ("make", "head", "widths", "pooling"),
     [
-        (tv.resnet18, "fc", {"layer2": 128, "layer3": 256}, "mean"),
+        (tv.resnet18, "fc", {"layer2": 2 * 128, "layer3": 256}, "mean"),
         (tv.resnet50, "fc", {"layer2": 256, "layer3": 256}, "mean"),
-        (tv.mobilenet_v2, "classifier.1", {"features.6": 32, "features.13": 96}, "mean"),
-        (swin, "head", {"features.3": 16, "features.5": 32}, "mean"),
-        (convnext, "head.fc", {"stages.1": 12, "stages.2": 16}, "mean"),
+        (tv.mobilenet_v2, "classifier.1", {"features.6": 2 * 32, "features.13": 96}, "mean"),
+        (swin, "head", {"features.3": 2 * 16, "features.5": 2 * 32}, "mean"),
+        (convnext, "head.fc", {"stages.1": 2 * 12, "stages.2": 16}, "mean"),
         (
             hf_resnet,
             "classifier.1",
-            {"resnet.encoder.stages.1": 12, "resnet.encoder.stages.2": 16},
+            {"resnet.encoder.stages.1": 2 * 12, "resnet.encoder.stages.2": 16},
             "mean",
         ),
         (
@@ -111,9 +111,9 @@ def convnext():
             {"blocks.3": 16, "blocks.4": 16},
             "mean_after_first",
         ),
-        (convolutions, "17", {"6": 6, "10": 7}, "mean"),
+        (convolutions, "17", {"6": 2 * 6, "10": 2 * 7}, "mean"),
         (perceptron, "6", {"3": 9}, "mean"),
-        (Functional, "head", {"a": 4, "b": 6}, "mean"),
+        (Functional, "head", {"a": 2 * 4, "b": 2 * 6}, "mean"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), "1", {}, "mean"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -128,12 +128,23 @@ def test_the_last_stages_are_found(make, head, widths, pooling):
     assert network.training
 
 
-def test_a_stage_is_averaged_and_scaled_to_the_length_of_the_heads_input():
+def test_a_map_and_its_centre_are_averaged_and_scaled_to_the_length_of_the_heads_input():
     network = Functional()
-    last, a, _ = read(network, "head", found(network, "head", IMAGES), IMAGES).split([8, 4, 6], 1)
-    expected = F.normalize(F.relu(network.a(IMAGES)).mean((2, 3))) * last.norm(dim=1, keepdim=True)
-    assert_close(a, expected)
+    last, a, _ = read(network, "head", found(network, "head", IMAGES), IMAGES).split([8, 8, 12], 1)
+    maps = F.relu(network.a(IMAGES))
+    means = torch.cat([maps.mean((2, 3)), maps[..., 7:23, 7:23].mean((2, 3))], 1)
+    assert_close(a, F.normalize(means) * last.norm(dim=1, keepdim=True))
     assert_close(network.head(last), network(IMAGES))
+
+
+@pytest.mark.parametrize("channels_first", [True, False])
+def test_a_narrowed_map_keeps_its_whole_and_its_centre_apart(channels_first):
+    maps = torch.randn(3, 7, 4, 9)
+    layer = Layer("", channels_first, width=6, group=2, with_centre=True)
+    given = maps if channels_first else maps.permute(0, 2, 3, 1)
+    regions = maps[:, :6], maps[:, :6, 1:3, 2:7]
+    expected = torch.cat([region.reshape(3, 3, -1).mean(2) for region in regions], 1)
+    assert_close(pooled(layer, given, None, maps.dtype), expected)
 
 
 class Texts(nn.Module):
@@ -225,7 +236,7 @@ def test_a_named_layer_that_cannot_be_read_is_refused(make, head, name, cause):
 
 def test_named_layers_keep_their_order_and_their_whole_width():
     layers = found(tv.resnet50(), "fc", IMAGES, wanted=["layer3", "layer1.0"])
-    assert [(layer.name, layer.width) for layer in layers] == [("layer3", 1024), ("layer1.0", 256)]
+    assert [(layer.name, layer.width) for layer in layers] == [("layer3", 1024), ("layer1.0", 512)]
 
 
 def test_layers_do_harm_only_if_they_drown_the_classes():
