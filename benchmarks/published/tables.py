@@ -185,7 +185,7 @@ _STRONG_RECIPE = {
 _STRONG_RECIPE["openset"] = _STRONG_RECIPE["fewshot"]
 _FROZEN = (
     "The network is google/vit-base-patch16-224, which knows ImageNet and does not train. All "
-    "methods read its class token after three of its blocks."
+    "methods read its output and two earlier blocks, of images that are enlarged bicubically."
 )
 _CLASSIFICATION = (
     "HDFALoss has running statistics and the geodesic loss, and no ODEs: the paper does not say "

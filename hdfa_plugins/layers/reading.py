@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from hdfa_plugins._support.structures import Keys, leaves
 
 Pooling = Literal["mean", "mean_after_first", "first", "last"]
+# Over a map's centre, or over the patches beside a vision transformer's class token. In earlier
+# blocks that token has gathered little, and the patches gained 0.6 to 2 points on validation data.
+SecondMean = Literal["centre", "patches"]
 
 
 class Mask(NamedTuple):
@@ -34,7 +37,7 @@ class Layer(NamedTuple):
     rectified: bool = False  # whether a ReLU comes before the pooling
     pooling: Pooling = "mean"  # over the positions
     mask: Mask | None = None
-    with_centre: bool = False  # whether half of `width` is the mean over a map's centre alone
+    second: SecondMean | None = None  # It takes half of `width`.
 
 
 class LayerHooks:
@@ -103,14 +106,16 @@ def narrowed(layers: Sequence[Layer], kept: Sequence[Layer], features: Tensor) -
 def pooled(layer: Layer, output: Tensor, is_token: Tensor | None, dtype: torch.dtype) -> Tensor:
     """(N, width), from the layer's output and an (N, positions) mask that is False at padding."""
     output = output.relu() if layer.rectified else output
-    x = by_position(output, layer.channels_first)
+    x = positions = by_position(output, layer.channels_first)
     if layer.pooling == "mean" and is_token is None:
         x = x.mean(1, dtype=dtype)
     else:
         chosen = chosen_positions(layer.pooling, x, is_token)[..., None]
         x = x.where(chosen, 0).sum(1, dtype=dtype) / chosen.sum(1).clamp_min(1)
     means = [x]
-    if layer.with_centre:
+    if layer.second == "patches":
+        means.append(positions[:, 1:].mean(1, dtype=dtype))
+    elif layer.second == "centre":
         centre = _centre(output, layer.channels_first)
         means.append(by_position(centre, layer.channels_first).mean(1, dtype=dtype))
     # A layer that has grown is read in the channels that it began with.

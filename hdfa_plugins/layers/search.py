@@ -18,6 +18,7 @@ from hdfa_plugins.layers.reading import (
     Layer,
     Mask,
     Pooling,
+    SecondMean,
     arguments,
     by_position,
     chosen_positions,
@@ -149,22 +150,31 @@ class _Trial:
 
     def layer(self, most_width: float, name: str, call: _Call) -> Layer:
         channels = call.shape[1 if call.channels_first else -1]
-        with_centre = len(call.shape) == 4 and min(call.positions) >= _SMALLEST_WITH_CENTRE
-        means = 1 + with_centre
+        pooling, mask = self._pooling(call) if len(call.shape) == 3 else ("mean", None)
+        second: SecondMean | None = None
+        if len(call.shape) == 4 and min(call.positions) >= _SMALLEST_WITH_CENTRE:
+            second = "centre"
+        elif pooling == "first" and mask is None and self._reads_images:
+            second = "patches"
+        means = 2 if second else 1
         group = max(1, math.ceil(means * channels / most_width))
         # A network whose features are never negative may apply its ReLUs as plain functions.
         are_tokens = len(call.shape) == 3 and not call.is_map
         rectified = not are_tokens and bool(self.features.min() >= 0)
         width = means * (channels // group)
-        layer = Layer(name, call.channels_first, width, group, rectified, with_centre=with_centre)
-        if len(call.shape) != 3:
-            return layer
-        if call.positions not in self._poolings:
-            self._poolings[call.positions] = self._pooling(call)
-        pooling, mask = self._poolings[call.positions]
-        return layer._replace(pooling=pooling, mask=mask)
+        return Layer(name, call.channels_first, width, group, rectified, pooling, mask, second)
+
+    @property
+    def _reads_images(self) -> bool:
+        """Other sequences may be padded in ways that no argument shows."""
+        return any(isinstance(call.module, nn.Conv2d) for call in self._calls)
 
     def _pooling(self, call: _Call) -> tuple[Pooling, Mask | None]:
+        if call.positions not in self._poolings:
+            self._poolings[call.positions] = self._find_pooling(call)
+        return self._poolings[call.positions]
+
+    def _find_pooling(self, call: _Call) -> tuple[Pooling, Mask | None]:
         """How the network pools its last tokens: the fewest that alone decide the features."""
         alike = (c for c in reversed(self.stages()) if len(c.shape) == 3)
         last = next(

@@ -101,10 +101,10 @@ def convnext():
         (
             tv_vit,
             "heads.head",
-            {"encoder.layers.encoder_layer_7": 16, "encoder.layers.encoder_layer_9": 16},
+            {"encoder.layers.encoder_layer_7": 2 * 16, "encoder.layers.encoder_layer_9": 2 * 16},
             "first",
         ),
-        (timm_vit, "head", {"blocks.3": 16, "blocks.4": 16}, "first"),
+        (timm_vit, "head", {"blocks.3": 2 * 16, "blocks.4": 2 * 16}, "first"),
         (
             partial(timm_vit, global_pool="avg"),
             "head",
@@ -137,10 +137,17 @@ def test_a_map_and_its_centre_are_averaged_and_scaled_to_the_length_of_the_heads
     assert_close(network.head(last), network(IMAGES))
 
 
+def test_a_vision_transformer_gives_its_class_token_and_the_mean_of_its_patches():
+    layer, _ = found(timm_vit(), "head", IMAGES)
+    tokens = torch.randn(3, 17, 16)
+    expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
+    assert_close(pooled(layer, tokens, None, tokens.dtype), expected)
+
+
 @pytest.mark.parametrize("channels_first", [True, False])
 def test_a_narrowed_map_keeps_its_whole_and_its_centre_apart(channels_first):
     maps = torch.randn(3, 7, 4, 9)
-    layer = Layer("", channels_first, width=6, group=2, with_centre=True)
+    layer = Layer("", channels_first, width=6, group=2, second="centre")
     given = maps if channels_first else maps.permute(0, 2, 3, 1)
     regions = maps[:, :6], maps[:, :6, 1:3, 2:7]
     expected = torch.cat([region.reshape(3, 3, -1).mean(2) for region in regions], 1)
