@@ -253,7 +253,7 @@ def test_a_frozen_transformers_features_are_made_once(plan, write, monkeypatch):
     monkeypatch.setattr(AutoModel, "from_pretrained", lambda name: ViTModel(config))
     with patch.object(preprocessing, "_layer_gains", wraps=preprocessing._layer_gains) as scaled:
         rows = compare("further", replace(plan, recipe="strong"), ["vit-b16"], ["ncm", "hdfa"])
-    assert scaled.call_args.args[2] == [8, 8, 8]
+    assert scaled.call_args.args[2] == [8, 2 * 8, 2 * 8]
     assert {row.method for row in rows} == {"ncm", "hdfa"}
     (stored,) = plan.cache.glob("vit-*/*.safetensors")
-    assert load_file(stored)["features"].shape[1] == 3 * 8
+    assert load_file(stored)["features"].shape[1] == 5 * 8
