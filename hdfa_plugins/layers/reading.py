@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from hdfa_plugins._support.structures import Keys, leaves
 
 Pooling = Literal["mean", "mean_after_first", "first", "last"]
-# Over a map's centre, or over the patches beside a vision transformer's class token. In earlier
-# blocks that token has gathered little, and the patches gained 0.6 to 2 points on validation data.
+# A layer can give a second pooled vector, which is appended to its first: the mean over a map's
+# centre, or over the patches beside a vision transformer's class token. In earlier blocks that
+# token has gathered little, and the patches gained 0.6 to 2 points on validation data.
 SecondMean = Literal["centre", "patches"]
 
 
@@ -37,7 +38,7 @@ class Layer(NamedTuple):
     rectified: bool = False  # whether a ReLU comes before the pooling
     pooling: Pooling = "mean"  # over the positions
     mask: Mask | None = None
-    second: SecondMean | None = None  # It takes half of `width`.
+    second: SecondMean | None = None  # With a second vector, each has half of `width`.
 
 
 class LayerHooks:
@@ -106,21 +107,22 @@ def narrowed(layers: Sequence[Layer], kept: Sequence[Layer], features: Tensor) -
 def pooled(layer: Layer, output: Tensor, is_token: Tensor | None, dtype: torch.dtype) -> Tensor:
     """(N, width), from the layer's output and an (N, positions) mask that is False at padding."""
     output = output.relu() if layer.rectified else output
-    x = positions = by_position(output, layer.channels_first)
-    if layer.pooling == "mean" and is_token is None:
-        x = x.mean(1, dtype=dtype)
-    else:
-        chosen = chosen_positions(layer.pooling, x, is_token)[..., None]
-        x = x.where(chosen, 0).sum(1, dtype=dtype) / chosen.sum(1).clamp_min(1)
-    means = [x]
+    channels = layer.width * layer.group // (2 if layer.second else 1)
+
+    def mean(part: Tensor, pooling: Pooling) -> Tensor:
+        # A layer that has grown is read in the channels that it began with.
+        x = by_position(part, layer.channels_first)[..., :channels]
+        if pooling == "mean" and is_token is None:
+            return x.mean(1, dtype=dtype)
+        chosen = chosen_positions(pooling, x, is_token)[..., None]
+        return x.where(chosen, 0).sum(1, dtype=dtype) / chosen.sum(1).clamp_min(1)
+
+    means = [mean(output, layer.pooling)]
     if layer.second == "patches":
-        means.append(positions[:, 1:].mean(1, dtype=dtype))
+        means.append(mean(output, "mean_after_first"))
     elif layer.second == "centre":
-        centre = _centre(output, layer.channels_first)
-        means.append(by_position(centre, layer.channels_first).mean(1, dtype=dtype))
-    # A layer that has grown is read in the channels that it began with.
-    x = torch.cat([mean[:, : layer.width * layer.group // len(means)] for mean in means], 1)
-    return x.unflatten(1, (layer.width, layer.group)).mean(-1)
+        means.append(mean(_centre(output, layer.channels_first), "mean"))
+    return torch.cat(means, 1).unflatten(1, (layer.width, layer.group)).mean(-1)
 
 
 def _centre(maps: Tensor, channels_first: bool) -> Tensor:

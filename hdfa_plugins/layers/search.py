@@ -166,7 +166,10 @@ class _Trial:
 
     @property
     def _reads_images(self) -> bool:
-        """Other sequences may be padded in ways that no argument shows."""
+        """Whether a 2-D convolution runs, in which case the tokens are taken to be patches.
+
+        Patches are never padding. Other sequences may be padded in ways that no argument shows.
+        """
         return any(isinstance(call.module, nn.Conv2d) for call in self._calls)
 
     def _pooling(self, call: _Call) -> tuple[Pooling, Mask | None]:
