@@ -92,6 +92,7 @@ def test_links_resolve(page):
 
 # The README's rows: a cell, and the recipe of our runs.
 HEADLINE = [
+    ("incremental cifar100 B50-S5 resnet18", "strong-recipe, given"),
     ("incremental cifar100 B50-S5 resnet18", "paper-recipe, given"),
     ("fewshot cifar-fs 1-shot resnet12", "strong-recipe, given"),
     ("fewshot cifar-fs 5-shot resnet12", "strong-recipe, given"),
