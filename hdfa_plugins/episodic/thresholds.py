@@ -18,7 +18,7 @@ _CLASSES = 600  # that are drawn for each number of ways
 _LEVELS = 400  # quantiles that are stored
 _RIDGE = 1e-6  # which only keeps the regressions regular where the episodes have few shapes
 _STEPS = 8  # of the expectile regression
-_UPPER = 0.9  # Only the upper tail matters, so the location is this expectile of the scores.
+_UPPER = 0.97  # Only the upper tail matters, so the location is this expectile of the scores.
 
 # A support (episodes, ways, shots, d), its mask and queries (episodes, Q, d), to scores.
 Scorer = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -80,7 +80,10 @@ def _terms(shots: Tensor) -> Tensor:
     # All classes together show how much a class varies, by their degrees of freedom.
     unsure = one * (1 + (shots - 1).sum(-1, True).double()).rsqrt()
     pooled = torch.stack([unsure, unsure**2, unsure * noise, unsure * few**0.5], -1)
-    return torch.cat([*(by_shots * few[..., None] ** power for power in (0, 0.5, 1)), pooled], -1)
+    # A query that is unlike its own class tends to be nearest to the class with the most shots.
+    least = one * noise.amin(-1, True)
+    by_ways = (by_shots * few[..., None] ** power for power in (0, 0.5, 1))
+    return torch.cat([*by_ways, pooled, torch.stack([least, least**2], -1)], -1)
 
 
 def _episodes(features: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, int]]:
