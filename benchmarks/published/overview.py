@@ -47,7 +47,9 @@ def every_run() -> Iterator[tuple[str, Run]]:
     for table, methods in METHODS.items():
         for cell in (cell for cell in TABLES[table].cells if _is_run(cell)):
             own = (*methods, "ranpac") if cell == FROZEN_VIT else methods
-            if "K" in cell.numbers:  # So few samples give no covariance, but they give a mean.
+            # In a few-shot cell (K samples a class), Gaussians cannot estimate the new classes'
+            # covariances, so the baselines that use only class means run too.
+            if "K" in cell.numbers:
                 own = (*own, "ncm", "teen")
             for recipe in ("strong", "paper"):
                 if cell != FROZEN_VIT and _network(recipe, cell):
