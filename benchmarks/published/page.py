@@ -29,7 +29,7 @@ _INTRODUCTION = (
     "A *given* network was trained on an H100 by a prototype of the recipe, and stored in 8 bits. "
     "The prototype also blended pairs of images as virtual classes, for 50 base classes. `small` "
     "is six convolutions at 32 px, with a schedule for a CPU. Its rows from commit 9d933b5 predate "
-    "its virtual classes and its rotated views.",
+    "its virtual classes.",
     "In episodes, all methods share a recipe's features. Those of `strong` and `small` join "
     "several layers and views. They were chosen for our default, and `protonet` and `logistic`, "
     "which do not whiten them, may do better on the last layer alone.",
