@@ -1,7 +1,7 @@
 """Samples that the network does not train on, since it is too sure of those that it has fitted.
 
 They are about 150 an experience, or 6 a class where that is more. They set the threshold for
-unknown inputs, and soften probabilities that are too sure. Without exemplars they leave only their
+unknown inputs, and the temperature of the probabilities. Without exemplars they leave only their
 scores, which cannot be taken again when other classes arrive. After hard training the threshold may
 then reject only half of the share that was asked for.
 """
@@ -21,7 +21,7 @@ from hdfa_plugins.core.unknown import set_calibration_samples
 _AT_MOST = 10  # one sample in so many, of a class
 # The setting `probes` is shared out as if among so many of the one or the other.
 _EXPERIENCES, _CLASSES = 4, 100
-_HOTTEST = 100.0
+_MOST_TEMPERING = 100.0  # The temperature lies between this and its inverse.
 
 
 def held_out_rows(labels: Tensor, probes: int) -> dict[int, int]:
@@ -47,7 +47,7 @@ def check_and_learn(known: Ensemble, feed: Feed, network: nn.Module, held: Sampl
         known = Ensemble(model, anchor.after_validation(*scores, labels))
     # The samples speak for their own classes.
     share = _share_of(model, labels)
-    measured = _modest_temperature(known.scores(features), labels)
+    measured = _nearest_temperature(known.scores(features), labels)
     temperature = earlier ** (1 - share) * measured**share
     for part, x in zip(known.models, features, strict=True):
         part.classifier.temperature, x = temperature.clone(), part.embed(x)
@@ -67,18 +67,22 @@ def _share_of(model: Model, labels: Tensor) -> float:
     return float(torch.isin(model.statistics.classes, labels).float().mean())
 
 
-def _modest_temperature(scores: Tensor, labels: Tensor) -> float:
-    """The least, from 1 up, at which the confidence is within a standard error of the accuracy.
+def _nearest_temperature(scores: Tensor, labels: Tensor) -> float:
+    """The nearest to 1 at which the confidence is within a standard error of the accuracy.
 
-    The newest classes are answered better than the others, so they cannot justify more confidence.
     Least cross-entropy would let one or two confident errors decide. Here a lone one never does.
+    The allowance also keeps the newest classes, which are often answered a little better than the
+    others, from sharpening every answer.
     """
-    accuracy = (int((scores.argmax(1) == labels).sum()) + 1) / (len(labels) + 1)
-    allowed = accuracy + (accuracy * (1 - accuracy) / len(labels)) ** 0.5
+    right, count = int((scores.argmax(1) == labels).sum()), len(labels)
 
-    def excess(temperature: float) -> float:
+    def excess(temperature: float, side: int) -> float:
+        """Of the confidence over the highest accuracy allowed, or with `side` −1 the lowest."""
+        accuracy = (right + (side > 0)) / (count + 1)
+        allowed = accuracy + side * (accuracy * (1 - accuracy) / count) ** 0.5
         return float((scores / temperature).softmax(1).amax(1).mean()) - allowed
 
-    if excess(1) <= 0 or excess(_HOTTEST) >= 0:
-        return 1.0
-    return float(brentq(excess, 1, _HOTTEST))
+    for side in (1, -1):
+        if side * excess(1, side) > 0 > side * excess(furthest := _MOST_TEMPERING**side, side):
+            return float(brentq(excess, 1, furthest, args=(side,)))
+    return 1.0

@@ -16,7 +16,7 @@ from hdfa_plugins.compare import compare_incremental
 from hdfa_plugins.continual import drift
 from hdfa_plugins.continual.consolidation import follow_drift
 from hdfa_plugins.continual.ensemble import Anchor
-from hdfa_plugins.continual.held_out import _modest_temperature
+from hdfa_plugins.continual.held_out import _nearest_temperature
 from hdfa_plugins.core.model import Model
 from hdfa_plugins.core.statistics import ClassStatistics
 from hdfa_plugins.core.summaries import Block
@@ -232,7 +232,21 @@ def test_the_first_network_reads_wide_pretrained_features_as_a_frozen_one_does(m
 @pytest.mark.parametrize("errors", [1, 4])
 def test_a_lone_confident_error_does_not_soften_every_answer(errors):
     scores, labels = torch.tensor([[12.0, 0]]).repeat(35, 1), (torch.arange(35) < errors).long()
-    assert (_modest_temperature(scores, labels) > 1) == (errors > 1)
+    assert (_nearest_temperature(scores, labels) > 1) == (errors > 1)
+
+
+@pytest.mark.parametrize("sureness", [0.5, 1, 2])
+def test_held_out_samples_sharpen_unsure_answers_and_soften_those_that_are_too_sure(sureness):
+    torch.manual_seed(0)
+    scores = 2 * torch.randn(20_000, 10)
+    labels = torch.multinomial(scores.softmax(1), 1)[:, 0]
+    assert _nearest_temperature(sureness * scores, labels) == pytest.approx(sureness, rel=0.04)
+
+
+def test_a_few_lucky_answers_do_not_sharpen_every_answer():
+    scores = torch.tensor([[1.0, 0]]).repeat(150, 1)  # 73% sure
+    assert _nearest_temperature(scores[:5], torch.zeros(5, dtype=torch.long)) == 1
+    assert _nearest_temperature(scores, torch.zeros(150, dtype=torch.long)) < 0.5
 
 
 def test_two_networks_without_exemplars_are_about_as_sure_as_they_are_right(tmp_path):
